@@ -1,0 +1,1 @@
+//! The control plane: its gRPC service, store and placement.

@@ -1,0 +1,1 @@
+//! A storage node's connection to the control plane.

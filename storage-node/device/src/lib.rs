@@ -1,0 +1,1 @@
+//! Shards and journals on one device.

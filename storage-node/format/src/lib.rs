@@ -1,0 +1,1 @@
+//! Every byte that Varve stores on a device.

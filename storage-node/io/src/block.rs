@@ -1,0 +1,58 @@
+//! What the NVMe target serves.
+
+use std::{cell::Cell, rc::Rc};
+
+use bytes::Bytes;
+
+use crate::LocalFuture;
+
+/// Stands for the controller that sent a command.
+///
+/// Once it is revoked, its writes either are already ordered before all later ones or never take effect. So a
+/// write that stalled on a dead connection cannot overwrite what its host has written since.
+#[derive(Clone, Default)]
+pub struct Issuer {
+    revoked: Rc<Cell<bool>>,
+}
+
+impl Issuer {
+    pub fn revoke(&self) {
+        self.revoked.set(true);
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.revoked.get()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BlockError {
+    #[error("the range is unaligned or reaches past the end of the volume")]
+    OutOfRange,
+    #[error("the cluster has no room for the write")]
+    CapacityExceeded,
+    #[error("the data is damaged beyond what its parity can mend")]
+    Unrecoverable,
+    /// A path error: the host should try again, here or elsewhere.
+    #[error("this node does not serve the volume now")]
+    NotServing,
+    #[error("the controller that sent the command is gone")]
+    Revoked,
+}
+
+/// Offsets and lengths are bytes, in whole sectors.
+///
+/// There is no volatile cache: a write is durable when it completes. A call may wait for as long as the storage
+/// is unreachable, and ends within about a second once its issuer is revoked.
+pub trait BlockDevice {
+    fn size_bytes(&self) -> u64;
+
+    /// The parts, joined, are exactly `len` bytes.
+    fn read<'a>(&'a self, offset: u64, len: u32, issuer: &'a Issuer)
+    -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>>;
+
+    fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>>;
+
+    /// Makes the range read as zeros and gives its space back. It may be as long as the device.
+    fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>>;
+}

@@ -1,0 +1,171 @@
+//! Byte streams, and the buffering that both wire protocols put around them.
+
+use std::{
+    cell::{Cell, RefCell},
+    io,
+    net::SocketAddr,
+    rc::Rc,
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use crate::{LocalFuture, Runtime, Signal, yield_now};
+
+pub trait Network {
+    fn connect(&self, address: SocketAddr) -> LocalFuture<'static, io::Result<Rc<dyn Stream>>>;
+
+    fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
+}
+
+pub trait Listener {
+    fn local_address(&self) -> SocketAddr;
+
+    fn accept(&self) -> LocalFuture<'_, io::Result<Rc<dyn Stream>>>;
+}
+
+/// A TCP connection, with at most one read and one write under way. It closes when it is dropped.
+pub trait Stream {
+    fn local_address(&self) -> SocketAddr;
+
+    fn peer_address(&self) -> SocketAddr;
+
+    /// Appends at least one byte to the spare capacity of `buffer`. The end of the stream is `UnexpectedEof`.
+    fn read(&self, buffer: BytesMut) -> LocalFuture<'_, io::Result<BytesMut>>;
+
+    fn write_all(&self, parts: Vec<Bytes>) -> LocalFuture<'_, io::Result<()>>;
+
+    /// Fails the operations under way and all later ones. Bytes already written still go out.
+    fn shutdown(&self);
+}
+
+/// The receiving half of a stream. After an error or a dropped future it must not be used again.
+pub struct Inbox {
+    stream: Rc<dyn Stream>,
+    buffer: BytesMut,
+    /// Follows the traffic, so that a quiet connection holds little and a busy one reads in bulk.
+    read_bytes: usize,
+}
+
+impl Inbox {
+    const MIN_READ_BYTES: usize = 2 << 10;
+    const MAX_READ_BYTES: usize = 256 << 10;
+
+    pub fn new(stream: Rc<dyn Stream>) -> Self {
+        Self { stream, buffer: BytesMut::new(), read_bytes: Self::MIN_READ_BYTES }
+    }
+
+    /// The next `len` bytes, left in place. The caller bounds `len`.
+    pub async fn peek(&mut self, len: usize) -> io::Result<&[u8]> {
+        while self.buffer.len() < len {
+            let missing = len - self.buffer.len();
+            if self.buffer.capacity() - self.buffer.len() < missing.max(self.read_bytes / 4) {
+                self.make_room(missing.max(self.read_bytes));
+            }
+            let before = self.buffer.len();
+            self.buffer = self.stream.read(std::mem::take(&mut self.buffer)).await?;
+            let received = self.buffer.len() - before;
+            let decayed = self.read_bytes - self.read_bytes / 16;
+            self.read_bytes = decayed.max(received * 2).clamp(Self::MIN_READ_BYTES, Self::MAX_READ_BYTES);
+        }
+        Ok(&self.buffer[..len])
+    }
+
+    /// The next `len` bytes, without a copy. They keep the whole receive buffer alive, so do not hold them long.
+    pub async fn take(&mut self, len: usize) -> io::Result<Bytes> {
+        self.peek(len).await?;
+        Ok(self.buffer.split_to(len).freeze())
+    }
+
+    /// Drops bytes that were peeked at.
+    pub fn skip(&mut self, len: usize) {
+        self.buffer.advance(len);
+    }
+
+    /// Unlike `reserve`, this never inherits the size of a larger, earlier buffer.
+    fn make_room(&mut self, spare: usize) {
+        if !self.buffer.try_reclaim(spare) {
+            let mut larger = BytesMut::with_capacity(self.buffer.len() + spare);
+            larger.extend_from_slice(&self.buffer);
+            self.buffer = larger;
+        }
+    }
+}
+
+/// The sending half of a stream: what is queued during one turn of the reactor leaves in one write.
+///
+/// Queueing never waits. Whoever produces output bounds it, by waiting on [`Outbox::below`] before taking on more.
+pub struct Outbox {
+    stream: Rc<dyn Stream>,
+    queue: RefCell<Vec<Bytes>>,
+    queued_total: Cell<u64>,
+    written_total: Cell<u64>,
+    closed: Cell<bool>,
+    queued: Signal,
+    written: Signal,
+}
+
+impl Outbox {
+    /// Starts the writing task, which lives until [`Outbox::close`] or a failed write.
+    pub fn start(runtime: &(dyn Runtime + 'static), stream: Rc<dyn Stream>) -> Rc<Self> {
+        let outbox = Rc::new(Self {
+            stream,
+            queue: RefCell::default(),
+            queued_total: Cell::new(0),
+            written_total: Cell::new(0),
+            closed: Cell::new(false),
+            queued: Signal::default(),
+            written: Signal::default(),
+        });
+        runtime.spawn(outbox.clone().write_until_closed());
+        outbox
+    }
+
+    /// Does nothing once closed.
+    pub fn send(&self, part: Bytes) {
+        if !self.closed.get() && !part.is_empty() {
+            self.queued_total.set(self.queued_total.get() + part.len() as u64);
+            self.queue.borrow_mut().push(part);
+            self.queued.notify();
+        }
+    }
+
+    /// Waits until at most `bytes` are unwritten, or the outbox is closed.
+    pub async fn below(&self, bytes: u64) {
+        self.written
+            .wait_until(|| self.closed.get() || self.queued_total.get() - self.written_total.get() <= bytes)
+            .await;
+    }
+
+    /// Waits until all that is queued now has been written, or the outbox is closed.
+    pub async fn flushed(&self) {
+        let target = self.queued_total.get();
+        self.written.wait_until(|| self.closed.get() || self.written_total.get() >= target).await;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.get()
+    }
+
+    /// Drops what is unwritten and shuts the stream down, which also ends its reader.
+    pub fn close(&self) {
+        if !self.closed.replace(true) {
+            self.queue.take();
+            self.stream.shutdown();
+            self.queued.notify();
+            self.written.notify();
+        }
+    }
+
+    async fn write_until_closed(self: Rc<Self>) {
+        while !self.closed.get() {
+            self.queued.wait_until(|| self.closed.get() || !self.queue.borrow().is_empty()).await;
+            yield_now().await;
+            let (parts, total) = (self.queue.take(), self.queued_total.get());
+            if self.closed.get() || self.stream.write_all(parts).await.is_err() {
+                return self.close();
+            }
+            self.written_total.set(total);
+            self.written.notify();
+        }
+    }
+}

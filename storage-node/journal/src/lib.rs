@@ -1,0 +1,1 @@
+//! The quorum journal, with its epochs, fences and leases.

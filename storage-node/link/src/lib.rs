@@ -1,0 +1,1 @@
+//! Authenticated request and reply connections between nodes.

@@ -1,0 +1,1 @@
+//! NVMe over TCP: the target, and a host for benchmarks and tests.

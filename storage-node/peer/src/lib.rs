@@ -1,0 +1,1 @@
+//! Calls to any device of the cluster, local or remote.

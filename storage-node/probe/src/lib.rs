@@ -1,0 +1,1 @@
+//! Opens a device exclusively and says what it holds.

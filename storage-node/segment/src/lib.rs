@@ -1,0 +1,1 @@
+//! Erasure-coded, append-only segments.

@@ -1,0 +1,1 @@
+//! Seeded disks, networks and clocks for tests.

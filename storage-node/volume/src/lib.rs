@@ -1,0 +1,1 @@
+//! A thin, log-structured volume on segments and a journal.
