@@ -1,1 +1,11 @@
 //! NVMe over TCP: the target, and a host for benchmarks and tests.
+//!
+//! Both are written against the traits of `varve-io`, and know nothing of what lies behind a block device.
+
+pub mod host;
+mod target;
+mod transport;
+mod wire;
+
+pub use target::{Export, Limits, Target};
+pub use wire::{DISCOVERY_NQN, log::Notice, pdu::Violation, status::Status};

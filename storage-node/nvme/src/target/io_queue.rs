@@ -1,0 +1,292 @@
+//! An I/O queue: its reader, and a task for each command.
+//!
+//! Data is covered by a reservation from before it is read or asked for until the device or the socket is done with it.
+
+use std::{
+    cell::{Cell, RefCell},
+    convert::Infallible,
+    io,
+    rc::Rc,
+};
+
+use bytes::{Bytes, BytesMut};
+use slab::Slab;
+use tokio::sync::oneshot;
+use varve_io::{BlockDevice, Issuer, Runtime};
+use zerocopy::FromZeros;
+
+use super::{
+    CAPSULE_BYTES, MAX_TRANSFER_BYTES,
+    budget::{Account, Pool, Reservation},
+    connection::unexpected,
+    controller::Controller,
+    io_command::{Extent, Operation, deallocate, status_of},
+    queue::{BACKLOG_BYTES, Queue},
+    subsystem::Subsystem,
+};
+use crate::{
+    transport::{Broken, Integrity, Receiver},
+    wire::{
+        command::{Command, NAMESPACE},
+        log::{ErrorEntry, TRANSPORT_TCP},
+        pdu::{Header, Pdu, Transfer, Violation, field},
+        status::Status,
+    },
+};
+
+/// What a command ends with once its issuer is revoked. The connection is closed by then, so no host sees it.
+const REVOKED: Status = Status::INTERNAL_PATH_ERROR;
+
+/// A command's data, and the room it takes.
+struct Payload {
+    data: Bytes,
+    _reservation: Reservation,
+}
+
+/// An R2T that the host has yet to answer in full.
+struct Solicited {
+    command: u16,
+    len: u32,
+    received: BytesMut,
+    damaged: bool,
+    done: oneshot::Sender<Result<Bytes, Status>>,
+}
+
+pub(super) struct IoQueue {
+    runtime: Rc<dyn Runtime>,
+    controller: Rc<Controller>,
+    subsystem: Rc<Subsystem>,
+    account: Rc<Account>,
+    queue: Rc<Queue>,
+    issuer: Issuer,
+    outstanding: Cell<u32>,
+    /// Read data in the outbox.
+    sending_bytes: Cell<u64>,
+    /// By transfer tag.
+    solicited: RefCell<Slab<Solicited>>,
+}
+
+impl IoQueue {
+    pub(super) fn new(
+        runtime: Rc<dyn Runtime>,
+        controller: Rc<Controller>,
+        queue: Rc<Queue>,
+        issuer: Issuer,
+    ) -> Rc<Self> {
+        let attachment = controller.attachment.as_ref().expect("discovery controllers get no I/O queues");
+        Rc::new(Self {
+            runtime,
+            subsystem: attachment.subsystem.clone(),
+            account: attachment.account.clone(),
+            controller,
+            queue,
+            issuer,
+            outstanding: Cell::new(0),
+            sending_bytes: Cell::new(0),
+            solicited: RefCell::default(),
+        })
+    }
+
+    pub(super) async fn serve(self: &Rc<Self>, receiver: &mut Receiver) -> Result<Infallible, Broken> {
+        while !self.issuer.is_revoked() {
+            self.queue.sender.outbox.below(self.sending_bytes.get() + BACKLOG_BYTES).await;
+            let pdu = receiver.next().await?;
+            match pdu.header {
+                Header::Command(command) => self.accept(command, &pdu, receiver).await?,
+                Header::HostData { transfer, last } => self.receive(&transfer, last, &pdu, receiver).await?,
+                _ => return Err(unexpected(&pdu)),
+            }
+        }
+        Err(aborted())
+    }
+
+    /// Called when the reader has stopped.
+    pub(super) fn end(&self) {
+        // With a revoked issuer, this queue has ended already, and the controller may have newer ones.
+        if !self.issuer.is_revoked() {
+            self.controller.end_io();
+        }
+        self.solicited.take();
+    }
+
+    async fn accept(self: &Rc<Self>, command: Command, pdu: &Pdu, receiver: &mut Receiver) -> Result<(), Broken> {
+        if pdu.data_len > CAPSULE_BYTES {
+            return Err(Violation::LimitExceeded.into());
+        }
+        if self.outstanding.get() == self.queue.entries() {
+            return Err(Violation::Sequence.into());
+        }
+        self.controller.last_heard.set(self.runtime.now());
+        self.queue.consume_entry();
+        let mut capsule = None;
+        if pdu.data_len > 0 {
+            let reservation = match self.account.try_reserve(Pool::Capsules, pdu.data_len) {
+                Some(reservation) => reservation,
+                None => {
+                    let room = self.reserve(Pool::Capsules, pdu.data_len);
+                    self.queue.throttle(&*self.runtime, room).await.map_err(|_| aborted())?
+                }
+            };
+            let mut data = BytesMut::with_capacity(pdu.data_len as usize);
+            if self.queue.wait_for_host(&*self.runtime, receiver.copy_data(pdu, &mut data)).await? == Integrity::Damaged
+            {
+                self.queue.respond(command.id.get(), Status::TRANSIENT_TRANSPORT_ERROR, 0);
+                return Ok(());
+            }
+            capsule = Some(Payload { data: data.freeze(), _reservation: reservation });
+        }
+        self.outstanding.update(|commands| commands + 1);
+        self.runtime.spawn(self.clone().run(command, pdu.data_len, capsule));
+        Ok(())
+    }
+
+    /// Takes in an H2CData PDU.
+    async fn receive(&self, transfer: &Transfer, last: bool, pdu: &Pdu, receiver: &mut Receiver) -> Result<(), Broken> {
+        let tag = usize::from(transfer.tag.get());
+        let mut buffer = self.claim_buffer(transfer, last)?;
+        let integrity = receiver.copy_data(pdu, &mut buffer).await?;
+        let mut table = self.solicited.borrow_mut();
+        let solicited = &mut table[tag];
+        solicited.received = buffer;
+        solicited.damaged |= integrity == Integrity::Damaged;
+        if solicited.received.len() == solicited.len as usize {
+            let Solicited { received, damaged, done, .. } = table.remove(tag);
+            let outcome = if damaged { Err(Status::TRANSIENT_TRANSPORT_ERROR) } else { Ok(received.freeze()) };
+            // The command's task waits for as long as the entry exists, unless the runtime is going away.
+            let _ = done.send(outcome);
+        }
+        Ok(())
+    }
+
+    /// Checks that the PDU is the next part of what an R2T asked for, and takes the buffer that it extends.
+    fn claim_buffer(&self, transfer: &Transfer, last: bool) -> Result<BytesMut, Violation> {
+        let mut table = self.solicited.borrow_mut();
+        let solicited = table.get_mut(transfer.tag.get().into()).ok_or(Violation::InvalidField(field::TAG))?;
+        let end = u64::from(transfer.offset.get()) + u64::from(transfer.len.get());
+        if transfer.command != solicited.command {
+            Err(Violation::InvalidField(field::COMMAND_ID))
+        } else if transfer.len.get() > MAX_TRANSFER_BYTES {
+            Err(Violation::LimitExceeded)
+        } else if end > solicited.len.into() {
+            Err(Violation::OutOfRange)
+        } else if transfer.offset.get() as usize != solicited.received.len() {
+            Err(Violation::Sequence)
+        } else if last && end < solicited.len.into() {
+            Err(Violation::InvalidField(field::FLAGS))
+        } else {
+            Ok(std::mem::take(&mut solicited.received))
+        }
+    }
+
+    async fn run(self: Rc<Self>, command: Command, capsule_len: u32, capsule: Option<Payload>) {
+        let outcome = self.execute(&command, capsule_len, capsule).await;
+        self.outstanding.update(|commands| commands - 1);
+        match outcome {
+            Ok(None) => self.queue.respond(command.id.get(), Status::SUCCESS, 0),
+            Ok(Some((parts, _reservation))) => {
+                let len = command.sgl.len.get();
+                self.queue.respond_with_data(command.id.get(), len, &parts);
+                drop(parts);
+                self.sending_bytes.update(|bytes| bytes + u64::from(len));
+                self.queue.wait_for_host(&*self.runtime, self.queue.sender.outbox.flushed()).await;
+                self.sending_bytes.update(|bytes| bytes - u64::from(len));
+            }
+            Err(status) => {
+                if status == Status::UNRECOVERED_READ_ERROR {
+                    self.log_media_error(&command, status);
+                }
+                self.queue.respond(command.id.get(), status, 0);
+            }
+        }
+    }
+
+    /// A read returns its data.
+    async fn execute(
+        &self,
+        command: &Command,
+        capsule_len: u32,
+        capsule: Option<Payload>,
+    ) -> Result<Option<(Vec<Bytes>, Reservation)>, Status> {
+        let device = self.subsystem.device().ok_or(Status::ANA_INACCESSIBLE)?;
+        let extent = Extent::of(&self.subsystem, &*device);
+        let operation = Operation::parse(command, capsule_len, &extent)?;
+        let payload = match (capsule, operation.incoming_len()) {
+            (None, len @ 1..) => Some(self.solicit(command.id.get(), len).await?),
+            (capsule, _) => capsule,
+        };
+        let (data, _reservation) = payload.map(|payload| (payload.data, payload._reservation)).unzip();
+        if self.issuer.is_revoked() {
+            return Err(REVOKED);
+        }
+        match operation {
+            Operation::Nothing => {}
+            Operation::Read { offset, len } => return self.read(&*device, offset, len).await.map(Some),
+            Operation::Write { offset, len } => {
+                device.write(offset, data.unwrap_or_default(), &self.issuer).await.map_err(status_of)?;
+                let mut counters = self.subsystem.counters.borrow_mut();
+                counters.writes += 1;
+                counters.bytes_written += u128::from(len);
+            }
+            Operation::Zero { offset, len } => device.zero(offset, len, &self.issuer).await.map_err(status_of)?,
+            Operation::Deallocate { ranges, .. } => {
+                let ranges = extent.locate_ranges(&data.unwrap_or_default(), ranges)?;
+                Box::pin(deallocate(&*device, ranges, &self.issuer)).await.map_err(status_of)?;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn read(&self, device: &dyn BlockDevice, offset: u64, len: u32) -> Result<(Vec<Bytes>, Reservation), Status> {
+        let reservation = self.reserve(Pool::Transfers, len).await?;
+        let parts = device.read(offset, len, &self.issuer).await.map_err(status_of)?;
+        let mut counters = self.subsystem.counters.borrow_mut();
+        counters.reads += 1;
+        counters.bytes_read += u128::from(len);
+        Ok((parts, reservation))
+    }
+
+    /// Asks the host for a command's data, with one R2T.
+    async fn solicit(&self, command: u16, len: u32) -> Result<Payload, Status> {
+        let reservation = self.reserve(Pool::Transfers, len).await?;
+        // Only the reader clears the table, and it may have stopped.
+        if self.issuer.is_revoked() {
+            return Err(REVOKED);
+        }
+        let (done, arrival) = oneshot::channel();
+        let received = BytesMut::with_capacity(len as usize);
+        let tag = self.solicited.borrow_mut().insert(Solicited { command, len, received, damaged: false, done });
+        let tag = u16::try_from(tag).expect("there is at most one tag for each queue entry");
+        self.queue.sender.send(&Header::ReadyToTransfer(Transfer::new(command, tag, 0, len)), &[]);
+        let data = self.queue.wait_for_host(&*self.runtime, arrival).await.map_err(|_| REVOKED)??;
+        Ok(Payload { data, _reservation: reservation })
+    }
+
+    async fn reserve(&self, pool: Pool, bytes: u32) -> Result<Reservation, Status> {
+        if let Some(reservation) = self.account.try_reserve(pool, bytes) {
+            return Ok(reservation);
+        }
+        let revoked = self.controller.changed.wait_until(|| self.issuer.is_revoked());
+        // Boxed, so that the rare wait does not enlarge every command's task.
+        Box::pin(self.account.reserve(pool, bytes, revoked)).await.ok_or(REVOKED)
+    }
+
+    fn log_media_error(&self, command: &Command, status: Status) {
+        let mut counters = self.subsystem.counters.borrow_mut();
+        counters.media_errors += 1;
+        counters.last_media_error = Some(ErrorEntry {
+            count: counters.media_errors.into(),
+            queue: self.queue.id.into(),
+            command: command.id,
+            status: status.to_field().into(),
+            parameter: u16::MAX.into(),
+            block: command.blocks().0.into(),
+            namespace: NAMESPACE.into(),
+            transport: TRANSPORT_TCP,
+            ..FromZeros::new_zeroed()
+        });
+    }
+}
+
+fn aborted() -> Broken {
+    io::Error::from(io::ErrorKind::ConnectionAborted).into()
+}

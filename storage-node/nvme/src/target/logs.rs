@@ -1,0 +1,107 @@
+//! Get Log Page. Fields for which the target has no true value, such as temperature and wear, are zero.
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::{
+    MAX_TRANSFER_BYTES, Target,
+    admin::Reply,
+    controller::Controller,
+    discovery,
+    identify::{ANA_GROUP, FIRMWARE_REVISION},
+    subsystem::Subsystem,
+};
+use crate::wire::{
+    command::{ALL_NAMESPACES, Command, NAMESPACE, admin, nvm},
+    halves,
+    log::{Ana, Effects, ErrorEntry, Firmware, Health, RETAIN_EVENT, page},
+    padded,
+    status::Status,
+};
+
+pub(super) fn get(target: &Target, controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    let dwords = u64::from(halves(command.dword11.get()).0) << 16 | u64::from(halves(command.dword10.get()).1);
+    let len = u32::try_from((dwords + 1) * 4).ok().filter(|len| *len <= MAX_TRANSFER_BYTES);
+    let offset = u64::from(command.dword13.get()) << 32 | u64::from(command.dword12.get());
+    let offset = usize::try_from(offset).ok().filter(|offset| offset.is_multiple_of(4));
+    let (len, offset) = len.zip(offset).ok_or(Status::INVALID_FIELD)?;
+    let rest = match (controller.subsystem(), command.selector()) {
+        (Some(subsystem), _) => whole_page(controller, subsystem, command)?.get(offset..).map(<[u8]>::to_vec),
+        (None, page::DISCOVERY) => discovery::read_log(target, &controller.host.nqn, offset, len as usize),
+        (None, _) => return Err(Status::INVALID_LOG_PAGE),
+    };
+    let reply = Reply::data(command, &rest.ok_or(Status::INVALID_FIELD)?, len)?;
+    if command.dword10.get() & RETAIN_EVENT == 0 {
+        controller.events.acknowledge(command.selector());
+    }
+    Ok(reply)
+}
+
+fn whole_page(controller: &Controller, subsystem: &Subsystem, command: &Command) -> Result<Vec<u8>, Status> {
+    const GROUPS_ONLY: u32 = 1 << 8;
+    Ok(match command.selector() {
+        page::ERRORS => {
+            subsystem.counters.borrow().last_media_error.unwrap_or_else(ErrorEntry::new_zeroed).as_bytes().to_vec()
+        }
+        page::HEALTH if [0, NAMESPACE, ALL_NAMESPACES].contains(&command.namespace.get()) => {
+            health(subsystem).as_bytes().to_vec()
+        }
+        page::HEALTH => return Err(Status::INVALID_NAMESPACE),
+        page::FIRMWARE => {
+            let first_revision = padded(FIRMWARE_REVISION, b' ');
+            Firmware { active_slot: 1, first_revision, ..FromZeros::new_zeroed() }.as_bytes().to_vec()
+        }
+        page::CHANGED_NAMESPACES => {
+            let mut list = [[0; 4]; 1024];
+            if controller.events.namespace_changed.get() {
+                list[0] = NAMESPACE.to_le_bytes();
+            }
+            list.as_bytes().to_vec()
+        }
+        page::EFFECTS => effects().as_bytes().to_vec(),
+        page::ANA => ana(subsystem, command.dword10.get() & GROUPS_ONLY == 0).as_bytes().to_vec(),
+        _ => return Err(Status::INVALID_LOG_PAGE),
+    })
+}
+
+fn health(subsystem: &Subsystem) -> Health {
+    const UNIT_BYTES: u128 = 512_000;
+    let counters = subsystem.counters.borrow();
+    Health {
+        units_read: counters.bytes_read.div_ceil(UNIT_BYTES).into(),
+        units_written: counters.bytes_written.div_ceil(UNIT_BYTES).into(),
+        reads: u128::from(counters.reads).into(),
+        writes: u128::from(counters.writes).into(),
+        media_errors: u128::from(counters.media_errors).into(),
+        logged_errors: u128::from(counters.media_errors).into(),
+        ..FromZeros::new_zeroed()
+    }
+}
+
+fn effects() -> Effects {
+    use admin::{ABORT, EVENT_REQUEST, GET_FEATURES, GET_LOG_PAGE, IDENTIFY, KEEP_ALIVE, SET_FEATURES};
+    let mut effects = Effects::new_zeroed();
+    for opcode in [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, EVENT_REQUEST, KEEP_ALIVE] {
+        effects.admin[usize::from(opcode)].set(Effects::SUPPORTED);
+    }
+    for opcode in [nvm::FLUSH, nvm::READ] {
+        effects.io[usize::from(opcode)].set(Effects::SUPPORTED);
+    }
+    for opcode in [nvm::WRITE, nvm::WRITE_ZEROES, nvm::DATASET_MANAGEMENT] {
+        effects.io[usize::from(opcode)].set(Effects::SUPPORTED | Effects::CHANGES_BLOCKS);
+    }
+    effects
+}
+
+fn ana(subsystem: &Subsystem, with_namespaces: bool) -> Ana {
+    let changes = subsystem.ana_changes.get().into();
+    Ana {
+        changes,
+        groups: 1.into(),
+        group: ANA_GROUP.into(),
+        namespaces: u32::from(with_namespaces).into(),
+        group_changes: changes,
+        state: if subsystem.device().is_some() { Ana::OPTIMIZED } else { Ana::INACCESSIBLE },
+        namespace: if with_namespaces { NAMESPACE } else { 0 }.into(),
+        ..FromZeros::new_zeroed()
+    }
+}
