@@ -1,1 +1,21 @@
-//! The gRPC API of the control plane.
+//! The gRPC API of the control plane: its messages, its limits and how to dial it.
+//!
+//! Messages become domain types here. Every conversion from a message is fallible, and none panics.
+
+mod convert;
+pub mod dial;
+pub mod limits;
+pub mod names;
+
+pub use convert::{ConvertError, NodeHello, advertised_address, id_from_wire};
+
+/// Generated from `varve/v1/*.proto`.
+pub mod v1 {
+    tonic::include_proto!("varve.v1");
+
+    impl std::fmt::Debug for PeerKey {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("PeerKey(..)")
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! What a node is told to do. A state that converts is consistent: every id in it is in its map.
+
+use varve_types::{
+    BLOCK_BYTES, ClusterId, ClusterMap, DesiredState, DeviceEntry, DeviceId, ExportPath, Generation, Group, GroupId,
+    GroupSlot, Layout, MAX_VOLUME_BYTES, NodeEntry, NodeId, PeerKey, VolumeAssignment, VolumeId, VolumeSpec,
+};
+
+use super::{ConvertError, advertised_address, id_from_wire, required};
+use crate::{
+    names::{check_name, check_nqn},
+    v1,
+};
+
+impl From<&DesiredState> for v1::DesiredState {
+    fn from(desired: &DesiredState) -> Self {
+        Self {
+            revision: desired.revision,
+            cluster: desired.cluster.to_bytes().into(),
+            node: desired.node.to_bytes().into(),
+            peer_key: Some(v1::PeerKey { secret: desired.peer_key.0.into() }),
+            map: Some((&desired.map).into()),
+            volumes: desired.volumes.iter().map(Into::into).collect(),
+            tombstones: desired.tombstones.iter().map(|volume| volume.to_bytes().into()).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::DesiredState> for DesiredState {
+    type Error = ConvertError;
+
+    fn try_from(desired: v1::DesiredState) -> Result<Self, ConvertError> {
+        let secret = desired.peer_key.ok_or(ConvertError::Missing("the peer key"))?.secret;
+        let tombstones = desired.tombstones.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
+        let state = Self {
+            revision: desired.revision,
+            cluster: id_from_wire("the cluster id", &desired.cluster, ClusterId::from_bytes)?,
+            node: node_id(&desired.node)?,
+            peer_key: PeerKey(secret.try_into().map_err(|_| ConvertError::Length("the peer key"))?),
+            map: required("the cluster map", desired.map)?,
+            volumes: desired.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            tombstones: tombstones.collect::<Result<_, _>>()?,
+        };
+        let exporters = state.volumes.iter().flat_map(|volume| &volume.paths).map(|path| path.node);
+        if !exporters.chain([state.node]).all(|node| state.map.nodes.contains_key(&node)) {
+            return Err(ConvertError::Dangling("a node"));
+        }
+        Ok(state)
+    }
+}
+
+fn node_id(bytes: &[u8]) -> Result<NodeId, ConvertError> {
+    id_from_wire("a node id", bytes, NodeId::from_bytes)
+}
+
+impl From<&ClusterMap> for v1::ClusterMap {
+    fn from(map: &ClusterMap) -> Self {
+        let nodes = map.nodes.iter().map(|(id, node)| v1::MapNode {
+            id: id.to_bytes().into(),
+            name: node.name.clone(),
+            peer_address: node.peer_address.to_string(),
+        });
+        let devices = map.devices.iter().map(|(id, device)| v1::MapDevice {
+            id: id.to_bytes().into(),
+            node: device.node.to_bytes().into(),
+            size_bytes: device.size_bytes,
+            online: device.online,
+        });
+        let groups = map.groups.iter().map(|(id, group)| v1::MapGroup {
+            id: id.0,
+            generation: group.generation.0,
+            layout: Some(group.layout.into()),
+            slots: group.slots.iter().map(|slot| v1::MapSlot { device: slot.device.to_bytes().into() }).collect(),
+            retired: group.retired,
+        });
+        Self { nodes: nodes.collect(), devices: devices.collect(), groups: groups.collect() }
+    }
+}
+
+impl TryFrom<v1::ClusterMap> for ClusterMap {
+    type Error = ConvertError;
+
+    fn try_from(message: v1::ClusterMap) -> Result<Self, ConvertError> {
+        let mut map = Self::default();
+        for node in message.nodes {
+            check_name("node", &node.name)?;
+            let peer_address = advertised_address("peer address", &node.peer_address)?;
+            if map.nodes.insert(node_id(&node.id)?, NodeEntry { name: node.name, peer_address }).is_some() {
+                return Err(ConvertError::Duplicate("a node"));
+            }
+        }
+        for device in message.devices {
+            let entry =
+                DeviceEntry { node: node_id(&device.node)?, size_bytes: device.size_bytes, online: device.online };
+            if !map.nodes.contains_key(&entry.node) {
+                return Err(ConvertError::Dangling("a device's node"));
+            }
+            if map.devices.insert(id_from_wire("a device id", &device.id, DeviceId::from_bytes)?, entry).is_some() {
+                return Err(ConvertError::Duplicate("a device"));
+            }
+        }
+        for group in message.groups {
+            let (id, group) = (GroupId(group.id), Group::try_from(group)?);
+            if !group.slots.iter().all(|slot| map.devices.contains_key(&slot.device)) {
+                return Err(ConvertError::Dangling("a group's device"));
+            }
+            if map.groups.insert(id, group).is_some() {
+                return Err(ConvertError::Duplicate("a group"));
+            }
+        }
+        Ok(map)
+    }
+}
+
+impl TryFrom<v1::MapGroup> for Group {
+    type Error = ConvertError;
+
+    fn try_from(group: v1::MapGroup) -> Result<Self, ConvertError> {
+        let layout: Layout = required("a group's layout", group.layout)?;
+        if group.slots.len() != usize::from(layout.scheme.width()) {
+            return Err(ConvertError::Length("a group's list of slots"));
+        }
+        let mut slots = Vec::new();
+        for slot in &group.slots {
+            let slot = GroupSlot { device: id_from_wire("a device id", &slot.device, DeviceId::from_bytes)? };
+            if slots.contains(&slot) {
+                return Err(ConvertError::Duplicate("a group's device"));
+            }
+            slots.push(slot);
+        }
+        Ok(Self { generation: Generation(group.generation), layout, slots, retired: group.retired })
+    }
+}
+
+impl From<&VolumeAssignment> for v1::VolumeAssignment {
+    fn from(volume: &VolumeAssignment) -> Self {
+        let path =
+            |path: &ExportPath| v1::ExportPath { node: path.node.to_bytes().into(), address: path.address.to_string() };
+        Self {
+            id: volume.spec.id.to_bytes().into(),
+            name: volume.name.clone(),
+            nqn: volume.nqn.clone(),
+            size_bytes: volume.spec.size_bytes,
+            layout: Some(volume.spec.layout.into()),
+            head: volume.head,
+            hosts: volume.hosts.iter().cloned().collect(),
+            controller_ids: Some((&volume.controller_ids).into()),
+            paths: volume.paths.iter().map(path).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::VolumeAssignment> for VolumeAssignment {
+    type Error = ConvertError;
+
+    fn try_from(volume: v1::VolumeAssignment) -> Result<Self, ConvertError> {
+        check_name("volume", &volume.name)?;
+        volume.hosts.iter().chain([&volume.nqn]).try_for_each(|nqn| check_nqn(nqn))?;
+        let size_bytes = volume.size_bytes;
+        if !(1..=MAX_VOLUME_BYTES).contains(&size_bytes) || !size_bytes.is_multiple_of(BLOCK_BYTES.into()) {
+            return Err(ConvertError::Range("a volume's size"));
+        }
+        let paths = volume.paths.iter().map(|path| {
+            Ok(ExportPath { node: node_id(&path.node)?, address: advertised_address("NVMe address", &path.address)? })
+        });
+        Ok(Self {
+            spec: VolumeSpec {
+                id: id_from_wire("a volume id", &volume.id, VolumeId::from_bytes)?,
+                size_bytes,
+                layout: required("a volume's layout", volume.layout)?,
+            },
+            name: volume.name,
+            nqn: volume.nqn,
+            head: volume.head,
+            hosts: volume.hosts.into_iter().collect(),
+            controller_ids: required("the controller-id range", volume.controller_ids)?,
+            paths: paths.collect::<Result<_, ConvertError>>()?,
+        })
+    }
+}

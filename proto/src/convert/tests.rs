@@ -1,0 +1,118 @@
+use std::fmt::Debug;
+
+use prost::Message;
+use varve_types::*;
+
+use super::ConvertError;
+use crate::v1;
+
+const NODE: NodeId = NodeId::from_bytes([1; 16]);
+const DEVICES: [DeviceId; 2] = [DeviceId::from_bytes([2; 16]), DeviceId::from_bytes([3; 16])];
+const VOLUME: VolumeId = VolumeId::from_bytes([4; 16]);
+
+fn desired() -> DesiredState {
+    let layout = Layout { scheme: Scheme::new(1, 1).unwrap(), strip: StripSize::default() };
+    let slots = DEVICES.map(|device| GroupSlot { device }).into();
+    DesiredState {
+        revision: 7,
+        cluster: ClusterId::from_bytes([5; 16]),
+        node: NODE,
+        peer_key: PeerKey([201; 32]),
+        map: ClusterMap {
+            nodes: [(NODE, NodeEntry { name: "a".into(), peer_address: "127.0.0.1:1".parse().unwrap() })].into(),
+            devices: DEVICES.map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true })).into(),
+            groups: [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
+        },
+        volumes: vec![VolumeAssignment {
+            spec: VolumeSpec { id: VOLUME, size_bytes: 1 << 20, layout },
+            name: "v".into(),
+            nqn: "nqn.2026-01.io.varve:v".into(),
+            head: true,
+            hosts: ["nqn.2026-01.io.varve:host".into()].into(),
+            controller_ids: 1..=4096,
+            paths: vec![ExportPath { node: NODE, address: "[::1]:2".parse().unwrap() }],
+        }],
+        tombstones: [VolumeId::from_bytes([6; 16])].into(),
+    }
+}
+
+/// `message` converts to `value`, and damage to any byte of it gives an error or a value, not a panic.
+fn check<M, T>(message: M, value: &T)
+where
+    M: Message + Default,
+    T: TryFrom<M, Error = ConvertError> + PartialEq + Debug,
+{
+    let bytes = message.encode_to_vec();
+    assert_eq!(T::try_from(M::decode(&*bytes).unwrap()).as_ref(), Ok(value));
+    let mut refused = 0;
+    for (at, flip) in (0..bytes.len()).flat_map(|at| [1, 8, 0x80, 0xff].map(|flip| (at, flip))) {
+        let mut damaged = bytes.clone();
+        damaged[at] ^= flip;
+        refused += usize::from(M::decode(&*damaged).is_ok_and(|message| T::try_from(message).is_err()));
+    }
+    assert!(refused > 0);
+}
+
+#[test]
+fn desired_states_cross_the_wire() {
+    check(v1::DesiredState::from(&desired()), &desired());
+    assert!(!format!("{:?}", v1::DesiredState::from(&desired())).contains("201"), "the peer key is printed");
+}
+
+#[test]
+fn reports_cross_the_wire() {
+    let stats = VolumeStats {
+        live_bytes: 1,
+        allocated_bytes: 2,
+        client_written_bytes: 3,
+        cleaner_written_bytes: 4,
+        map_written_bytes: 5,
+        open_micros: 6,
+        settled: true,
+    };
+    let device = |id, state| DeviceReport {
+        id,
+        path: "/dev/x".into(),
+        state,
+        size_bytes: 3,
+        used_bytes: 2,
+        written_bytes: 1,
+        volumes: [VOLUME].into(),
+    };
+    let states =
+        [HeadState::Opening { waiting_for: "x".into() }, HeadState::Serving { epoch: Epoch(3) }, HeadState::Closing];
+    let report = NodeReport {
+        applied_revision: 9,
+        devices: vec![
+            device(DEVICES[0], DeviceState::Online),
+            device(DEVICES[1], DeviceState::Failed { reason: String::new() }),
+        ],
+        heads: states.map(|state| HeadReport { volume: VOLUME, state, stats }).into(),
+    };
+    check(v1::NodeReport::from(&report), &report);
+}
+
+#[test]
+fn grants_cross_the_wire_and_never_default_to_a_blank_volume() {
+    let journal = JournalSet { members: DEVICES.into(), write_quorum: 2 };
+    let open = Predecessor::Open { epoch: Epoch(1), journal: journal.clone() };
+    for predecessor in [Predecessor::None, open, Predecessor::Closed { epoch: Epoch(2), root: vec![1, 2] }] {
+        let grant = EpochGrant { epoch: Epoch(3), journal: journal.clone(), predecessor };
+        let message = v1::GrantEpochResponse::from(grant.clone());
+        check(message.clone(), &grant);
+        let unknown = v1::GrantEpochResponse { predecessor: None, ..message };
+        assert_eq!(EpochGrant::try_from(unknown), Err(ConvertError::Missing("the predecessor")));
+    }
+}
+
+#[test]
+fn inconsistent_maps_are_refused() {
+    let error = |damage: fn(&mut v1::ClusterMap)| {
+        let mut map = v1::ClusterMap::from(&desired().map);
+        damage(&mut map);
+        ClusterMap::try_from(map).unwrap_err()
+    };
+    assert_eq!(error(|map| map.nodes.clear()), ConvertError::Dangling("a device's node"));
+    assert_eq!(error(|map| map.devices.truncate(1)), ConvertError::Dangling("a group's device"));
+    assert_eq!(error(|map| map.groups[0].slots.truncate(1)), ConvertError::Length("a group's list of slots"));
+}

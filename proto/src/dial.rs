@@ -1,0 +1,128 @@
+//! Reaching the control plane over mutual TLS.
+
+use std::{
+    error::Error,
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, ServerTlsConfig, Uri};
+
+/// The name in every control plane's certificate. Clients check it whatever address they dial, so a control plane can
+/// move without a new certificate. No other identity is issued this name.
+pub const SERVER_NAME: &str = "control-plane.varve.internal";
+
+pub const CA_FILE: &str = "ca.crt";
+pub const CERTIFICATE_FILE: &str = "tls.crt";
+pub const KEY_FILE: &str = "tls.key";
+
+/// With [`KEEP_ALIVE_TIMEOUT`], either end notices a silent peer within four seconds.
+pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
+pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// For the TCP connection, and again for the TLS handshake.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{} holds no {expected} in PEM form", path.display())]
+    NotPem { path: PathBuf, expected: &'static str },
+    #[error("cannot use the certificates in {}: {cause}", dir.display())]
+    Tls { dir: PathBuf, cause: String },
+    #[error("{0:?} is not a control plane's address: write https://HOST:PORT")]
+    Url(String),
+}
+
+/// One identity: its certificate and key, and the authority that it trusts.
+#[derive(Clone)]
+pub struct Credentials {
+    dir: PathBuf,
+    authority: Certificate,
+    identity: Identity,
+}
+
+impl Credentials {
+    pub fn load(dir: &Path) -> Result<Self, DialError> {
+        let read = |file: &str, expected: &'static str| {
+            let path = dir.join(file);
+            match fs::read(&path) {
+                Ok(pem) if String::from_utf8_lossy(&pem).contains(&format!("{expected}-----")) => Ok(pem),
+                Ok(_) => Err(DialError::NotPem { path, expected }),
+                Err(cause) => Err(DialError::Read { path, cause }),
+            }
+        };
+        Ok(Self {
+            dir: dir.to_owned(),
+            authority: Certificate::from_pem(read(CA_FILE, "CERTIFICATE")?),
+            identity: Identity::from_pem(read(CERTIFICATE_FILE, "CERTIFICATE")?, read(KEY_FILE, "PRIVATE KEY")?),
+        })
+    }
+
+    /// `url` is `https://HOST:PORT`, or just `HOST:PORT`.
+    pub fn endpoint(&self, url: &str) -> Result<Endpoint, DialError> {
+        let tls = ClientTlsConfig::new()
+            .domain_name(SERVER_NAME)
+            .ca_certificate(self.authority.clone())
+            .identity(self.identity.clone())
+            .timeout(CONNECT_TIMEOUT);
+        Endpoint::from(parse_url(url)?)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
+            .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)
+            .tls_config(tls)
+            .map_err(|error| DialError::Tls { dir: self.dir.clone(), cause: root_cause(&error) })
+    }
+
+    /// Admits only callers with a certificate from the same authority.
+    pub fn server_config(&self) -> ServerTlsConfig {
+        ServerTlsConfig::new()
+            .identity(self.identity.clone())
+            .client_ca_root(self.authority.clone())
+            .timeout(CONNECT_TIMEOUT)
+    }
+}
+
+fn parse_url(url: &str) -> Result<Uri, DialError> {
+    let full = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
+    let usable = |uri: &Uri| {
+        uri.scheme_str() == Some("https")
+            && uri.host().is_some_and(|host| !host.is_empty())
+            && uri.port_u16().is_some()
+            && uri.path() == "/"
+    };
+    full.parse().ok().filter(usable).ok_or_else(|| DialError::Url(url.to_owned()))
+}
+
+/// The innermost error. The layers around it say only "transport error".
+pub fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// Why a call failed: the control plane's own words, or else what went wrong on the way.
+pub fn explain(status: &tonic::Status) -> String {
+    match status.source() {
+        Some(source) => root_cause(source),
+        None if status.message().is_empty() => status.code().description().to_owned(),
+        None => status.message().to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_tls_addresses_with_a_port_are_dialled() {
+        for good in ["https://127.0.0.1:1", "localhost:14400", "[::1]:14400", "https://localhost:1/"] {
+            assert_eq!(parse_url(good).unwrap().scheme_str(), Some("https"));
+        }
+        for bad in ["", "http://localhost:1", "localhost", ":1", "https://localhost:1/x", "localhost:99999", "a b:1"] {
+            assert!(parse_url(bad).is_err(), "{bad:?}");
+        }
+    }
+}

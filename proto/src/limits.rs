@@ -1,0 +1,29 @@
+//! The bounds on everything that crosses the API. The message sizes follow from the counts.
+
+pub const MAX_NAME_BYTES: usize = 128;
+/// The NVMe specification's limit.
+pub const MAX_NQN_BYTES: usize = 223;
+/// Paths and reasons in a node's report. Longer ones are cut, since refusing them would take the node offline.
+pub const MAX_TEXT_BYTES: usize = 1024;
+pub const MAX_ROOT_BYTES: usize = 256 << 10;
+pub const MIN_VOLUME_BYTES: u64 = 1 << 20;
+
+pub const MAX_CLUSTERS: usize = 256;
+pub const MAX_NODES: usize = 1024;
+pub const MAX_DEVICES: usize = 4096;
+pub const MAX_GROUPS: usize = 65_536;
+pub const MAX_POOLS: usize = 1024;
+pub const MAX_VOLUMES: usize = 16_384;
+
+pub const MAX_DEVICES_PER_NODE: usize = 64;
+pub const MAX_VOLUMES_PER_HEAD: usize = 4096;
+pub const MAX_HOSTS_PER_VOLUME: usize = 32;
+
+/// Volumes or groups in one page of a list.
+pub const PAGE_ITEMS: usize = 500;
+
+pub const MAX_ADMIN_REQUEST_BYTES: usize = 64 << 10;
+/// Fits a report in which every device holds every volume.
+pub const MAX_NODE_REQUEST_BYTES: usize = 32 << 20;
+/// Fits a desired state with every group, and a full head with full allow-lists.
+pub const MAX_RESPONSE_BYTES: usize = 64 << 20;

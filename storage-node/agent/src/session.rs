@@ -1,0 +1,143 @@
+//! Keeps one session with the control plane up, for ever.
+
+use std::{convert::Infallible, future, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tonic::{
+    Code, Status, Streaming,
+    transport::{Channel, Endpoint},
+};
+use tracing::{info, warn};
+use varve_proto::{
+    ConvertError,
+    dial::{explain, root_cause},
+    limits::MAX_RESPONSE_BYTES,
+    v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
+};
+use varve_types::{DesiredState, NodeReport};
+
+use crate::replace_if_different;
+
+pub(crate) type Client = NodeServiceClient<Channel>;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+/// Short, since a restarted control plane takes a node that stays away for two seconds to be offline.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Two processes with one name take the session from each other. This keeps them from spinning.
+const PAUSE_WHEN_REPLACED: Duration = Duration::from_secs(5);
+/// A control plane that answers pings and sends no state is passed over for the next.
+const GREETING_DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+enum Ended {
+    #[error("{}", root_cause(.0))]
+    Dial(#[from] tonic::transport::Error),
+    #[error("{}", explain(.0))]
+    Status(#[from] Status),
+    #[error("it sent an unreadable state: {0}")]
+    Unreadable(#[from] ConvertError),
+    #[error("it sent no state")]
+    Silent,
+    #[error("it ended the session")]
+    Closed,
+}
+
+pub(crate) struct Dialer {
+    pub(crate) endpoints: Vec<Endpoint>,
+    pub(crate) hello: v1::Hello,
+    pub(crate) reports: watch::Receiver<Option<NodeReport>>,
+    pub(crate) desired: watch::Sender<Option<Arc<DesiredState>>>,
+    pub(crate) client: watch::Sender<Option<Client>>,
+}
+
+impl Dialer {
+    /// Returns when the last agent is dropped.
+    pub(crate) async fn run(self) {
+        let mut reports = self.reports.clone();
+        tokio::select! {
+            never = self.redial() => match never {},
+            () = async { while reports.changed().await.is_ok() {} } => {}
+        }
+    }
+
+    async fn redial(&self) -> Infallible {
+        let mut pause = FIRST_PAUSE;
+        let mut logged = vec![String::new(); self.endpoints.len()];
+        loop {
+            for (endpoint, logged) in self.endpoints.iter().zip(&mut logged) {
+                let Err(ended) = self.session(endpoint).await;
+                if self.client.send_replace(None).is_some() {
+                    pause = FIRST_PAUSE;
+                    logged.clear();
+                }
+                let reason = ended.to_string();
+                if *logged != reason {
+                    warn!("no session with the control plane at {}: {reason}; redialling", endpoint.uri());
+                    *logged = reason;
+                }
+                if matches!(ended, Ended::Status(status) if status.code() == Code::Aborted) {
+                    sleep(PAUSE_WHEN_REPLACED).await;
+                }
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    async fn session(&self, endpoint: &Endpoint) -> Result<Infallible, Ended> {
+        let mut client = Client::new(endpoint.connect().await?).max_decoding_message_size(MAX_RESPONSE_BYTES);
+        let (outbox, reports) = mpsc::channel(1);
+        let requests = tokio_stream::once(Message::Hello(self.hello.clone()))
+            .chain(ReceiverStream::new(reports))
+            .map(|message| v1::FollowRequest { message: Some(message) });
+        let greeting = async {
+            let mut states = client.follow(requests).await?.into_inner();
+            next_state(&mut states).await.map(|first| (states, first))
+        };
+        let (states, first) = timeout(GREETING_DEADLINE, greeting).await.map_err(|_| Ended::Silent)??;
+        info!("connected to the control plane at {}", endpoint.uri());
+        self.client.send_replace(Some(client));
+        tokio::select! {
+            ended = self.follow(states, first) => ended,
+            never = self.send_reports(outbox) => match never {},
+        }
+    }
+
+    /// A session's first state is taken whatever its revision: the store may have been restored from a copy.
+    async fn follow(
+        &self,
+        mut states: Streaming<v1::DesiredState>,
+        mut state: DesiredState,
+    ) -> Result<Infallible, Ended> {
+        loop {
+            let newest = state.revision;
+            self.desired.send_if_modified(|last| replace_if_different(last, Arc::new(state)));
+            state = next_state(&mut states).await?;
+            while state.revision <= newest {
+                state = next_state(&mut states).await?;
+            }
+        }
+    }
+
+    async fn send_reports(&self, outbox: mpsc::Sender<Message>) -> Infallible {
+        let mut reports = self.reports.clone();
+        reports.mark_changed();
+        while reports.changed().await.is_ok() {
+            // Room comes first, so that what is sent is the latest.
+            let Ok(room) = outbox.reserve().await else { break };
+            if let Some(report) = &*reports.borrow_and_update() {
+                room.send(Message::Report(report.into()));
+            }
+        }
+        // The other direction tells why the session ended.
+        future::pending().await
+    }
+}
+
+async fn next_state(states: &mut Streaming<v1::DesiredState>) -> Result<DesiredState, Ended> {
+    Ok(states.message().await?.ok_or(Ended::Closed)?.try_into()?)
+}
