@@ -1,1 +1,112 @@
-//! A single-threaded executor on io_uring.
+//! A single-threaded executor on io_uring, with one ring for its sockets, devices and timers.
+//!
+//! A turn polls the ready tasks, then makes one system call that submits all they asked for and, if no task is
+//! ready, sleeps until a completion or the next timer. Nothing ticks, so an idle reactor costs nothing.
+//!
+//! When a process is killed, the kernel ends the operations of its ring afterwards. Until then they keep their
+//! files open, so a device's lock can outlast the process briefly. A listening port does not.
+
+#![expect(unsafe_code, reason = "the kernel uses buffers after the call that submits them has returned")]
+
+mod disk;
+mod executor;
+mod network;
+mod ring;
+mod setup;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod timers;
+
+use std::{cell::RefCell, fs::File, pin::pin, rc::Rc, task::Poll, time::Duration};
+
+pub use setup::ReactorError;
+use varve_io::{Disk, LocalFuture, Network, Runtime, Time};
+
+use crate::{disk::RingDisk, executor::Executor, network::RingNetwork, ring::Ring, timers::Timers};
+
+/// Long enough to gather a batch, and short enough that busy tasks hold up I/O and timers only briefly.
+const TURN_POLLS: usize = 256;
+
+/// Belongs to the thread that made it. Dropping it drops its tasks and waits for the device I/O under way.
+pub struct Reactor {
+    ring: Rc<Ring>,
+    runtime: Rc<RingRuntime>,
+    network: Rc<RingNetwork>,
+}
+
+impl Reactor {
+    pub fn new() -> Result<Self, ReactorError> {
+        let ring = Rc::new(Ring::new(setup::open_ring()?));
+        let seed = getrandom::u64().map_err(ReactorError::NoEntropy)?;
+        let runtime = Rc::new(RingRuntime {
+            executor: Executor::start(ring.clone()).map_err(ReactorError::Setup)?,
+            timers: Rc::default(),
+            rng: RefCell::new(fastrand::Rng::with_seed(seed)),
+        });
+        Ok(Self { network: Rc::new(RingNetwork::new(ring.clone())), ring, runtime })
+    }
+
+    /// Runs tasks and I/O until `future` ends. Spawned tasks stay as they are, and go on in the next call.
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        let RingRuntime { executor, timers, .. } = &*self.runtime;
+        let mut future = pin!(future);
+        let session = executor.enter();
+        loop {
+            if let Poll::Ready(value) = session.run(TURN_POLLS, future.as_mut()) {
+                self.ring.turn(Some(Duration::ZERO));
+                return value;
+            }
+            self.ring.turn(if executor.has_ready_tasks() { Some(Duration::ZERO) } else { timers.until_next() });
+            timers.wake_due();
+        }
+    }
+
+    pub fn runtime(&self) -> Rc<dyn Runtime> {
+        self.runtime.clone()
+    }
+
+    pub fn network(&self) -> Rc<dyn Network> {
+        self.network.clone()
+    }
+
+    /// `file` is open with `O_DIRECT`. It closes once the disk is dropped and its last operation has completed.
+    pub fn disk(&self, file: File, size_bytes: u64) -> Rc<dyn Disk> {
+        Rc::new(RingDisk::new(self.ring.clone(), file, size_bytes))
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        self.runtime.executor.stop();
+        self.ring.drain();
+    }
+}
+
+struct RingRuntime {
+    executor: Rc<Executor>,
+    timers: Rc<Timers>,
+    rng: RefCell<fastrand::Rng>,
+}
+
+impl Runtime for RingRuntime {
+    fn now(&self) -> Time {
+        timers::now()
+    }
+
+    fn sleep_until(&self, deadline: Time) -> LocalFuture<'static, ()> {
+        Box::pin(self.timers.sleep_until(deadline))
+    }
+
+    fn spawn_boxed(&self, task: LocalFuture<'static, ()>) {
+        self.executor.spawn(task);
+    }
+
+    fn random(&self) -> u64 {
+        self.rng.borrow_mut().u64(..)
+    }
+
+    fn fill_secret(&self, bytes: &mut [u8]) {
+        getrandom::fill(bytes).expect("the system gave entropy when the reactor started");
+    }
+}

@@ -1,0 +1,4 @@
+mod disks;
+mod forbidden;
+mod sockets;
+mod tasks;

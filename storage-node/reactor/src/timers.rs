@@ -1,0 +1,68 @@
+//! Timers are entries in a map, and cost no system call. The earliest one limits the ring's wait.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use nix::time::ClockId;
+use varve_io::Time;
+
+pub(crate) fn now() -> Time {
+    Time(ClockId::CLOCK_BOOTTIME.now().expect("every kernel with io_uring has the boot-time clock").into())
+}
+
+/// The deadline, then the order of creation.
+type Key = (Time, u64);
+
+#[derive(Default)]
+pub(crate) struct Timers {
+    waiting: RefCell<BTreeMap<Key, Waker>>,
+    next_serial: Cell<u64>,
+}
+
+impl Timers {
+    pub(crate) fn sleep_until(self: &Rc<Self>, deadline: Time) -> Sleep {
+        Sleep { timers: self.clone(), key: (deadline, self.next_serial.replace(self.next_serial.get() + 1)) }
+    }
+
+    pub(crate) fn until_next(&self) -> Option<Duration> {
+        self.waiting.borrow().first_key_value().map(|((deadline, _), _)| *deadline - now())
+    }
+
+    pub(crate) fn wake_due(&self) {
+        let (mut waiting, now) = (self.waiting.borrow_mut(), now());
+        while let Some(first) = waiting.first_entry().filter(|first| first.key().0 <= now) {
+            first.remove().wake();
+        }
+    }
+}
+
+pub(crate) struct Sleep {
+    timers: Rc<Timers>,
+    key: Key,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        if now() >= self.key.0 {
+            return Poll::Ready(());
+        }
+        let mut waiting = self.timers.waiting.borrow_mut();
+        let waker = context.waker();
+        waiting.entry(self.key).and_modify(|known| known.clone_from(waker)).or_insert_with(|| waker.clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        self.timers.waiting.borrow_mut().remove(&self.key);
+    }
+}
