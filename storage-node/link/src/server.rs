@@ -1,0 +1,137 @@
+//! Accepting connections, and deciding which of them are served.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    fmt::Display,
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use varve_io::{Inbox, Listener, LocalFuture, Runtime, Stream, Time};
+use varve_types::NodeId;
+
+use crate::{
+    Identity, LinkError, Message,
+    handshake::{self, Attempt, LinkId},
+    session::{Handler, Session},
+};
+
+/// Longer than a dialler waits, so that it never cuts an honest handshake short.
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(2);
+/// One more closes the oldest, so silent connections cannot keep a real node out.
+pub(crate) const MAX_STRANGERS: usize = 256;
+/// An accept fails when descriptors or memory run out, which takes a moment to pass.
+const ACCEPT_REST: Duration = Duration::from_millis(50);
+/// Anyone can cause a refusal, and must not be able to fill the log.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Answers other nodes' calls, and never returns. Dropping it closes the listener and leaves connections open.
+///
+/// `handler` is called in the order in which requests arrive. Its futures run side by side, each to its end even
+/// if the connection dies. A connection is not read while 1,024 of its requests or 16 MiB of them are being
+/// handled, or 16 MiB of replies are unsent. The handler bounds the memory of the replies that it is preparing.
+pub async fn serve(
+    runtime: Rc<dyn Runtime>,
+    listener: Box<dyn Listener>,
+    identity: Identity,
+    handler: Rc<dyn Fn(Message) -> LocalFuture<'static, Message>>,
+) {
+    let server = Rc::new(Server {
+        runtime,
+        identity,
+        handler,
+        strangers: RefCell::default(),
+        newest: RefCell::default(),
+        quiet_until: Cell::default(),
+    });
+    for arrival in 0.. {
+        match listener.accept().await {
+            Ok(stream) => {
+                server.note_stranger(arrival, stream.clone());
+                server.runtime.spawn(server.clone().attend(arrival, stream));
+            }
+            Err(error) => {
+                server.warn(format_args!("cannot accept a peer on {}: {error}", listener.local_address()));
+                server.runtime.sleep(ACCEPT_REST).await;
+            }
+        }
+    }
+}
+
+struct Server {
+    runtime: Rc<dyn Runtime>,
+    identity: Identity,
+    handler: Handler,
+    /// Connections that have not finished the handshake, in order of arrival.
+    strangers: RefCell<BTreeMap<u64, Rc<dyn Stream>>>,
+    newest: RefCell<BTreeMap<(NodeId, LinkId), Newest>>,
+    quiet_until: Cell<Time>,
+}
+
+/// The only connection of a link that may still reach the handler.
+struct Newest {
+    number: u64,
+    session: Weak<Session>,
+}
+
+impl Server {
+    fn note_stranger(&self, arrival: u64, stream: Rc<dyn Stream>) {
+        let mut strangers = self.strangers.borrow_mut();
+        if strangers.len() == MAX_STRANGERS
+            && let Some((_, oldest)) = strangers.pop_first()
+        {
+            oldest.shutdown();
+        }
+        strangers.insert(arrival, stream);
+    }
+
+    async fn attend(self: Rc<Self>, arrival: u64, stream: Rc<dyn Stream>) {
+        let address = stream.peer_address();
+        let mut inbox = Inbox::new(stream.clone());
+        let handshake = handshake::as_acceptor(&*self.runtime, &self.identity, &*stream, &mut inbox);
+        let outcome = self.runtime.timeout(HANDSHAKE_DEADLINE, handshake).await;
+        self.strangers.borrow_mut().remove(&arrival);
+        let (peer, attempt) = match outcome.unwrap_or(Err(LinkError::HandshakeTimeout(HANDSHAKE_DEADLINE))) {
+            Ok(dialler) => dialler,
+            Err(cause) => return self.warn(format_args!("no handshake with {address}: {cause}")),
+        };
+        let session = Session::start(self.runtime.clone(), stream);
+        if !self.supersede(peer, attempt, &session) {
+            return session.close();
+        }
+        match session.run(inbox, &self.handler).await {
+            cause @ (LinkError::Disconnected(_) | LinkError::Closed) => tracing::debug!(%peer, %cause, "peer left"),
+            cause => self.warn(format_args!("closed the connection of node {peer} at {address}: {cause}")),
+        }
+        // An older connection may still be in its handshake, and must find that it has been superseded.
+        self.runtime.sleep(HANDSHAKE_DEADLINE).await;
+        let (mut newest, link) = (self.newest.borrow_mut(), (peer, attempt.link));
+        if newest.get(&link).is_some_and(|newest| newest.number == attempt.number) {
+            newest.remove(&link);
+        }
+    }
+
+    /// Closes the link's older connection, whose delayed requests would otherwise follow newer ones. False if
+    /// `session` is itself the older.
+    fn supersede(&self, peer: NodeId, attempt: Attempt, session: &Rc<Session>) -> bool {
+        let (mut newest, link) = (self.newest.borrow_mut(), (peer, attempt.link));
+        if newest.get(&link).is_some_and(|newest| newest.number >= attempt.number) {
+            return false;
+        }
+        let older = newest.insert(link, Newest { number: attempt.number, session: Rc::downgrade(session) });
+        if let Some(older) = older.and_then(|older| older.session.upgrade()) {
+            older.close();
+        }
+        true
+    }
+
+    fn warn(&self, event: impl Display) {
+        let now = self.runtime.now();
+        if now < self.quiet_until.get() {
+            return tracing::debug!("{event}");
+        }
+        self.quiet_until.set(now + WARNING_INTERVAL);
+        tracing::warn!("{event}");
+    }
+}
