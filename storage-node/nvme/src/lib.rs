@@ -4,6 +4,8 @@
 
 pub mod host;
 mod target;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod wire;
 

@@ -111,6 +111,9 @@ fn get_property(controller: &Controller, command: &Command) -> Result<u64, Statu
             let shutdown = if controller.is_shut_down() { property::SHUTDOWN_COMPLETE } else { 0 };
             Ok((ready | shutdown).into())
         }
+        // Those of PCI Express, which nvme-cli reads along with the rest, are reserved and read as zero.
+        (0x0c | 0x10 | 0x18, false) => Ok(0),
+        (offset @ 0x20..0x1000, _) if offset.is_multiple_of(4) => Ok(0),
         _ => Err(Status::INVALID_FIELD),
     }
 }

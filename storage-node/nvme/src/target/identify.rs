@@ -95,7 +95,8 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
     const IO_TYPE: u8 = 1;
     const ONE_READ_ONLY_SLOT: u8 = 0b11;
     const NAMESPACE_HEALTH_AND_EFFECTS_LOGS: u8 = 0b11;
-    const OPTIMIZED_OR_INACCESSIBLE_IN_A_FIXED_GROUP: u8 = 1 | 1 << 2 | 1 << 6;
+    // The group never changes either, but nvme-cli reads too little of the log from a controller that says so.
+    const OPTIMIZED_OR_INACCESSIBLE: u8 = 1 | 1 << 2;
     const DATASET_MANAGEMENT_AND_WRITE_ZEROES: u16 = 1 << 2 | 1 << 3;
     const NO_CACHE_AND_FLUSH_OF_ALL_NAMESPACES: u8 = 0b110;
     let export = subsystem.export();
@@ -107,7 +108,7 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
         frmw: ONE_READ_ONLY_SLOT,
         lpa: common.lpa | NAMESPACE_HEALTH_AND_EFFECTS_LOGS,
         anatt: 10,
-        anacap: OPTIMIZED_OR_INACCESSIBLE_IN_A_FIXED_GROUP,
+        anacap: OPTIMIZED_OR_INACCESSIBLE,
         anagrpmax: ANA_GROUP.into(),
         nanagrpid: 1.into(),
         sqes: 0x66,
