@@ -92,3 +92,28 @@ fn explain(error: io::Error) -> ReactorError {
         _ => ReactorError::Setup(error),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{io::Write, os::unix::net::UnixStream, rc::Rc, time::Duration};
+
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::ring::{Handle, Ring};
+
+    #[test]
+    fn the_modes_for_older_kernels_work_too() {
+        for mode in [TaskWork::Cooperative, TaskWork::Interrupting] {
+            let ring = Rc::new(Ring::new(build(mode).unwrap()));
+            let (near, mut far) = UnixStream::pair().unwrap();
+            let handle = Handle::pollable(near);
+            let mut readable = Box::pin(ring.ready(&handle, libc::POLLIN));
+            assert!(readable.as_mut().now_or_never().is_none());
+            ring.turn(Some(Duration::ZERO));
+            far.write_all(b"x").unwrap();
+            ring.turn(None);
+            assert!(matches!(readable.now_or_never(), Some(Ok(()))), "{mode:?}");
+        }
+    }
+}
