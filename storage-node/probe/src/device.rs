@@ -43,7 +43,7 @@ impl OpenDevice {
         }
     }
 
-    /// Exact, so not always whole sectors.
+    /// All that can be read, which need not be a multiple of 4096.
     pub fn size_bytes(&self) -> u64 {
         self.size_bytes
     }

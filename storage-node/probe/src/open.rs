@@ -77,10 +77,11 @@ fn check_block_device(file: &File) -> Result<u64, Cause> {
     if geometry.read_only {
         return Err(Cause::ReadOnly);
     }
-    if !usize::try_from(geometry.logical_sector_bytes).is_ok_and(|bytes| bytes <= SECTOR_BYTES) {
-        return Err(Cause::SectorTooLarge(geometry.logical_sector_bytes));
+    match usize::try_from(geometry.logical_sector_bytes) {
+        // A loop device can report a last, partial sector that no read reaches.
+        Ok(sector @ 1..=SECTOR_BYTES) => Ok(geometry.size_bytes - geometry.size_bytes % sector as u64),
+        _ => Err(Cause::SectorTooLarge(geometry.logical_sector_bytes)),
     }
-    Ok(geometry.size_bytes)
 }
 
 fn lock(file: &File) -> Result<(), Cause> {
