@@ -1,1 +1,22 @@
-//! The control plane: its gRPC service, store and placement.
+//! The control plane: the record of what should exist, and the gRPC services through which it changes.
+//!
+//! - [`model`] is the state and [`decide`] every decision about it. Neither knows a runtime, a clock or entropy.
+//! - [`store`] makes changes durable. Nothing is acted on or answered before it is stored.
+//! - Liveness and usage are in memory only. Nodes report them again after any restart.
+
+mod codec;
+pub mod decide;
+mod identity;
+pub mod model;
+mod pki;
+mod plane;
+mod server;
+mod service;
+pub mod store;
+#[cfg(test)]
+mod tests;
+
+pub use identity::Identity;
+pub use pki::{Authority, DEFAULT_VALID_DAYS, PkiError};
+pub use plane::PlaneError;
+pub use server::{Config, Server, ServerError, run};

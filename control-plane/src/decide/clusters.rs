@@ -1,0 +1,80 @@
+//! Clusters and their pools.
+
+use varve_proto::{
+    limits::{MAX_CLUSTERS, MAX_POOLS},
+    names::check_name,
+};
+use varve_types::{ClusterId, Layout, PoolId};
+
+use super::{Decision, Ensured, Refusal, check_room};
+use crate::model::{Change, Cluster, ClusterSpec, Pool, Record, State};
+
+pub const DEFAULT_POOL: &str = "default";
+
+/// An empty name stands for the only cluster.
+pub fn find<'a>(state: &'a State, name: &str) -> Result<&'a Cluster, Refusal> {
+    let mut clusters = state.clusters.values();
+    if name.is_empty() {
+        return match clusters.len() {
+            0 | 1 => clusters.next().ok_or(Refusal::NoCluster),
+            count => Err(Refusal::AmbiguousCluster(count)),
+        };
+    }
+    check_name("cluster", name)?;
+    clusters.find(|cluster| cluster.spec.name == name).ok_or(Refusal::NotFound { kind: "cluster", name: name.into() })
+}
+
+pub fn find_pool<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Pool, Refusal> {
+    check_name("pool", name)?;
+    cluster.pool_named(name).ok_or(Refusal::NotFound { kind: "pool", name: name.into() })
+}
+
+pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<Decision<Ensured<ClusterId>>, Refusal> {
+    check_name("cluster", &spec.name)?;
+    if let Ok(existing) = find(state, &spec.name) {
+        check_same_layout("cluster", &spec.name, existing.spec.layout, spec.layout)?;
+        return Ok(Decision::unchanged(existing, Ensured { id: existing.spec.id, created: false }));
+    }
+    check_room("clusters", state.clusters.len(), MAX_CLUSTERS)?;
+    let pool = Pool { id: default_pool, name: DEFAULT_POOL.into(), layout: spec.layout };
+    Ok(Decision {
+        cluster: spec.id,
+        outcome: Ensured { id: spec.id, created: true },
+        changes: vec![Change::Put(Record::Cluster(spec)), Change::Put(Record::Pool(pool))],
+    })
+}
+
+pub fn create_pool(cluster: &Cluster, pool: Pool) -> Result<Decision<Ensured<PoolId>>, Refusal> {
+    check_name("pool", &pool.name)?;
+    if let Some(existing) = cluster.pool_named(&pool.name) {
+        check_same_layout("pool", &pool.name, existing.layout, pool.layout)?;
+        return Ok(Decision::unchanged(cluster, Ensured { id: existing.id, created: false }));
+    }
+    check_room("pools in a cluster", cluster.pools.len(), MAX_POOLS)?;
+    let outcome = Ensured { id: pool.id, created: true };
+    Ok(Decision::put(cluster, Record::Pool(pool), outcome))
+}
+
+/// The outcome is whether there was such a pool.
+pub fn delete_pool(cluster: &Cluster, name: &str) -> Result<Decision<bool>, Refusal> {
+    check_name("pool", name)?;
+    if name == DEFAULT_POOL {
+        return Err(Refusal::DefaultPool);
+    }
+    let Some(pool) = cluster.pool_named(name) else { return Ok(Decision::unchanged(cluster, false)) };
+    match cluster.volumes.values().filter(|volume| volume.pool == pool.id).count() {
+        0 => Ok(Decision::new(cluster, vec![Change::RemovePool(pool.id)], true)),
+        volumes => Err(Refusal::PoolInUse { name: name.into(), volumes }),
+    }
+}
+
+pub(super) fn check_same_layout(kind: &'static str, name: &str, present: Layout, asked: Layout) -> Result<(), Refusal> {
+    let differs = if present.scheme != asked.scheme {
+        format!("scheme {} and not {}", present.scheme, asked.scheme)
+    } else if present.strip != asked.strip {
+        format!("strips of {} bytes and not {}", present.strip.bytes(), asked.strip.bytes())
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::Exists { kind, name: name.into(), differs })
+}

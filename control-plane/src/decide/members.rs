@@ -1,0 +1,49 @@
+//! Nodes and devices, which join by showing up.
+
+use std::collections::BTreeSet;
+
+use varve_proto::limits::{MAX_DEVICES, MAX_NODES};
+use varve_types::NodeId;
+
+use super::{Decision, MAX_CHANGES, Refusal, check_room};
+use crate::model::{Change, Cluster, Device, Node, Record};
+
+/// Records a node that has dialled in. It is known by its name, so `node.id` is used only for a new one.
+pub fn join(cluster: &Cluster, mut node: Node) -> Result<Decision<NodeId>, Refusal> {
+    match cluster.node_named(&node.name) {
+        Some(known) => node.id = known.id,
+        None => check_room("nodes in a cluster", cluster.nodes.len(), MAX_NODES)?,
+    }
+    let id = node.id;
+    if cluster.nodes.get(&id) == Some(&node) {
+        return Ok(Decision::unchanged(cluster, id));
+    }
+    Ok(Decision::put(cluster, Record::Node(node), id))
+}
+
+/// Records devices where they are now reported. Repeat it until it asks for no change.
+///
+/// A device stays with a node that still reports it, so a copy of a disk cannot take the place of the one in use.
+pub fn adopt_devices(cluster: &Cluster) -> Decision<()> {
+    let reporting = || cluster.presence.iter().filter(|(_, presence)| presence.is_reporting());
+    let still_held = |device: &Device| {
+        let owner = cluster.presence.get(&device.node);
+        owner.is_some_and(|owner| owner.is_reporting() && owner.devices.contains_key(&device.id))
+    };
+    let mut room = MAX_DEVICES.saturating_sub(cluster.devices.len());
+    let mut claimed = BTreeSet::new();
+    let mut changes = Vec::new();
+    for (node, report) in reporting().flat_map(|(id, presence)| presence.devices.values().map(|report| (*id, report))) {
+        let seen = Device { id: report.id, node, path: report.path.clone(), size_bytes: report.size_bytes };
+        let known = cluster.devices.get(&seen.id);
+        let wanted = match known {
+            Some(known) => *known != seen && (known.node == node || !still_held(known)),
+            None => room > 0,
+        };
+        if wanted && changes.len() < MAX_CHANGES && claimed.insert(seen.id) {
+            room -= usize::from(known.is_none());
+            changes.push(Change::Put(Record::Device(seen)));
+        }
+    }
+    Decision::new(cluster, changes, ())
+}

@@ -1,0 +1,103 @@
+//! Every decision, as a function from the state to the changes to store.
+//!
+//! Ids and keys come in as arguments. A refusal changes nothing, and a decision that is repeated once its changes are
+//! applied asks for no more.
+
+pub mod clusters;
+pub mod desired;
+pub mod epochs;
+pub mod groups;
+pub mod health;
+pub mod members;
+mod spread;
+pub mod volumes;
+
+use varve_proto::{limits::MIN_VOLUME_BYTES, names::NameError};
+use varve_types::{ClusterId, Epoch, Scheme, VolumeId};
+
+use crate::model::{Change, Cluster, Record};
+
+/// The most changes in one decision. It leaves room in a store transaction.
+pub const MAX_CHANGES: usize = 120;
+
+/// Changes to one cluster that are stored together or not at all, and the answer once they are.
+#[derive(Debug)]
+#[must_use]
+pub struct Decision<T> {
+    pub cluster: ClusterId,
+    pub changes: Vec<Change>,
+    pub outcome: T,
+}
+
+impl<T> Decision<T> {
+    fn new(cluster: &Cluster, changes: Vec<Change>, outcome: T) -> Self {
+        Self { cluster: cluster.spec.id, changes, outcome }
+    }
+
+    fn unchanged(cluster: &Cluster, outcome: T) -> Self {
+        Self::new(cluster, Vec::new(), outcome)
+    }
+
+    fn put(cluster: &Cluster, record: Record, outcome: T) -> Self {
+        Self::new(cluster, vec![Change::Put(record)], outcome)
+    }
+}
+
+/// Something that exists as asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ensured<Id> {
+    pub id: Id,
+    /// False if it was there already.
+    pub created: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error("a volume has {} MiB to 1 PiB, not {bytes} bytes", MIN_VOLUME_BYTES >> 20)]
+    Size { bytes: u64 },
+
+    #[error("there is no {kind} named {name}")]
+    NotFound { kind: &'static str, name: String },
+    #[error("there is no volume with id {0}")]
+    UnknownVolume(VolumeId),
+    #[error("{kind} {name} already exists, with {differs}")]
+    Exists { kind: &'static str, name: String, differs: String },
+    #[error("the limit of {limit} {what} is reached")]
+    Limit { what: &'static str, limit: usize },
+
+    #[error("there is no cluster yet: create one")]
+    NoCluster,
+    #[error("there are {0} clusters: name one")]
+    AmbiguousCluster(usize),
+    #[error("the default pool cannot be deleted")]
+    DefaultPool,
+    #[error("pool {name} still has {volumes} volume(s)")]
+    PoolInUse { name: String, volumes: usize },
+    #[error("scheme {scheme} needs {needed} failure domain(s) with a device, and the cluster has {present}")]
+    TooFewDomains { scheme: Scheme, needed: usize, present: usize },
+    #[error("no node that could serve the volume is online")]
+    NoHead,
+    #[error("volume {name} has {present} bytes and cannot shrink to {asked}")]
+    Shrink { name: String, present: u64, asked: u64 },
+    #[error("volume {name} is published to {hosts} host(s): unpublish it first, or force the deletion")]
+    Published { name: String, hosts: usize },
+
+    #[error("this node is not the assigned head of volume {0}")]
+    NotHead(String),
+    #[error("the journal needs online devices in {needed} failure domain(s), and has them in {online}")]
+    NoQuorum { needed: usize, online: usize },
+    #[error("epoch {asked} is not this node's highest grant: the highest granted is {highest}")]
+    Superseded { asked: Epoch, highest: Epoch },
+    #[error("the last activated epoch is {activated}, not {asked}")]
+    NotActivated { asked: Epoch, activated: Epoch },
+    #[error("epoch {0} was closed with a different root")]
+    OtherRoot(Epoch),
+    #[error("a root of {bytes} bytes is over the limit of {limit}")]
+    RootTooLarge { bytes: usize, limit: usize },
+}
+
+fn check_room(what: &'static str, count: usize, limit: usize) -> Result<(), Refusal> {
+    if count < limit { Ok(()) } else { Err(Refusal::Limit { what, limit }) }
+}

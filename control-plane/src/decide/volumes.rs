@@ -1,0 +1,175 @@
+//! Volumes, their heads and their hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use varve_proto::{
+    limits::{MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_VOLUMES, MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
+    names::{check_name, check_nqn},
+};
+use varve_types::{BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, NodeId, Scheme, VolumeId};
+
+use super::{
+    Decision, Ensured, Refusal, check_room,
+    clusters::{check_same_layout, find_pool},
+};
+use crate::model::{Change, Cluster, Export, Record, Volume};
+
+const NQN_PREFIX: &str = "nqn.2026-01.io.varve:";
+
+/// Controller ids per export. Fifteen such ranges, from 1, stay below the ids that NVMe reserves.
+const RANGE_IDS: u16 = 4096;
+const RANGES: u16 = 15;
+
+#[derive(Clone, Debug)]
+pub struct NewVolume {
+    pub id: VolumeId,
+    pub name: String,
+    pub size_bytes: u64,
+    pub pool: String,
+    /// In place of the pool's.
+    pub scheme: Option<Scheme>,
+}
+
+pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Volume, Refusal> {
+    check_name("volume", name)?;
+    cluster.volume_named(name).ok_or(Refusal::NotFound { kind: "volume", name: name.into() })
+}
+
+pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<VolumeId>>, Refusal> {
+    check_name("volume", &new.name)?;
+    let size_bytes = whole_blocks(new.size_bytes)?;
+    let pool = find_pool(cluster, &new.pool)?;
+    let layout = Layout { scheme: new.scheme.unwrap_or(pool.layout.scheme), ..pool.layout };
+
+    if let Some(existing) = cluster.volume_named(&new.name) {
+        let exists = |differs| Err(Refusal::Exists { kind: "volume", name: new.name.clone(), differs });
+        if existing.size_bytes != size_bytes {
+            return exists(format!("a size of {} bytes and not {size_bytes}", existing.size_bytes));
+        }
+        if existing.pool != pool.id {
+            return exists(format!("pool {} and not {}", cluster.pools[&existing.pool].name, pool.name));
+        }
+        check_same_layout("volume", &new.name, existing.layout, layout)?;
+        return Ok(Decision::unchanged(cluster, Ensured { id: existing.id, created: false }));
+    }
+
+    check_room("volumes in a cluster", cluster.volumes.len(), MAX_VOLUMES)?;
+    let needed = if layout.scheme.parity() == 0 { 1 } else { layout.scheme.width().into() };
+    let present = cluster.domain_count();
+    if present < needed {
+        return Err(Refusal::TooFewDomains { scheme: layout.scheme, needed, present });
+    }
+    let head = choose_head(cluster, layout.scheme)?;
+    if cluster.groups_for(layout, head).next().is_none() {
+        check_room("groups in a cluster", cluster.groups.len() + usize::from(layout.scheme.width()), MAX_GROUPS)?;
+    }
+    let volume = Volume {
+        id: new.id,
+        name: new.name.clone(),
+        pool: pool.id,
+        size_bytes,
+        layout,
+        nqn: format!("{NQN_PREFIX}{}", new.id),
+        head,
+        exports: vec![export(head, 0)],
+        hosts: BTreeSet::new(),
+        granted: None,
+        activated: None,
+    };
+    Ok(Decision::put(cluster, Record::Volume(volume), Ensured { id: new.id, created: true }))
+}
+
+pub fn resize(cluster: &Cluster, name: &str, size_bytes: u64) -> Result<Decision<VolumeId>, Refusal> {
+    let size_bytes = whole_blocks(size_bytes)?;
+    let volume = find(cluster, name)?;
+    if size_bytes < volume.size_bytes {
+        return Err(Refusal::Shrink { name: name.into(), present: volume.size_bytes, asked: size_bytes });
+    }
+    Ok(update(cluster, Volume { size_bytes, ..volume.clone() }, volume.id))
+}
+
+/// The outcome is the volume as it was. With `only` set, a namesake with another id is left alone.
+pub fn delete(
+    cluster: &Cluster,
+    name: &str,
+    only: Option<VolumeId>,
+    force: bool,
+) -> Result<Decision<Option<Volume>>, Refusal> {
+    check_name("volume", name)?;
+    let Some(volume) = cluster.volume_named(name).filter(|volume| only.is_none_or(|id| id == volume.id)) else {
+        return Ok(Decision::unchanged(cluster, None));
+    };
+    if !volume.hosts.is_empty() && !force {
+        return Err(Refusal::Published { name: name.into(), hosts: volume.hosts.len() });
+    }
+    let changes = vec![Change::RemoveVolume(volume.id), Change::Put(Record::Tombstone(volume.id))];
+    Ok(Decision::new(cluster, changes, Some(volume.clone())))
+}
+
+/// Allows a host. A closed volume with parity is tied to no node, so it leaves a head that is offline.
+pub fn publish(cluster: &Cluster, name: &str, host: &str) -> Result<Decision<VolumeId>, Refusal> {
+    check_nqn(host)?;
+    let mut volume = find(cluster, name)?.clone();
+    if volume.hosts.insert(host.into()) {
+        check_room("hosts of a volume", volume.hosts.len() - 1, MAX_HOSTS_PER_VOLUME)?;
+    }
+    if volume.open_tenure().is_none()
+        && volume.layout.scheme.parity() > 0
+        && !cluster.is_node_online(volume.head)
+        && let Ok(head) = choose_head(cluster, volume.layout.scheme)
+    {
+        // A host may still hold a controller of the old export, so the new one gets other ids.
+        let last = volume.exports.iter().map(|export| export.controller_ids.start() / RANGE_IDS).max();
+        volume.head = head;
+        volume.exports = vec![export(head, last.map_or(0, |last| (last + 1) % RANGES))];
+    }
+    let id = volume.id;
+    Ok(update(cluster, volume, id))
+}
+
+/// The outcome is the volume, if there is one, and whether the host was allowed until now.
+pub fn unpublish(cluster: &Cluster, name: &str, host: &str) -> Result<Decision<Option<(VolumeId, bool)>>, Refusal> {
+    check_name("volume", name)?;
+    check_nqn(host)?;
+    let Some(mut volume) = cluster.volume_named(name).cloned() else { return Ok(Decision::unchanged(cluster, None)) };
+    let outcome = Some((volume.id, volume.hosts.remove(host)));
+    Ok(update(cluster, volume, outcome))
+}
+
+fn update<T>(cluster: &Cluster, volume: Volume, outcome: T) -> Decision<T> {
+    if cluster.volumes[&volume.id] == volume {
+        return Decision::unchanged(cluster, outcome);
+    }
+    Decision::put(cluster, Record::Volume(volume), outcome)
+}
+
+fn whole_blocks(bytes: u64) -> Result<u64, Refusal> {
+    if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&bytes) {
+        return Err(Refusal::Size { bytes });
+    }
+    Ok(bytes.next_multiple_of(BLOCK_BYTES.into()))
+}
+
+fn export(node: NodeId, range: u16) -> Export {
+    Export { node, controller_ids: range * RANGE_IDS + 1..=(range + 1) * RANGE_IDS }
+}
+
+/// The online node that heads the fewest volumes. One without a device is the last resort, and none at all for a volume
+/// that lives on its head.
+fn choose_head(cluster: &Cluster, scheme: Scheme) -> Result<NodeId, Refusal> {
+    let mut load = BTreeMap::<NodeId, usize>::new();
+    for volume in cluster.volumes.values() {
+        *load.entry(volume.head).or_default() += 1;
+    }
+    let online_devices = cluster.devices.values().filter(|device| cluster.is_device_online(device.id));
+    let equipped: BTreeSet<_> = online_devices.map(|device| device.node).collect();
+    let (full, _, load, _, head) = (cluster.nodes.values())
+        .filter(|node| cluster.is_node_online(node.id) && (scheme.parity() > 0 || equipped.contains(&node.id)))
+        .map(|node| {
+            let load = load.get(&node.id).copied().unwrap_or(0);
+            (load >= MAX_VOLUMES_PER_HEAD, !equipped.contains(&node.id), load, &node.name, node.id)
+        })
+        .min()
+        .ok_or(Refusal::NoHead)?;
+    if full { Err(Refusal::Limit { what: "volumes on each online node", limit: load }) } else { Ok(head) }
+}

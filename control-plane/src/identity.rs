@@ -1,0 +1,66 @@
+//! Who a certificate says its holder is: one `varve://` URI among its alternative names.
+
+use std::fmt;
+
+use varve_proto::names::{NameError, check_name};
+use x509_parser::{extensions::GeneralName, parse_x509_certificate};
+
+const URI_SCHEME: &str = "varve://";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Identity {
+    /// Serves the API, and calls none of it.
+    ControlPlane,
+    /// Speaks for this one node of this one cluster, and administers nothing.
+    Node {
+        cluster: String,
+        name: String,
+    },
+    Admin {
+        name: String,
+    },
+    ReadOnly {
+        name: String,
+    },
+}
+
+impl Identity {
+    /// `None` unless the certificate has exactly one identity. It does not verify the certificate: TLS does.
+    pub(crate) fn from_certificate(der: &[u8]) -> Option<Self> {
+        let (_, certificate) = parse_x509_certificate(der).ok()?;
+        let names = certificate.subject_alternative_name().ok()??;
+        let mut paths = names.value.general_names.iter().filter_map(|name| match name {
+            GeneralName::URI(uri) => uri.strip_prefix(URI_SCHEME),
+            _ => None,
+        });
+        let (Some(path), None) = (paths.next(), paths.next()) else { return None };
+        let identity = match path.split('/').collect::<Vec<_>>()[..] {
+            ["control-plane"] => Self::ControlPlane,
+            ["node", cluster, name] => Self::Node { cluster: cluster.into(), name: name.into() },
+            ["admin", name] => Self::Admin { name: name.into() },
+            ["read-only", name] => Self::ReadOnly { name: name.into() },
+            _ => return None,
+        };
+        identity.check().is_ok().then_some(identity)
+    }
+
+    pub(crate) fn check(&self) -> Result<(), NameError> {
+        match self {
+            Self::ControlPlane => Ok(()),
+            Self::Node { cluster, name } => check_name("cluster", cluster).and(check_name("node", name)),
+            Self::Admin { name } | Self::ReadOnly { name } => check_name("user", name),
+        }
+    }
+}
+
+/// The URI.
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ControlPlane => write!(f, "{URI_SCHEME}control-plane"),
+            Self::Node { cluster, name } => write!(f, "{URI_SCHEME}node/{cluster}/{name}"),
+            Self::Admin { name } => write!(f, "{URI_SCHEME}admin/{name}"),
+            Self::ReadOnly { name } => write!(f, "{URI_SCHEME}read-only/{name}"),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! The service that people and their tools call.
+
+use std::sync::Arc;
+
+use tonic::{Request, Response, Status};
+use tracing::info;
+use varve_proto::{
+    ConvertError,
+    names::check_name,
+    v1::{self, admin_service_server::AdminService},
+};
+use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, StripSize, VolumeId};
+
+use super::{Access, authorize_admin, describe, publish};
+use crate::{
+    decide::{
+        Ensured, Refusal,
+        clusters::{self, DEFAULT_POOL},
+        volumes::{self, NewVolume},
+    },
+    model::{Cluster, ClusterSpec, Pool},
+    plane::Plane,
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub(crate) struct AdminApi {
+    pub(crate) plane: Arc<Plane>,
+}
+
+impl AdminApi {
+    /// Checks the caller and finds the cluster that its request names.
+    fn admit<T>(&self, request: &Request<T>, access: Access, cluster: &str) -> Result<ClusterId, Status> {
+        authorize_admin(request, access)?;
+        Ok(clusters::find(&self.plane.current().state, cluster)?.spec.id)
+    }
+
+    fn read<T, R>(
+        &self,
+        request: &Request<T>,
+        cluster: &str,
+        read: impl FnOnce(&Cluster) -> Result<R, Status>,
+    ) -> Reply<R> {
+        let cluster = self.admit(request, Access::Read, cluster)?;
+        self.plane.read(cluster, read).map(Response::new)
+    }
+}
+
+fn layout_or(base: Layout, scheme: Option<v1::Scheme>, strip_bytes: Option<u64>) -> Result<Layout, ConvertError> {
+    Ok(Layout {
+        scheme: scheme.map_or(Ok(base.scheme), TryInto::try_into)?,
+        strip: strip_bytes.map_or(Ok(base.strip), StripSize::new)?,
+    })
+}
+
+#[tonic::async_trait]
+impl AdminService for AdminApi {
+    async fn create_cluster(&self, request: Request<v1::CreateClusterRequest>) -> Reply<v1::CreateClusterResponse> {
+        authorize_admin(&request, Access::Write)?;
+        let v1::CreateClusterRequest { name, scheme, strip_bytes } = request.into_inner();
+        let usual = Layout { scheme: Scheme::new(2, 1).expect("a valid scheme"), strip: StripSize::default() };
+        let layout = layout_or(usual, scheme, strip_bytes)?;
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(|error| Status::internal(format!("no entropy for a key: {error}")))?;
+        let (spec, pool) =
+            (ClusterSpec { id: ClusterId::random(), name, layout, peer_key: PeerKey(secret) }, PoolId::random());
+        let Ensured { id, created } =
+            self.plane.change_state(move |state| clusters::create(state, spec.clone(), pool)).await?;
+        Ok(Response::new(v1::CreateClusterResponse { cluster: Some(self.plane.read(id, describe::cluster)), created }))
+    }
+
+    async fn list_clusters(&self, request: Request<v1::ListClustersRequest>) -> Reply<v1::ListClustersResponse> {
+        authorize_admin(&request, Access::Read)?;
+        let mut clusters: Vec<_> = self.plane.current().state.clusters.values().map(describe::cluster).collect();
+        clusters.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Response::new(v1::ListClustersResponse { clusters }))
+    }
+
+    async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::ClusterStatus> {
+        self.read(&request, &request.get_ref().cluster, |cluster| Ok(describe::status(cluster)))
+    }
+
+    async fn get_node(&self, request: Request<v1::GetNodeRequest>) -> Reply<v1::Node> {
+        let v1::GetNodeRequest { cluster, name } = request.get_ref();
+        self.read(&request, cluster, |cluster| {
+            check_name("node", name)?;
+            let node = cluster.node_named(name).ok_or(Refusal::NotFound { kind: "node", name: name.clone() })?;
+            Ok(describe::node(cluster, node))
+        })
+    }
+
+    async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
+        self.read(&request, &request.get_ref().cluster, |cluster| {
+            let mut nodes: Vec<_> = cluster.nodes.values().map(|node| describe::node(cluster, node)).collect();
+            nodes.sort_by(|a, b| a.name.cmp(&b.name));
+            Ok(v1::ListNodesResponse { nodes })
+        })
+    }
+
+    async fn list_devices(&self, request: Request<v1::ListDevicesRequest>) -> Reply<v1::ListDevicesResponse> {
+        self.read(&request, &request.get_ref().cluster, |cluster| {
+            Ok(v1::ListDevicesResponse { devices: describe::devices(cluster, |_| true) })
+        })
+    }
+
+    async fn list_groups(&self, request: Request<v1::ListGroupsRequest>) -> Reply<v1::ListGroupsResponse> {
+        let v1::ListGroupsRequest { cluster, page_token } = request.get_ref();
+        self.read(&request, cluster, |cluster| describe::groups(cluster, page_token))
+    }
+
+    async fn create_pool(&self, request: Request<v1::CreatePoolRequest>) -> Reply<v1::CreatePoolResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::CreatePoolRequest { name, scheme, strip_bytes, .. } = request.into_inner();
+        let layout = layout_or(self.plane.read(cluster, |cluster| cluster.spec.layout), scheme, strip_bytes)?;
+        let pool = Pool { id: PoolId::random(), name, layout };
+        let asked = pool.clone();
+        let Ensured { id, created } =
+            self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, asked.clone())).await?;
+        let pool = self.plane.read(cluster, |cluster| describe::pool(cluster, &Pool { id, ..pool }));
+        Ok(Response::new(v1::CreatePoolResponse { pool: Some(pool), created }))
+    }
+
+    async fn get_pool(&self, request: Request<v1::GetPoolRequest>) -> Reply<v1::Pool> {
+        let v1::GetPoolRequest { cluster, name } = request.get_ref();
+        self.read(&request, cluster, |cluster| Ok(describe::pool(cluster, clusters::find_pool(cluster, name)?)))
+    }
+
+    async fn list_pools(&self, request: Request<v1::ListPoolsRequest>) -> Reply<v1::ListPoolsResponse> {
+        self.read(&request, &request.get_ref().cluster, |cluster| {
+            let mut pools: Vec<_> = cluster.pools.values().map(|pool| describe::pool(cluster, pool)).collect();
+            pools.sort_by(|a, b| a.name.cmp(&b.name));
+            Ok(v1::ListPoolsResponse { pools })
+        })
+    }
+
+    async fn delete_pool(&self, request: Request<v1::DeletePoolRequest>) -> Reply<v1::DeletePoolResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        let deleted = self.plane.change(cluster, move |cluster| clusters::delete_pool(cluster, &name)).await?;
+        Ok(Response::new(v1::DeletePoolResponse { deleted }))
+    }
+
+    async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::CreateVolumeRequest { name, size_bytes, pool, scheme, .. } = request.into_inner();
+        let pool = if pool.is_empty() { DEFAULT_POOL.into() } else { pool };
+        let scheme = scheme.map(TryInto::try_into).transpose()?;
+        let new = NewVolume { id: VolumeId::random(), name, size_bytes, pool, scheme };
+        self.plane.settle(cluster, |cluster| cluster.nodes.keys().all(|node| cluster.is_node_online(*node))).await;
+        let plane = &self.plane;
+        let Ensured { id, created } = plane.change(cluster, move |cluster| volumes::create(cluster, &new)).await?;
+        // Its layout may be new. If the caller leaves before this ends, publishing does the same.
+        plane.reconcile(cluster).await?;
+        let volume = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|v| describe::volume(cluster, v)));
+        let volume = volume.ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
+        if created {
+            info!(volume = volume.name, %id, head = volume.head, "volume created");
+        }
+        Ok(Response::new(v1::CreateVolumeResponse { volume: Some(volume), created }))
+    }
+
+    async fn get_volume(&self, request: Request<v1::GetVolumeRequest>) -> Reply<v1::Volume> {
+        let v1::GetVolumeRequest { cluster, name } = request.get_ref();
+        self.read(&request, cluster, |cluster| Ok(describe::volume(cluster, volumes::find(cluster, name)?)))
+    }
+
+    async fn list_volumes(&self, request: Request<v1::ListVolumesRequest>) -> Reply<v1::ListVolumesResponse> {
+        let v1::ListVolumesRequest { cluster, page_token } = request.get_ref();
+        self.read(&request, cluster, |cluster| Ok(describe::volumes(cluster, page_token)))
+    }
+
+    async fn resize_volume(&self, request: Request<v1::ResizeVolumeRequest>) -> Reply<v1::ResizeVolumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        publish::resize(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete_volume(&self, request: Request<v1::DeleteVolumeRequest>) -> Reply<v1::DeleteVolumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        publish::delete(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn publish_volume(&self, request: Request<v1::PublishVolumeRequest>) -> Reply<v1::PublishVolumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        self.plane.reconcile(cluster).await?;
+        publish::publish(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn unpublish_volume(
+        &self,
+        request: Request<v1::UnpublishVolumeRequest>,
+    ) -> Reply<v1::UnpublishVolumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        publish::unpublish(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+}

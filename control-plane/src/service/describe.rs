@@ -1,0 +1,184 @@
+//! The model as the admin API shows it.
+
+use std::ops::Bound;
+
+use tonic::Status;
+use varve_proto::{limits::PAGE_ITEMS, v1};
+use varve_types::{GroupId, HeadState};
+
+use crate::{
+    decide::health::{self, Activity, Assessor, Health},
+    model::{Cluster, Device, DeviceStatus, Group, Node, Pool, Volume},
+};
+
+const MAX_PROBLEMS: usize = 20;
+
+fn health_code(health: Health) -> i32 {
+    match health {
+        Health::Ok => v1::Health::Ok,
+        Health::Degraded => v1::Health::Degraded,
+        Health::Unavailable => v1::Health::Unavailable,
+    }
+    .into()
+}
+
+fn count<T>(items: impl Iterator<Item = T>) -> u64 {
+    items.count() as u64
+}
+
+/// Sizes come from nodes and callers, so their sum may be anything.
+fn total(bytes: impl Iterator<Item = u64>) -> u64 {
+    bytes.fold(0, u64::saturating_add)
+}
+
+pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
+    let spec = &cluster.spec;
+    v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()) }
+}
+
+pub(super) fn status(cluster: &Cluster) -> v1::ClusterStatus {
+    let problems = health::problems(cluster);
+    let reports = cluster.devices.keys().filter_map(|device| cluster.device_report(*device));
+    v1::ClusterStatus {
+        cluster: Some(self::cluster(cluster)),
+        health: health_code(problems.first().map_or(Health::Ok, |worst| worst.health)),
+        problems: problems.into_iter().take(MAX_PROBLEMS).map(|problem| problem.text).collect(),
+        raw_bytes: total(cluster.devices.values().map(|device| device.size_bytes)),
+        used_bytes: total(reports.map(|report| report.used_bytes)),
+        nodes: count(cluster.nodes.keys()),
+        nodes_online: count(cluster.nodes.keys().filter(|node| cluster.is_node_online(**node))),
+        devices: count(cluster.devices.keys()),
+        devices_online: count(cluster.devices.keys().filter(|device| cluster.is_device_online(**device))),
+        failure_domains: cluster.domain_count() as u64,
+        volumes: count(cluster.volumes.keys()),
+    }
+}
+
+pub(super) fn node(cluster: &Cluster, node: &Node) -> v1::Node {
+    v1::Node {
+        id: node.id.to_string(),
+        name: node.name.clone(),
+        failure_domain: node.failure_domain.clone(),
+        online: cluster.is_node_online(node.id),
+        peer_address: node.peer_address.to_string(),
+        nvme_address: node.nvme_address.to_string(),
+        devices: devices(cluster, |device| device.node == node.id),
+        volumes: count(cluster.volumes.values().filter(|volume| volume.head == node.id)),
+    }
+}
+
+pub(super) fn devices(cluster: &Cluster, wanted: impl Fn(&Device) -> bool) -> Vec<v1::Device> {
+    let mut devices: Vec<_> = cluster.devices.values().filter(|d| wanted(d)).map(|d| device(cluster, d)).collect();
+    devices.sort_by(|a, b| (&a.node, &a.path).cmp(&(&b.node, &b.path)));
+    devices
+}
+
+fn device(cluster: &Cluster, device: &Device) -> v1::Device {
+    let report = cluster.device_report(device.id);
+    let (state, failure) = match cluster.device_status(device.id) {
+        DeviceStatus::Online => (v1::DeviceState::Online, None),
+        DeviceStatus::Offline => (v1::DeviceState::Offline, None),
+        DeviceStatus::Missing => (v1::DeviceState::Missing, None),
+        DeviceStatus::Failed(reason) => (v1::DeviceState::Failed, Some(reason.to_owned())),
+    };
+    v1::Device {
+        id: device.id.to_string(),
+        node: cluster.nodes[&device.node].name.clone(),
+        path: device.path.clone(),
+        state: state.into(),
+        failure,
+        size_bytes: device.size_bytes,
+        used_bytes: report.map(|report| report.used_bytes),
+        written_bytes: report.map(|report| report.written_bytes),
+    }
+}
+
+pub(super) fn groups(cluster: &Cluster, page_token: &str) -> Result<v1::ListGroupsResponse, Status> {
+    let after = match page_token {
+        "" => Bound::Unbounded,
+        id => Bound::Excluded(GroupId(id.parse().map_err(|_| Status::invalid_argument("a bad page token"))?)),
+    };
+    let page = cluster.groups.range((after, Bound::Unbounded)).take(PAGE_ITEMS);
+    let groups: Vec<_> = page.map(|(_, stored)| group(cluster, stored)).collect();
+    let next_page_token = groups.get(PAGE_ITEMS - 1).map(|last| last.id.to_string()).unwrap_or_default();
+    Ok(v1::ListGroupsResponse { groups, next_page_token })
+}
+
+fn group(cluster: &Cluster, group: &Group) -> v1::Group {
+    let slots = group.slots.iter().map(|&device| v1::group::Slot {
+        device: device.to_string(),
+        node: cluster.node_of(device).name.clone(),
+        online: cluster.is_device_online(device),
+    });
+    v1::Group {
+        id: group.id.0,
+        generation: group.generation.0,
+        layout: Some(group.layout.into()),
+        slots: slots.collect(),
+        retired: cluster.is_retired(group),
+        health: health_code(health::of_group(cluster, group)),
+    }
+}
+
+pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
+    let volumes = || cluster.volumes.values().filter(|volume| volume.pool == pool.id);
+    v1::Pool {
+        id: pool.id.to_string(),
+        name: pool.name.clone(),
+        layout: Some(pool.layout.into()),
+        volumes: count(volumes()),
+        provisioned_bytes: total(volumes().map(|volume| volume.size_bytes)),
+    }
+}
+
+pub(super) fn volumes(cluster: &Cluster, page_token: &str) -> v1::ListVolumesResponse {
+    let mut assessor = Assessor::new(cluster);
+    let page = cluster.volume_names.range::<str, _>((Bound::Excluded(page_token), Bound::Unbounded)).take(PAGE_ITEMS);
+    let volumes: Vec<_> = page.map(|(_, id)| assessed_volume(cluster, &cluster.volumes[id], &mut assessor)).collect();
+    let next_page_token = volumes.get(PAGE_ITEMS - 1).map(|last| last.name.clone()).unwrap_or_default();
+    v1::ListVolumesResponse { volumes, next_page_token }
+}
+
+pub(super) fn volume(cluster: &Cluster, volume: &Volume) -> v1::Volume {
+    assessed_volume(cluster, volume, &mut Assessor::new(cluster))
+}
+
+fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'_>) -> v1::Volume {
+    let (state, waiting_for) = match health::activity(cluster, volume) {
+        Activity::Closed => (v1::VolumeState::Closed, ""),
+        Activity::Opening { waiting_for } => (v1::VolumeState::Opening, waiting_for),
+        Activity::Serving => (v1::VolumeState::Serving, ""),
+        Activity::Closing => (v1::VolumeState::Closing, ""),
+        Activity::Offline => (v1::VolumeState::Offline, ""),
+    };
+    let open_report = health::head_report(cluster, volume).filter(|report| match report.state {
+        HeadState::Opening { .. } => false,
+        HeadState::Serving { epoch } => volume.open_tenure().is_some_and(|tenure| tenure.epoch == epoch),
+        HeadState::Closing => volume.open_tenure().is_some(),
+    });
+    let exports = volume.exports.iter().map(|export| {
+        let node = &cluster.nodes[&export.node];
+        v1::Export {
+            node: node.name.clone(),
+            address: node.nvme_address.ip().to_string(),
+            port: node.nvme_address.port().into(),
+            controller_ids: Some((&export.controller_ids).into()),
+        }
+    });
+    v1::Volume {
+        id: volume.id.to_string(),
+        name: volume.name.clone(),
+        pool: cluster.pools[&volume.pool].name.clone(),
+        size_bytes: volume.size_bytes,
+        layout: Some(volume.layout.into()),
+        head: cluster.nodes[&volume.head].name.clone(),
+        nqn: volume.nqn.clone(),
+        hosts: volume.hosts.iter().cloned().collect(),
+        exports: exports.collect(),
+        state: state.into(),
+        waiting_for: (!waiting_for.is_empty()).then(|| waiting_for.to_owned()),
+        epoch: volume.epoch().0,
+        health: health_code(assessor.health(volume)),
+        stats: open_report.map(|report| report.stats.into()),
+    }
+}

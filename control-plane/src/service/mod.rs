@@ -1,0 +1,81 @@
+//! The gRPC edge: who may call what, and what each refusal is called on the wire.
+
+mod admin;
+mod describe;
+mod node;
+mod publish;
+mod session;
+
+pub(crate) use admin::AdminApi;
+pub(crate) use node::NodeApi;
+use tonic::{Code, Request, Status};
+
+use crate::{Identity, PlaneError, decide::Refusal};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Read,
+    Write,
+}
+
+fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
+    let chain = request.peer_certs();
+    let identity = chain.as_deref().and_then(|chain| Identity::from_certificate(chain.first()?));
+    identity.ok_or_else(|| Status::unauthenticated("the certificate names no Varve identity"))
+}
+
+fn authorize_admin<T>(request: &Request<T>, access: Access) -> Result<(), Status> {
+    match (caller(request)?, access) {
+        (Identity::Admin { .. }, _) | (Identity::ReadOnly { .. }, Access::Read) => Ok(()),
+        (other, Access::Read) => Err(denied(&other, "an admin's or a read-only")),
+        (other, Access::Write) => Err(denied(&other, "an admin's")),
+    }
+}
+
+/// Returns the names of the caller's cluster and of the caller.
+fn authorize_node<T>(request: &Request<T>) -> Result<(String, String), Status> {
+    match caller(request)? {
+        Identity::Node { cluster, name } => Ok((cluster, name)),
+        other => Err(denied(&other, "a node's")),
+    }
+}
+
+fn denied(caller: &Identity, needed: &str) -> Status {
+    Status::permission_denied(format!("{caller} may not do this: it takes {needed} certificate"))
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        use Refusal::*;
+        let code = match refusal {
+            Name(_) | Size { .. } | RootTooLarge { .. } | AmbiguousCluster(_) => Code::InvalidArgument,
+            NotFound { .. } | UnknownVolume(_) | NoCluster => Code::NotFound,
+            Exists { .. } => Code::AlreadyExists,
+            Limit { .. }
+            | DefaultPool
+            | PoolInUse { .. }
+            | TooFewDomains { .. }
+            | NoHead
+            | Shrink { .. }
+            | Published { .. }
+            | NotHead(_)
+            | NoQuorum { .. }
+            | Superseded { .. }
+            | NotActivated { .. }
+            | OtherRoot(_) => Code::FailedPrecondition,
+        };
+        Self::new(code, refusal.to_string())
+    }
+}
+
+impl From<PlaneError> for Status {
+    fn from(error: PlaneError) -> Self {
+        match error {
+            PlaneError::Refused(refusal) => refusal.into(),
+            PlaneError::Store(_) | PlaneError::Stopping => {
+                tracing::error!("{error}");
+                Self::unavailable(error.to_string())
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The service that storage nodes call.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+use tracing::info;
+use varve_proto::{
+    NodeHello, id_from_wire,
+    v1::{self, follow_request::Message, node_service_server::NodeService},
+};
+use varve_types::{Activation, ClusterId, Epoch, NodeId, VolumeId};
+
+use super::{authorize_node, session::Session};
+use crate::{
+    decide::{Refusal, clusters, epochs, members},
+    model::Node,
+    plane::Plane,
+};
+
+const HELLO_DEADLINE: Duration = Duration::from_secs(10);
+
+pub(crate) struct NodeApi {
+    pub(crate) plane: Arc<Plane>,
+}
+
+impl NodeApi {
+    fn member<T>(&self, request: &Request<T>) -> Result<(ClusterId, NodeId), Status> {
+        let (cluster, name) = authorize_node(request)?;
+        let current = self.plane.current();
+        let cluster = clusters::find(&current.state, &cluster)?;
+        let node = cluster.node_named(&name).ok_or(Refusal::NotFound { kind: "node", name })?;
+        Ok((cluster.spec.id, node.id))
+    }
+}
+
+#[tonic::async_trait]
+impl NodeService for NodeApi {
+    type FollowStream = ReceiverStream<Result<v1::DesiredState, Status>>;
+
+    async fn follow(
+        &self,
+        request: Request<Streaming<v1::FollowRequest>>,
+    ) -> Result<Response<Self::FollowStream>, Status> {
+        let (cluster, name) = authorize_node(&request)?;
+        let cluster = clusters::find(&self.plane.current().state, &cluster)?.spec.id;
+        let mut requests = request.into_inner();
+        let first = timeout(HELLO_DEADLINE, requests.message()).await.unwrap_or(Ok(None))?;
+        let Some(Message::Hello(hello)) = first.and_then(|request| request.message) else {
+            return Err(Status::invalid_argument("a session begins with a hello"));
+        };
+        let NodeHello { failure_domain, peer_address, nvme_address } = hello.try_into()?;
+        let node = Node { id: NodeId::random(), name, failure_domain, peer_address, nvme_address };
+        let joining = node.clone();
+        let id = self.plane.change(cluster, move |cluster| members::join(cluster, joining.clone())).await?;
+        let session = Session::begin(Arc::clone(&self.plane), cluster, Node { id, ..node })?;
+        Ok(Response::new(session.spawn(requests)))
+    }
+
+    async fn grant_epoch(
+        &self,
+        request: Request<v1::GrantEpochRequest>,
+    ) -> Result<Response<v1::GrantEpochResponse>, Status> {
+        let (cluster, node) = self.member(&request)?;
+        let volume = id_from_wire("a volume id", &request.get_ref().volume, VolumeId::from_bytes)?;
+        // The first node back after a power cut would otherwise get a journal that cannot lose a member.
+        self.plane.settle(cluster, |cluster| epochs::journal_would_be_whole(cluster, volume)).await;
+        let grant = self.plane.change(cluster, move |cluster| epochs::grant(cluster, node, volume)).await?;
+        Ok(Response::new(grant.into()))
+    }
+
+    async fn activate_epoch(
+        &self,
+        request: Request<v1::ActivateEpochRequest>,
+    ) -> Result<Response<v1::ActivateEpochResponse>, Status> {
+        let (cluster, node) = self.member(&request)?;
+        let activation = Activation::try_from(request.into_inner())?;
+        self.plane.change(cluster, move |cluster| epochs::activate(cluster, node, activation)).await?;
+        info!(volume = %activation.volume, epoch = %activation.epoch, "epoch activated");
+        Ok(Response::new(v1::ActivateEpochResponse {}))
+    }
+
+    async fn close_epoch(
+        &self,
+        request: Request<v1::CloseEpochRequest>,
+    ) -> Result<Response<v1::CloseEpochResponse>, Status> {
+        let (cluster, node) = self.member(&request)?;
+        let v1::CloseEpochRequest { volume, epoch, root } = request.into_inner();
+        let volume = id_from_wire("a volume id", &volume, VolumeId::from_bytes)?;
+        self.plane.change(cluster, move |cluster| epochs::close(cluster, node, volume, Epoch(epoch), &root)).await?;
+        info!(%volume, epoch, "epoch closed");
+        Ok(Response::new(v1::CloseEpochResponse {}))
+    }
+}

@@ -1,0 +1,158 @@
+//! The calls that wait for a volume's head to act.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+use tonic::Status;
+use tracing::info;
+use varve_proto::v1;
+use varve_types::{ClusterId, NodeId, VolumeId};
+
+use super::describe;
+use crate::{
+    decide::{
+        health::{Activity, activity},
+        volumes,
+    },
+    model::{Cluster, Volume},
+    plane::Plane,
+};
+
+const USUAL_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// For a resize or a deletion, which stand whether or not the head confirms them.
+const COURTESY_WAIT: Duration = Duration::from_secs(10);
+
+enum Confirmation {
+    Applied,
+    Offline,
+    TimedOut,
+}
+
+pub(super) async fn publish(
+    plane: &Arc<Plane>,
+    cluster: ClusterId,
+    request: v1::PublishVolumeRequest,
+) -> Result<v1::PublishVolumeResponse, Status> {
+    let v1::PublishVolumeRequest { name, host_nqn: host, timeout_ms, .. } = request;
+    let deadline = deadline(timeout_ms);
+    let head_online = |cluster: &Cluster| cluster.volume_named(&name).is_none_or(|v| cluster.is_node_online(v.head));
+    plane.settle(cluster, head_online).await;
+    let arguments = (name.clone(), host.clone());
+    let id = plane.change(cluster, move |cluster| volumes::publish(cluster, &arguments.0, &arguments.1)).await?;
+    info!(volume = name, host, "host allowed");
+
+    let withdrawn = || Status::aborted(format!("volume {name} was deleted or unpublished by another caller"));
+    let head = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|volume| volume.head));
+    let revision = plane.demand_revision(cluster, head.ok_or_else(withdrawn)?);
+    let obstacle = |cluster: &Cluster| {
+        let volume = cluster.volumes.get(&id).filter(|volume| volume.hosts.contains(&host)).ok_or_else(withdrawn)?;
+        Ok::<_, Status>(obstacle(cluster, volume, revision))
+    };
+    plane.wait_for(cluster, deadline, |cluster| (!matches!(obstacle(cluster), Ok(Some(_)))).then_some(())).await;
+    plane.read(cluster, |cluster| match obstacle(cluster)? {
+        None => Ok(v1::PublishVolumeResponse { volume: Some(describe::volume(cluster, &cluster.volumes[&id])) }),
+        Some(obstacle) => Err(Status::deadline_exceeded(format!(
+            "volume {name} is not served yet: {obstacle}; the host stays allowed, so publish again to keep waiting"
+        ))),
+    })
+}
+
+/// Why a host that was allowed at `revision` cannot connect yet.
+fn obstacle(cluster: &Cluster, volume: &Volume, revision: u64) -> Option<String> {
+    let head = &cluster.nodes[&volume.head].name;
+    Some(match activity(cluster, volume) {
+        Activity::Serving if has_applied(cluster, volume.head, revision) => return None,
+        Activity::Serving => format!("its head {head} has not confirmed the host"),
+        Activity::Offline => format!("its head {head} is offline"),
+        Activity::Closing => format!("its head {head} is still closing it"),
+        Activity::Opening { waiting_for: "" } | Activity::Closed => format!("its head {head} is still opening it"),
+        Activity::Opening { waiting_for } => format!("its head {head} cannot open it: {waiting_for}"),
+    })
+}
+
+pub(super) async fn unpublish(
+    plane: &Arc<Plane>,
+    cluster: ClusterId,
+    request: v1::UnpublishVolumeRequest,
+) -> Result<v1::UnpublishVolumeResponse, Status> {
+    let v1::UnpublishVolumeRequest { name, host_nqn: host, timeout_ms, .. } = request;
+    let deadline = deadline(timeout_ms);
+    let arguments = (name.clone(), host.clone());
+    let outcome = plane.change(cluster, move |cluster| volumes::unpublish(cluster, &arguments.0, &arguments.1)).await?;
+    let Some((id, removed)) = outcome else { return Ok(v1::UnpublishVolumeResponse::default()) };
+    info!(volume = name, host, "host removed");
+
+    // A repeat waits too: the first call's answer may have been lost before the head acted.
+    let head = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|volume| volume.head));
+    let Some(head) = head else { return Ok(v1::UnpublishVolumeResponse { removed, ..Default::default() }) };
+    let head_offline = match confirm(plane, cluster, head, deadline).await {
+        Confirmation::Applied => false,
+        Confirmation::Offline => true,
+        Confirmation::TimedOut => {
+            return Err(Status::deadline_exceeded(format!(
+                "the head of volume {name} has not confirmed the removal; it is on record, so unpublish again to keep \
+                 waiting"
+            )));
+        }
+    };
+    Ok(v1::UnpublishVolumeResponse { volume: described(plane, cluster, id), removed, head_offline })
+}
+
+pub(super) async fn resize(
+    plane: &Arc<Plane>,
+    cluster: ClusterId,
+    request: v1::ResizeVolumeRequest,
+) -> Result<v1::ResizeVolumeResponse, Status> {
+    let v1::ResizeVolumeRequest { name, size_bytes, .. } = request;
+    let id = plane.change(cluster, move |cluster| volumes::resize(cluster, &name, size_bytes)).await?;
+    let head = plane.read(cluster, |cluster| cluster.volumes.get(&id).filter(|v| v.is_assigned()).map(|v| v.head));
+    let pending = match head {
+        Some(head) => {
+            !matches!(confirm(plane, cluster, head, Instant::now() + COURTESY_WAIT).await, Confirmation::Applied)
+        }
+        None => false,
+    };
+    let volume = described(plane, cluster, id).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
+    Ok(v1::ResizeVolumeResponse { volume: Some(volume), pending })
+}
+
+pub(super) async fn delete(
+    plane: &Arc<Plane>,
+    cluster: ClusterId,
+    request: v1::DeleteVolumeRequest,
+) -> Result<v1::DeleteVolumeResponse, Status> {
+    let v1::DeleteVolumeRequest { name, force, id, .. } = request;
+    let only = id.map(|id| id.parse()).transpose().map_err(|_| Status::invalid_argument("a volume id is a UUID"))?;
+    let deleted = plane.change(cluster, move |cluster| volumes::delete(cluster, &name, only, force)).await?;
+    if let Some(volume) = &deleted {
+        info!(volume = volume.name, id = %volume.id, "volume deleted");
+        if !volume.hosts.is_empty() {
+            confirm(plane, cluster, volume.head, Instant::now() + COURTESY_WAIT).await;
+        }
+    }
+    Ok(v1::DeleteVolumeResponse { deleted: deleted.is_some() })
+}
+
+fn deadline(timeout_ms: Option<u32>) -> Instant {
+    Instant::now() + timeout_ms.map_or(USUAL_WAIT, |ms| Duration::from_millis(ms.into())).min(LONGEST_WAIT)
+}
+
+fn described(plane: &Plane, cluster: ClusterId, id: VolumeId) -> Option<v1::Volume> {
+    plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|volume| describe::volume(cluster, volume)))
+}
+
+fn has_applied(cluster: &Cluster, node: NodeId, revision: u64) -> bool {
+    cluster.presence.get(&node).is_some_and(|presence| presence.applied_revision >= revision)
+}
+
+/// Waits for a node to put everything that is stored by now in force.
+async fn confirm(plane: &Plane, cluster: ClusterId, node: NodeId, deadline: Instant) -> Confirmation {
+    let revision = plane.demand_revision(cluster, node);
+    plane.settle(cluster, |cluster| cluster.is_node_online(node)).await;
+    let check = |cluster: &Cluster| match has_applied(cluster, node, revision) {
+        true => Some(Confirmation::Applied),
+        false => (!cluster.is_node_online(node)).then_some(Confirmation::Offline),
+    };
+    plane.wait_for(cluster, deadline, check).await.unwrap_or(Confirmation::TimedOut)
+}
