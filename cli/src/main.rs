@@ -1,1 +1,131 @@
-fn main() {}
+//! The `varve` executable: every command, and each daemon as a subcommand.
+
+mod client;
+mod commands;
+mod config;
+mod dev;
+mod output;
+mod size;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{Args, Parser, Subcommand, error::ErrorKind};
+
+use crate::{
+    commands::{cert, cluster, inventory, parse, pool, run, volume},
+    output::Format,
+};
+
+/// Erasure-coded block storage, served over NVMe/TCP.
+///
+/// Sizes are written as 10G, 10Gi, 10GiB, 1.5T, 512m or plain bytes. Every suffix is a power of 1024.
+#[derive(Parser)]
+#[command(name = "varve", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+struct Globals {
+    /// How to print the result
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "table", ignore_case = true)]
+    output: Format,
+    /// The client.toml that says how to reach the control plane [default: $VARVE_CONFIG]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The cluster to act on [default: the one in client.toml, or the only one]
+    #[arg(long, global = true, value_name = "NAME", value_parser = parse::name("cluster"))]
+    cluster: Option<String>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the cluster's health and capacity
+    Status,
+    /// Create, publish and manage volumes
+    #[command(subcommand)]
+    Volume(volume::Command),
+    /// Manage pools, which give volumes their scheme
+    #[command(subcommand)]
+    Pool(pool::Command),
+    /// Show storage nodes
+    #[command(subcommand)]
+    Node(inventory::NodeCommand),
+    /// Show devices
+    #[command(subcommand)]
+    Device(inventory::DeviceCommand),
+    /// Show the groups of devices that data is coded over
+    #[command(subcommand)]
+    Group(inventory::GroupCommand),
+    /// Create and list clusters
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Make a certificate authority and issue identities
+    #[command(subcommand)]
+    Cert(cert::Command),
+    /// Run a whole cluster on this machine, on files
+    #[command(subcommand)]
+    Dev(dev::Command),
+    /// Run a daemon in the foreground
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, globals } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error),
+    };
+    let result = match command {
+        Command::Status => cluster::status(&globals),
+        Command::Volume(command) => volume::run(command, &globals),
+        Command::Pool(command) => pool::run(command, &globals),
+        Command::Node(command) => inventory::node(command, &globals),
+        Command::Device(command) => inventory::device(command, &globals),
+        Command::Group(command) => inventory::group(command, &globals),
+        Command::Cluster(command) => cluster::run(command, &globals),
+        Command::Cert(command) => cert::run(command, &globals),
+        Command::Dev(command) => dev::run(command, &globals),
+        Command::Run(args) => run::run(args, &globals),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(&causes(&error), 1),
+    }
+}
+
+/// The error and its causes, leaving out a cause that the text before it already quotes.
+fn causes(error: &anyhow::Error) -> String {
+    error
+        .chain()
+        .skip(1)
+        .map(ToString::to_string)
+        .fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") })
+}
+
+fn usage(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        // Whoever closed the pipe has read all the help that they want.
+        _ = error.print();
+        return ExitCode::from(if error.use_stderr() { 2 } else { 0 });
+    }
+    let text = error.to_string();
+    let trailer = |paragraph: &&str| paragraph.starts_with("Usage:") || paragraph.starts_with("For more information");
+    let paragraphs: Vec<_> = text.split("\n\n").take_while(|paragraph| !trailer(paragraph)).map(str::trim).collect();
+    fail(paragraphs.join("; ").trim_start_matches("error: "), 2)
+}
+
+/// Every failure is one line on stderr.
+fn fail(message: &str, status: u8) -> ExitCode {
+    let line = message.lines().map(str::trim).collect::<Vec<_>>().join(" ").replace(char::is_control, " ");
+    // With stderr closed, the status is all that is left to say it with.
+    _ = writeln!(io::stderr(), "varve: {line}");
+    ExitCode::from(status)
+}

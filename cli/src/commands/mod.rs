@@ -1,0 +1,41 @@
+//! The commands, one module to a noun.
+
+pub(crate) mod cert;
+pub(crate) mod cluster;
+pub(crate) mod inventory;
+pub(crate) mod parse;
+pub(crate) mod pool;
+pub(crate) mod run;
+pub(crate) mod volume;
+
+use varve_proto::v1;
+
+/// An enum's value as JSON has it: `HEALTH_OK` is `ok`. One from a newer control plane is `unspecified`.
+fn word(wire_name: &str) -> String {
+    wire_name.rsplit('_').next().unwrap_or(wire_name).to_ascii_lowercase()
+}
+
+pub(crate) fn health(health: v1::Health) -> String {
+    word(health.as_str_name())
+}
+
+fn scheme(layout: Option<v1::Layout>) -> Option<String> {
+    layout?.scheme.map(|scheme| format!("{}+{}", scheme.data, scheme.parity))
+}
+
+fn strip_bytes(layout: Option<v1::Layout>) -> Option<u64> {
+    layout.map(|layout| layout.strip_bytes)
+}
+
+fn created_text(kind: &str, name: &str, created: bool, details: &str) -> String {
+    if created {
+        format!("created {kind} {name}: {details}")
+    } else {
+        format!("{kind} {name} exists already: {details}")
+    }
+}
+
+fn print_deleted(format: crate::Format, kind: &str, name: &str, deleted: bool) -> anyhow::Result<()> {
+    let text = if deleted { format!("deleted {kind} {name}") } else { format!("there is no {kind} {name} to delete") };
+    format.print(&serde_json::json!({"name": name, "deleted": deleted}), &text)
+}

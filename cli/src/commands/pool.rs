@@ -1,0 +1,79 @@
+//! `varve pool`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use varve_proto::v1;
+use varve_types::{Scheme, StripSize};
+
+use super::{created_text, parse, print_deleted, scheme, strip_bytes};
+use crate::{
+    Globals,
+    client::{Admin, Client, present},
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Create a pool
+    Create {
+        #[arg(value_parser = parse::name("pool"))]
+        name: String,
+        /// The scheme: data+parity strips to a row [default: the cluster's]
+        #[arg(long, visible_alias = "scheme", value_name = "K+M")]
+        stripe: Option<Scheme>,
+        /// The bytes that one device holds of a row [default: the cluster's]
+        #[arg(long, value_name = "SIZE", value_parser = parse::strip_size)]
+        strip_size: Option<StripSize>,
+    },
+    /// List the pools
+    List,
+    /// Show one pool
+    Show {
+        #[arg(value_parser = parse::name("pool"))]
+        name: String,
+    },
+    /// Delete a pool that has no volumes
+    Delete {
+        #[arg(value_parser = parse::name("pool"))]
+        name: String,
+    },
+}
+
+pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
+    let client = Client::connect(globals)?;
+    let (cluster, output) = (client.cluster(), globals.output);
+    match command {
+        Command::Create { name, stripe, strip_size } => {
+            let (asked, strip_bytes) = (stripe.map(Into::into), strip_size.map(Into::into));
+            let request = v1::CreatePoolRequest { cluster, name, scheme: asked, strip_bytes };
+            let response = client.call(Admin::create_pool, request)?;
+            let pool = present(response.pool)?;
+            let mut value = to_json(&pool);
+            value["created"] = response.created.into();
+            let details = format!("scheme {}", present(scheme(pool.layout))?);
+            output.print(&value, &created_text("pool", &pool.name, response.created, &details))
+        }
+        Command::List => {
+            let pools = client.call(Admin::list_pools, v1::ListPoolsRequest { cluster })?.pools;
+            let columns = ["name", "scheme", "strip_bytes", "volumes", "provisioned_bytes"];
+            output.list(pools.iter().map(to_json).collect(), &columns)
+        }
+        Command::Show { name } => {
+            output.object(&to_json(&client.call(Admin::get_pool, v1::GetPoolRequest { cluster, name })?))
+        }
+        Command::Delete { name } => {
+            let response = client.call(Admin::delete_pool, v1::DeletePoolRequest { cluster, name: name.clone() })?;
+            print_deleted(output, "pool", &name, response.deleted)
+        }
+    }
+}
+
+fn to_json(pool: &v1::Pool) -> Value {
+    json!({
+        "name": pool.name,
+        "id": pool.id,
+        "scheme": scheme(pool.layout),
+        "strip_bytes": strip_bytes(pool.layout),
+        "volumes": pool.volumes,
+        "provisioned_bytes": pool.provisioned_bytes,
+    })
+}

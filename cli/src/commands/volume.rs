@@ -1,0 +1,192 @@
+//! `varve volume`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use varve_proto::v1;
+use varve_types::Scheme;
+
+use super::{created_text, health, parse, print_deleted, scheme, strip_bytes, word};
+use crate::{
+    Globals,
+    client::{Admin, Client, present},
+    output::{Format, shell_word},
+    size,
+};
+
+/// Linux's defaults take five seconds or more to notice a silent head, retry every ten, and give up after ten minutes.
+const CONNECT_OPTIONS: &str = "--keep-alive-tmo=2 --reconnect-delay=1 --ctrl-loss-tmo=-1";
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Create a thin volume
+    Create {
+        #[command(flatten)]
+        volume: Name,
+        /// From 1Mi to 1Pi, rounded up to 4Ki
+        #[arg(long, value_parser = size::parse, allow_hyphen_values = true)]
+        size: u64,
+        /// The pool that gives it its scheme and strip size
+        #[arg(long, default_value = "default", value_parser = parse::name("pool"))]
+        pool: String,
+        /// The scheme: data+parity strips to a row [default: the pool's]
+        #[arg(long, visible_alias = "scheme", value_name = "K+M")]
+        stripe: Option<Scheme>,
+    },
+    /// List the volumes
+    List,
+    /// Show one volume
+    Show(Name),
+    /// Grow a volume, also while it is in use
+    Resize {
+        #[command(flatten)]
+        volume: Name,
+        /// The new size
+        #[arg(long, value_parser = size::parse, allow_hyphen_values = true)]
+        size: u64,
+    },
+    /// Delete a volume and its data
+    Delete {
+        #[command(flatten)]
+        volume: Name,
+        /// Delete it even while it is published
+        #[arg(long)]
+        force: bool,
+    },
+    /// Let a host connect, and print the command with which it does
+    Publish(Publication),
+    /// Shut a host out
+    Unpublish(Publication),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Name {
+    #[arg(value_parser = parse::name("volume"))]
+    name: String,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Publication {
+    #[arg(value_parser = parse::name("volume"))]
+    name: String,
+    /// The host's NQN, as in its /etc/nvme/hostnqn
+    #[arg(long, value_name = "NQN", value_parser = parse::nqn)]
+    host_nqn: String,
+    /// How long to wait for the volume's head
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=600))]
+    timeout: u64,
+}
+
+pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
+    let client = Client::connect(globals)?;
+    let (cluster, output) = (client.cluster(), globals.output);
+    match command {
+        Command::Create { volume: Name { name }, size, pool, stripe } => {
+            let request =
+                v1::CreateVolumeRequest { cluster, name, size_bytes: size, pool, scheme: stripe.map(Into::into) };
+            let response = client.call(Admin::create_volume, request)?;
+            let volume = present(response.volume)?;
+            let mut value = to_json(&volume);
+            value["created"] = response.created.into();
+            let (size, scheme) = (size::human(volume.size_bytes), present(scheme(volume.layout))?);
+            let details = format!("{size}, scheme {scheme}, head {}", volume.head);
+            output.print(&value, &created_text("volume", &volume.name, response.created, &details))
+        }
+        Command::List => {
+            let columns = ["name", "size_bytes", "live_bytes", "pool", "scheme", "head", "state", "health"];
+            output.list(client.volumes()?.iter().map(to_json).collect(), &columns)
+        }
+        Command::Show(Name { name }) => output.object(&to_json(&client.volume(&name)?)),
+        Command::Resize { volume: Name { name }, size } => {
+            let response =
+                client.call(Admin::resize_volume, v1::ResizeVolumeRequest { cluster, name, size_bytes: size })?;
+            let volume = present(response.volume)?;
+            let mut value = to_json(&volume);
+            value["pending"] = response.pending.into();
+            let note = if response.pending { "; hosts see that once its head has caught up" } else { "" };
+            output.print(&value, &format!("volume {} has {}{note}", volume.name, size::human(volume.size_bytes)))
+        }
+        Command::Delete { volume: Name { name }, force } => {
+            let request = v1::DeleteVolumeRequest { cluster, name: name.clone(), force, id: None };
+            print_deleted(output, "volume", &name, client.call(Admin::delete_volume, request)?.deleted)
+        }
+        Command::Publish(publication) => publish(&client, output, &publication),
+        Command::Unpublish(publication) => unpublish(&client, output, &publication),
+    }
+}
+
+fn publish(client: &Client, output: Format, Publication { name, host_nqn, timeout }: &Publication) -> Result<()> {
+    let volume = client.publish(name, host_nqn, Duration::from_secs(*timeout))?;
+    let lines: Vec<_> = volume.exports.iter().map(|export| connect_line(export, &volume.nqn, host_nqn)).collect();
+    let value =
+        json!({"name": name, "nqn": volume.nqn, "host_nqn": host_nqn, "paths": paths(&volume), "connect": lines});
+    output.print(&value, &lines.join("\n"))
+}
+
+fn unpublish(client: &Client, output: Format, Publication { name, host_nqn, timeout }: &Publication) -> Result<()> {
+    let v1::UnpublishVolumeResponse { volume, removed, head_offline } =
+        client.unpublish(name, host_nqn, Duration::from_secs(*timeout))?;
+    let mut text = match (&volume, removed) {
+        (_, true) => format!("unpublished volume {name} from {host_nqn}"),
+        (Some(_), false) => format!("volume {name} is not published to {host_nqn}"),
+        (None, false) => format!("there is no volume {name} to unpublish"),
+    };
+    if head_offline {
+        text += "; its head is offline, and shuts the host out when it next reaches the control plane";
+    }
+    output.print(&json!({"name": name, "host_nqn": host_nqn, "removed": removed, "head_offline": head_offline}), &text)
+}
+
+fn connect_line(export: &v1::Export, nqn: &str, host_nqn: &str) -> String {
+    let [address, nqn, host_nqn] = [&export.address, nqn, host_nqn].map(shell_word);
+    format!("nvme connect -t tcp -a {address} -s {} -n {nqn} --hostnqn={host_nqn} {CONNECT_OPTIONS}", export.port)
+}
+
+fn paths(volume: &v1::Volume) -> Value {
+    volume.exports.iter().map(|path| json!({"node": path.node, "address": path.address, "port": path.port})).collect()
+}
+
+fn to_json(volume: &v1::Volume) -> Value {
+    let mut value = json!({
+        "name": volume.name,
+        "id": volume.id,
+        "size_bytes": volume.size_bytes,
+        "pool": volume.pool,
+        "scheme": scheme(volume.layout),
+        "strip_bytes": strip_bytes(volume.layout),
+        "head": volume.head,
+        "state": word(volume.state().as_str_name()),
+        "waiting_for": volume.waiting_for,
+        "health": health(volume.health()),
+        "epoch": volume.epoch,
+        "nqn": volume.nqn,
+        "hosts": volume.hosts,
+        "paths": paths(volume),
+    });
+    if let Some(stats) = volume.stats {
+        value["live_bytes"] = stats.live_bytes.into();
+        value["allocated_bytes"] = stats.allocated_bytes.into();
+        value["client_written_bytes"] = stats.client_written_bytes.into();
+        value["cleaner_written_bytes"] = stats.cleaner_written_bytes.into();
+        value["map_written_bytes"] = stats.map_written_bytes.into();
+        value["open_micros"] = stats.open_micros.into();
+        value["settled"] = stats.settled.into();
+    }
+    value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connect_line_keeps_a_hostile_nqn_as_text() {
+        let export = v1::Export { address: "::1".into(), port: 4420, ..Default::default() };
+        assert_eq!(
+            connect_line(&export, "nqn.2026-01.io.varve:v", "nqn.x;$(id)"),
+            "nvme connect -t tcp -a ::1 -s 4420 -n nqn.2026-01.io.varve:v --hostnqn='nqn.x;$(id)' \
+             --keep-alive-tmo=2 --reconnect-delay=1 --ctrl-loss-tmo=-1"
+        );
+    }
+}

@@ -1,0 +1,124 @@
+//! `client.toml`: where the control plane is, and who we are to it.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{Read, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
+
+pub(crate) const FILE_NAME: &str = "client.toml";
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ClientConfig {
+    /// URLs, tried in turn.
+    #[serde(deserialize_with = "one_or_many")]
+    pub(crate) control_plane: Vec<String>,
+    /// In the file, a relative path starts at the file's folder.
+    pub(crate) tls_dir: PathBuf,
+    pub(crate) cluster: Option<String>,
+}
+
+impl ClientConfig {
+    /// Reads the file that `--config` or else `VARVE_CONFIG` names.
+    pub(crate) fn find(flag: Option<&Path>) -> Result<Self> {
+        let variable = env::var_os("VARVE_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let path = flag.or(variable.as_deref()).context(
+            "no control plane is configured: point VARVE_CONFIG or --config at a client.toml (`varve dev up DIR` \
+             writes one)",
+        )?;
+        Self::load(path)
+    }
+
+    /// `path` is the file, or the folder that holds it.
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { &path.join(FILE_NAME) } else { path };
+        let mut config: Self = read_toml(path)?;
+        ensure!(!config.control_plane.is_empty(), "{} lists no control plane", path.display());
+        // Beside the real file, so that a link to it works from anywhere.
+        let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        config.tls_dir = real.parent().unwrap_or(Path::new("")).join(&config.tls_dir);
+        Ok(config)
+    }
+}
+
+fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a URL or a list of URLs")]
+    enum Urls {
+        One(String),
+        Many(Vec<String>),
+    }
+    Ok(match Urls::deserialize(deserializer)? {
+        Urls::One(url) => vec![url],
+        Urls::Many(urls) => urls,
+    })
+}
+
+pub(crate) fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    ensure!(read.with_context(|| format!("cannot read {name}"))? as u64 <= MAX_FILE_BYTES, "{name} is over 64 KiB");
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| format!("{name} is not UTF-8 text: save it as UTF-8"))?;
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|error| {
+        let line = 1 + text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|b| *b == b'\n').count();
+        anyhow!("{name}, line {line}: {}", error.message())
+    })
+}
+
+pub(crate) fn write_toml(path: &Path, value: &impl Serialize) -> Result<()> {
+    replace_file(path, &toml::to_string(value)?)
+}
+
+/// After a crash the file has its old contents or its new ones.
+pub(crate) fn replace_file(path: &Path, text: &str) -> Result<()> {
+    let draft = path.with_added_extension("new");
+    let replace = || {
+        let mut file = File::create(&draft)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(bytes: &[u8]) -> Result<ClientConfig> {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(FILE_NAME), bytes).unwrap();
+        ClientConfig::load(dir.path())
+    }
+
+    #[test]
+    fn files_from_any_editor_are_read() {
+        let expected = ClientConfig { control_plane: vec!["a:1".into()], tls_dir: "/tls".into(), cluster: None };
+        for text in ["control_plane = ['a:1']\ntls_dir = '/tls'\n", "\u{feff}control_plane='a:1'\r\ntls_dir='/tls'"] {
+            assert_eq!(load(text.as_bytes()).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_line() {
+        let cases: [(&[u8], &str); 4] = [
+            (b"control_plane = 'a:1'\ntls-dir = 'x'", "line 2: unknown field `tls-dir`"),
+            (b"tls_dir = 'x'\n\ncontrol_plane = 5", "line 3: expected a URL"),
+            (b"tls_dir = 'x'\ncontrol_plane = []", "lists no control plane"),
+            (b"\xff\xfec\0o\0", "save it as UTF-8"),
+        ];
+        for (bytes, expected) in cases {
+            let message = load(bytes).unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! `varve dev up`: start what is not running, and watch it until the cluster serves.
+
+use std::{
+    io,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+use varve_proto::{dial::Credentials, v1};
+
+use super::{
+    CLUSTER_NAME, POLL,
+    daemon::{Daemon, Started},
+    files,
+    settings::{Flags, Settings},
+};
+use crate::{
+    client::{Admin, Client},
+    commands::health,
+    config::{self, ClientConfig},
+    output::{Format, shell_word},
+};
+
+const READY_DEADLINE: Duration = Duration::from_secs(60);
+/// The kernel may hold a killed process's ports and locks for a moment, while it tears down its io_uring.
+const RELEASE_DEADLINE: Duration = Duration::from_secs(5);
+/// What a daemon says when its predecessor's port, device or store is still held.
+const STILL_HELD: [&str; 3] = ["in use", "busy", "temporarily unavailable"];
+
+pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
+    let recorded = Settings::load(dir)?;
+    let is_new = recorded.is_none();
+    let mut settings = recorded.map_or_else(|| Settings::new(flags), Ok)?;
+    settings.check_agrees_with(flags)?;
+    let (control_plane, nodes) = (Daemon::control_plane(dir, &settings), Daemon::nodes(dir, &settings));
+    if is_new {
+        // Nothing is recorded until the flags are known to work, so that others can be tried.
+        let daemons = || [&control_plane].into_iter().chain(&nodes);
+        files::check_vacant(dir, daemons())?;
+        daemons().try_for_each(Daemon::check_ports)?;
+        settings.save(dir)?;
+    }
+    if settings.created {
+        let store = &control_plane.data;
+        ensure!(store.join("CURRENT").exists(), "the control plane's store {} is gone: put it back", store.display());
+    } else {
+        files::create(dir, &settings, &control_plane, &nodes)?;
+    }
+    let config = files::ensure_client_config(dir, &settings)?;
+    Credentials::load(&config.tls_dir)?;
+
+    let mut supervisor = Supervisor { config, client: None, watched: vec![Watched::new(&control_plane)] };
+    supervisor.wait_until(|client| client.call(Admin::list_clusters, v1::ListClustersRequest {}).map(drop))?;
+    if !settings.created {
+        let (scheme, strip_bytes) = (Some(settings.stripe.into()), Some(settings.strip_bytes.into()));
+        let request = v1::CreateClusterRequest { name: CLUSTER_NAME.into(), scheme, strip_bytes };
+        supervisor.client()?.call(Admin::create_cluster, request)?;
+        settings.created = true;
+        settings.save(dir)?;
+    }
+
+    let (equipped, bare): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| node.data.exists());
+    supervisor.watched.extend(equipped.iter().copied().map(Watched::new));
+    supervisor.wait_until(|client| check_nodes(client, &equipped))?;
+    if let Some(node) = bare.first() {
+        let path = shell_word(&node.data.to_string_lossy());
+        bail!(
+            "the device {path} is missing; the nodes that have theirs are running. Put it back, or give {} a blank one \
+             with: truncate -s {} {path}",
+            node.name,
+            settings.device_bytes
+        );
+    }
+    // Once more for the nodes, in case the first answer came from the session of one that was just killed.
+    supervisor.wait_until(|client| check_nodes(client, &equipped).and_then(|()| check_volumes(client)))?;
+    report(dir, &settings, &mut supervisor, output)
+}
+
+fn report(dir: &Path, settings: &Settings, supervisor: &mut Supervisor<'_>, output: Format) -> Result<()> {
+    let health = health(supervisor.client()?.status()?.health());
+    let started = supervisor.watched.iter().filter(|watched| watched.started.is_some());
+    let started: Vec<_> = started.map(|watched| watched.daemon.name.as_str()).collect();
+    let config = dir.join(config::FILE_NAME);
+    let value = json!({
+        "dir": dir.to_string_lossy(),
+        "config": config.to_string_lossy(),
+        "nodes": settings.nodes,
+        "scheme": settings.stripe.to_string(),
+        "health": health,
+        "started": started,
+    });
+    let text = format!(
+        "{}\nthe cluster serves: {} node(s), scheme {}, health {health}\nexport VARVE_CONFIG={}",
+        if started.is_empty() { "everything was running".into() } else { format!("started {}", started.join(", ")) },
+        settings.nodes,
+        settings.stripe,
+        shell_word(&config.to_string_lossy()),
+    );
+    output.print(&value, &text)
+}
+
+fn check_nodes(client: &Client, daemons: &[&Daemon]) -> Result<()> {
+    let nodes = client.nodes()?;
+    for daemon in daemons {
+        let (name, log) = (&daemon.name, daemon.log());
+        let Some(node) = nodes.iter().find(|node| node.name == *name && node.online) else {
+            bail!("{name} is not online (see {})", log.display());
+        };
+        // A device that was replaced stays on record as missing, so one that is online is enough.
+        if !node.devices.iter().any(|device| device.state() == v1::DeviceState::Online) {
+            let failure = node.devices.iter().find_map(|device| device.failure.as_deref());
+            bail!("the device of {name} is not online: {} (see {})", failure.unwrap_or("not reported"), log.display());
+        }
+    }
+    Ok(())
+}
+
+fn check_volumes(client: &Client) -> Result<()> {
+    let waiting = |volume: &v1::Volume| !volume.hosts.is_empty() && volume.state() != v1::VolumeState::Serving;
+    match client.volumes()?.into_iter().find(waiting) {
+        Some(v1::Volume { name, head, waiting_for, .. }) => {
+            bail!("{head} does not serve volume {name}: {}", waiting_for.as_deref().unwrap_or("it is still opening"))
+        }
+        None => Ok(()),
+    }
+}
+
+struct Supervisor<'a> {
+    config: ClientConfig,
+    client: Option<Client>,
+    watched: Vec<Watched<'a>>,
+}
+
+impl Supervisor<'_> {
+    fn client(&mut self) -> Result<&Client> {
+        let client = self.client.take().map_or_else(|| Client::with_config(&self.config), Ok)?;
+        Ok(self.client.insert(client))
+    }
+
+    /// Keeps the daemons going until `ready` succeeds. Fails at once if one dies, and at the deadline with the last
+    /// error of `ready`.
+    fn wait_until(&mut self, ready: impl Fn(&Client) -> Result<()>) -> Result<()> {
+        let deadline = Instant::now() + READY_DEADLINE;
+        loop {
+            let mut all_running = true;
+            for watched in &mut self.watched {
+                all_running &= watched.keep_running()?;
+            }
+            thread::sleep(POLL);
+            if !all_running {
+                continue;
+            }
+            match self.client().and_then(&ready) {
+                Ok(()) => return Ok(()),
+                Err(error) if Instant::now() >= deadline => {
+                    return Err(error.context(format!("the cluster does not serve after {READY_DEADLINE:?}")));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+struct Watched<'a> {
+    daemon: &'a Daemon,
+    started: Option<Started>,
+    /// When it was first found not running.
+    down_since: Option<Instant>,
+}
+
+impl<'a> Watched<'a> {
+    fn new(daemon: &'a Daemon) -> Self {
+        Self { daemon, started: None, down_since: None }
+    }
+
+    /// Starts the daemon if need be. Returns whether it was found running, and fails if it never will be.
+    fn keep_running(&mut self) -> Result<bool> {
+        let last_words = match &mut self.started {
+            None if self.daemon.running_pid().is_some() => return Ok(true),
+            None => None,
+            Some(started) => match started.last_words()? {
+                None => return Ok(true),
+                words => words,
+            },
+        };
+        let patient = self.down_since.get_or_insert_with(Instant::now).elapsed() < RELEASE_DEADLINE;
+        if let Some(words) = last_words {
+            let still_held = STILL_HELD.iter().any(|phrase| words.contains(phrase));
+            ensure!(
+                patient && still_held,
+                "{} stopped: {words} (see {})",
+                self.daemon.name,
+                self.daemon.log().display()
+            );
+            self.started = None;
+            return Ok(false);
+        }
+        match self.daemon.check_ports() {
+            Ok(()) => self.started = Some(self.daemon.spawn()?),
+            Err(error) if patient && error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(false)
+    }
+}
