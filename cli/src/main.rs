@@ -1,5 +1,6 @@
 //! The `varve` executable: every command, and each daemon as a subcommand.
 
+mod bench;
 mod client;
 mod commands;
 mod config;
@@ -53,6 +54,8 @@ enum Command {
     /// Create, publish and manage volumes
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Measure a volume's speed, and verify its data
+    Bench(bench::Args),
     /// Manage pools, which give volumes their scheme
     #[command(subcommand)]
     Pool(pool::Command),
@@ -86,6 +89,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Status => cluster::status(&globals),
         Command::Volume(command) => volume::run(command, &globals),
+        Command::Bench(args) => bench::run(&args, &globals),
         Command::Pool(command) => pool::run(command, &globals),
         Command::Node(command) => inventory::node(command, &globals),
         Command::Device(command) => inventory::device(command, &globals),
