@@ -5,7 +5,7 @@
 //! 2. for each domain some set does without it, so that writes go on when it is lost;
 //! 3. no device lags far behind its share, as far as the budget goes.
 //!
-//! So there are at most `MOST_SETS` per device and one per domain, whatever the order in which devices join.
+//! So beyond the budget there are at most `MOST_SETS` per device and one per domain, whatever the order of joining.
 
 use std::collections::BTreeSet;
 
@@ -15,6 +15,8 @@ const FEWEST_SETS: u64 = 2;
 const MOST_SETS: u64 = 16;
 /// Balancing stops at this many sets per device. Old devices keep their sets, so perfect balance has no bound.
 const BUDGET_PER_DEVICE: usize = 4;
+/// A small cluster can afford more, and needs it: each of its devices is a large part of the whole.
+const LEAST_BUDGET: usize = 96;
 /// A device lags when it has less than this share, in percent, of the sets that its size calls for.
 const LAGGING_PERCENT: u64 = 85;
 /// Choices tried in search of a set that is new. Only a small cluster, which has few left, comes near it.
@@ -88,7 +90,8 @@ impl Spread {
     fn lags(&self, device: usize) -> bool {
         let devices = self.domains.len();
         let average_load = (self.sets.len() * self.width) as u64 * AVERAGE_WEIGHT / devices as u64;
-        self.sets.len() < BUDGET_PER_DEVICE * devices && self.load(device, 0) * 100 < average_load * LAGGING_PERCENT
+        let budget = LEAST_BUDGET.max(BUDGET_PER_DEVICE * devices);
+        self.sets.len() < budget && self.load(device, 0) * 100 < average_load * LAGGING_PERCENT
     }
 
     /// A new set around the least loaded device that `needs` one.

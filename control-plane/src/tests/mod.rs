@@ -1,1 +1,12 @@
+//! `decisions`, `placement` and `format` drive the pure parts. `access`, `sessions` and `volumes` go through real gRPC,
+//! certificates and RocksDB, with the real agent.
 
+mod access;
+mod decisions;
+mod format;
+mod model;
+mod placement;
+mod rig;
+mod sessions;
+mod store_suite;
+mod volumes;

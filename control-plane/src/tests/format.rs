@@ -1,0 +1,89 @@
+use std::fmt::Write;
+
+use varve_types::*;
+
+use super::model::layout;
+use crate::{
+    codec::{self, Guard},
+    model::{Activated, Change, ClusterSpec, Device, Export, Group, Node, Pool, Record, Tenure, Volume},
+    store::{Entry, Operation, Revision, Snapshot, StoreError},
+};
+
+const CLUSTER: ClusterId = ClusterId::from_bytes([0xc1; 16]);
+
+/// One of each, in order of key.
+fn records() -> Vec<Record> {
+    let (node, device) = (NodeId::from_bytes([0xa0; 16]), DeviceId::from_bytes([0xde; 16]));
+    let (pool, layout) = (PoolId::from_bytes([0xb0; 16]), layout("1+0"));
+    let tenure =
+        |epoch| Tenure { epoch: Epoch(epoch), node, journal: JournalSet { members: vec![device], write_quorum: 1 } };
+    vec![
+        Record::Cluster(ClusterSpec { id: CLUSTER, name: "c".into(), layout, peer_key: PeerKey([7; 32]) }),
+        Record::Device(Device { id: device, node, path: "/d".into(), size_bytes: 1 << 30 }),
+        Record::Group(Group { id: GroupId(1), generation: Generation(2), layout, slots: vec![device] }),
+        Record::Node(Node {
+            id: node,
+            name: "n".into(),
+            failure_domain: Some("r".into()),
+            peer_address: "127.0.0.1:1".parse().unwrap(),
+            nvme_address: "[::1]:2".parse().unwrap(),
+        }),
+        Record::Pool(Pool { id: pool, name: "p".into(), layout }),
+        Record::Tombstone(VolumeId::from_bytes([0xdd; 16])),
+        Record::Volume(Volume {
+            id: VolumeId::from_bytes([0xf0; 16]),
+            name: "v".into(),
+            pool,
+            size_bytes: 1 << 20,
+            layout,
+            nqn: "nqn.v".into(),
+            head: node,
+            exports: vec![Export { node, controller_ids: 1..=4096 }],
+            hosts: ["nqn.h".into()].into(),
+            granted: Some(tenure(5)),
+            activated: Some(Activated { tenure: tenure(4), recovered: Epoch(3), root: Some(vec![8, 9]) }),
+        }),
+    ]
+}
+
+fn snapshot() -> Snapshot {
+    let operations = records().into_iter().map(|record| codec::operation(CLUSTER, &Change::Put(record)));
+    let entries = operations.chain([codec::put_guard(Guard { starts: 3 })]).map(|operation| match operation {
+        Operation::Put { key, value } => Entry { key, value, revision: Revision(1) },
+        Operation::Delete { .. } => unreachable!(),
+    });
+    Snapshot { revision: Revision(1), entries: entries.collect() }
+}
+
+#[test]
+fn version_1_keeps_its_bytes() {
+    let mut text = String::new();
+    for Entry { key, value, .. } in snapshot().entries {
+        writeln!(text, "{key} {}", value.iter().map(|byte| format!("{byte:02x}")).collect::<String>()).unwrap();
+    }
+    assert!(text == include_str!("format-v1.txt"), "the stored format has changed to:\n{text}");
+
+    let loaded = codec::load(&snapshot()).unwrap();
+    let volume = loaded.state.clusters[&CLUSTER].volume_named("v").unwrap().clone();
+    assert_eq!((Some(Record::Volume(volume)), loaded.guard.starts), (records().pop(), 3));
+}
+
+#[test]
+fn newer_and_damaged_records_are_refused() {
+    let load = |change: &dyn Fn(&mut Vec<Entry>)| {
+        let mut snapshot = snapshot();
+        change(&mut snapshot.entries);
+        codec::load(&snapshot).map(drop)
+    };
+    for (index, entry) in snapshot().entries.iter().enumerate() {
+        let newer = load(&|entries| entries[index].value[0] = 2);
+        assert!(matches!(newer, Err(StoreError::NewerFormat { found: 2, supported: 1 })));
+        assert!(load(&|entries| entries[index].value.push(0)).is_err());
+        assert!((0..entry.value.len()).all(|length| load(&|entries| entries[index].value.truncate(length)).is_err()));
+    }
+    for needed in ["cluster", "device", "node", "pool"] {
+        let is_needed = |entry: &Entry| entry.key.rsplit('/').nth(1) == Some(needed);
+        let result = load(&|entries| entries.retain(|entry| !is_needed(entry)));
+        assert!(matches!(result, Err(StoreError::Damaged { .. })), "{needed}");
+    }
+}

@@ -1,0 +1,127 @@
+//! A cluster in memory, with no runtime.
+
+use varve_types::*;
+
+use crate::{
+    decide::{Decision, MAX_CHANGES, Refusal, clusters, groups, members, volumes},
+    model::{Cluster, ClusterSpec, Node, Stage, State, Volume},
+};
+
+pub(super) const HOST: &str = "nqn.2026-01.io.varve:host";
+pub(super) const GIB: u64 = 1 << 30;
+
+pub(super) struct Model {
+    state: State,
+    rng: fastrand::Rng,
+}
+
+pub(super) fn layout(scheme: &str) -> Layout {
+    Layout { scheme: scheme.parse().unwrap(), strip: StripSize::default() }
+}
+
+pub(super) fn device(id: DeviceId, size_bytes: u64) -> DeviceReport {
+    let (path, state) = (format!("/dev/{id}"), DeviceState::Online);
+    DeviceReport { id, path, state, size_bytes, used_bytes: 0, written_bytes: 0, volumes: [].into() }
+}
+
+impl Model {
+    pub(super) fn new(scheme: &str, seed: u64) -> Self {
+        let mut model = Self { state: State::default(), rng: fastrand::Rng::with_seed(seed) };
+        let id = ClusterId::from_bytes(model.id());
+        let spec = ClusterSpec { id, name: "c".into(), layout: layout(scheme), peer_key: PeerKey([1; 32]) };
+        model.apply(clusters::create(&State::default(), spec, PoolId::from_bytes([1; 16])).unwrap());
+        model
+    }
+
+    /// Nodes of one device each, which join one after the other.
+    pub(super) fn with_nodes(scheme: &str, count: usize) -> (Self, Vec<NodeId>) {
+        let mut model = Self::new(scheme, 1);
+        let nodes = (0..count).map(|_| model.add_node(None, &[GIB])).collect();
+        (model, nodes)
+    }
+
+    pub(super) fn id(&mut self) -> [u8; 16] {
+        self.rng.u128(..).to_le_bytes()
+    }
+
+    pub(super) fn cluster(&self) -> &Cluster {
+        self.state.clusters.values().next().unwrap()
+    }
+
+    pub(super) fn cluster_mut(&mut self) -> &mut Cluster {
+        self.state.clusters.values_mut().next().unwrap()
+    }
+
+    pub(super) fn apply<T>(&mut self, decision: Decision<T>) -> T {
+        assert!(decision.changes.len() <= MAX_CHANGES);
+        decision.changes.into_iter().for_each(|change| self.state.apply(decision.cluster, change));
+        assert!(self.cluster().is_consistent());
+        decision.outcome
+    }
+
+    pub(super) fn decide<T>(
+        &mut self,
+        decide: impl Fn(&Cluster) -> Result<Decision<T>, Refusal>,
+    ) -> Result<T, Refusal> {
+        decide(self.cluster()).map(|decision| self.apply(decision))
+    }
+
+    pub(super) fn reconcile(&mut self) {
+        for step in [members::adopt_devices, groups::extend] {
+            while let decision = step(self.cluster())
+                && !decision.changes.is_empty()
+            {
+                self.apply(decision);
+            }
+        }
+    }
+
+    pub(super) fn add_node(&mut self, label: Option<&str>, sizes: &[u64]) -> NodeId {
+        let address = "127.0.0.1:1".parse().unwrap();
+        let node = Node {
+            id: NodeId::from_bytes(self.id()),
+            name: format!("node-{:02}", self.cluster().nodes.len()),
+            failure_domain: label.map(Into::into),
+            peer_address: address,
+            nvme_address: address,
+        };
+        let id = self.decide(|cluster| members::join(cluster, node.clone())).unwrap();
+        let devices = sizes.iter().map(|size| device(DeviceId::from_bytes(self.id()), *size)).collect();
+        self.report(id, devices);
+        id
+    }
+
+    pub(super) fn devices_of(&self, node: NodeId) -> Vec<DeviceReport> {
+        self.cluster().presence[&node].devices.values().cloned().collect()
+    }
+
+    /// Also brings the node online.
+    pub(super) fn report(&mut self, node: NodeId, devices: Vec<DeviceReport>) {
+        let presence = self.cluster_mut().presence_mut(node);
+        presence.take_report(NodeReport { devices, ..NodeReport::default() });
+        presence.stage = Stage::Online;
+        self.reconcile();
+    }
+
+    pub(super) fn disconnect(&mut self, node: NodeId) {
+        self.cluster_mut().presence_mut(node).leave();
+        self.reconcile();
+    }
+
+    pub(super) fn create(&mut self, name: &str, scheme: Option<&str>) -> Result<Volume, Refusal> {
+        let (id, scheme) = (VolumeId::from_bytes(self.id()), scheme.map(|scheme| scheme.parse().unwrap()));
+        let new = volumes::NewVolume { id, name: name.into(), size_bytes: GIB, pool: "default".into(), scheme };
+        self.decide(|cluster| volumes::create(cluster, &new))?;
+        self.reconcile();
+        Ok(self.volume(name))
+    }
+
+    pub(super) fn publish(&mut self, name: &str) -> Volume {
+        self.decide(|cluster| volumes::publish(cluster, name, HOST)).unwrap();
+        self.volume(name)
+    }
+
+    pub(super) fn volume(&self, name: &str) -> Volume {
+        self.cluster().volume_named(name).unwrap().clone()
+    }
+}

@@ -1,0 +1,112 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use varve_types::DeviceId;
+
+use super::model::{GIB, Model, layout};
+use crate::model::Cluster;
+
+fn sets(cluster: &Cluster) -> BTreeSet<BTreeSet<DeviceId>> {
+    cluster.groups.values().map(|group| group.slots.iter().copied().collect()).collect()
+}
+
+/// For each device, the data and the parity slots that it has.
+fn slots(cluster: &Cluster) -> BTreeMap<DeviceId, (usize, usize)> {
+    let mut counts: BTreeMap<_, _> = cluster.devices.keys().map(|device| (*device, (0, 0))).collect();
+    for group in cluster.groups.values() {
+        let (data, parity) = group.slots.split_at(group.layout.scheme.data().into());
+        data.iter().for_each(|device| counts.get_mut(device).unwrap().0 += 1);
+        parity.iter().for_each(|device| counts.get_mut(device).unwrap().1 += 1);
+    }
+    counts
+}
+
+#[test]
+fn four_nodes_get_every_combination_with_even_slots() {
+    let (model, _) = Model::with_nodes("2+1", 4);
+    assert_eq!(sets(model.cluster()).len(), 4);
+    assert_eq!(slots(model.cluster()).into_values().collect::<Vec<_>>(), [(6, 3); 4]);
+}
+
+#[test]
+fn nodes_that_join_one_by_one_end_up_with_similar_shares() {
+    for (scheme, nodes) in [("1+1", 6), ("2+1", 8), ("2+2", 8), ("4+2", 8), ("8+3", 14)] {
+        let (model, _) = Model::with_nodes(scheme, nodes);
+        let totals: Vec<_> = slots(model.cluster()).into_values().map(|(data, parity)| data + parity).collect();
+        let (least, most) = (totals.iter().min().unwrap(), totals.iter().max().unwrap());
+        assert!(least * 3 >= most * 2, "{scheme}: {totals:?}");
+    }
+}
+
+#[test]
+fn large_devices_are_in_more_groups_and_partners_vary() {
+    let mut model = Model::new("16+4", 1);
+    for node in 0..12 {
+        model.add_node(None, &[if node % 2 == 0 { GIB } else { 3 * GIB }]);
+    }
+    model.create("v", Some("2+1")).unwrap();
+    let (cluster, sets) = (model.cluster(), sets(model.cluster()));
+    let memberships = |size| sets.iter().flatten().filter(|device| cluster.devices[device].size_bytes == size).count();
+    assert!(memberships(3 * GIB) >= 2 * memberships(GIB), "{} against {}", memberships(3 * GIB), memberships(GIB));
+    for device in cluster.devices.keys() {
+        let partners: BTreeSet<_> = sets.iter().filter(|set| set.contains(device)).flatten().collect();
+        assert!(partners.len() > 3, "a device always has the same partners");
+    }
+}
+
+#[test]
+fn any_cluster_gets_sound_groups_as_it_grows() {
+    for seed in 0..60 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let name = rng.choice(["1+1", "2+1", "2+2", "4+1", "4+2", "1+4", "8+3"]).unwrap();
+        let scheme = layout(name).scheme;
+        let (mut model, racks) = (Model::new(name, seed), rng.usize(2..14));
+        for _ in 0..rng.usize(1..18) {
+            let before = model.cluster().groups.clone();
+            let label = (rng.u8(..4) > 0).then(|| format!("rack-{}", rng.usize(..racks)));
+            let sizes: Vec<_> = (0..rng.usize(1..4)).map(|_| GIB * rng.u64(1..9)).collect();
+            model.add_node(label.as_deref(), &sizes);
+
+            let (cluster, sets) = (model.cluster(), sets(model.cluster()));
+            assert!(before.iter().all(|(id, group)| cluster.groups[id] == *group), "seed {seed}: a group changed");
+            assert!(sets.len() <= 96 + 6 * cluster.devices.len(), "seed {seed}: {} sets", sets.len());
+            let domains = |set: &BTreeSet<DeviceId>| set.iter().map(|d| cluster.domain_of(*d)).collect::<BTreeSet<_>>();
+            assert!(sets.iter().all(|set| domains(set).len() == scheme.width().into()), "seed {seed}");
+            let spare_domains = cluster.domain_count().checked_sub(scheme.width().into());
+            for (device, (data, parity)) in slots(cluster) {
+                assert_eq!(data > 0, spare_domains.is_some(), "seed {seed}: a device is unused");
+                assert_eq!(data * usize::from(scheme.parity()), parity * usize::from(scheme.data()), "seed {seed}");
+                let survivor = sets.iter().any(|set| !domains(set).contains(&cluster.domain_of(device)));
+                assert_eq!(survivor, spare_domains > Some(0), "seed {seed}: no group survives a domain");
+            }
+        }
+    }
+}
+
+#[test]
+fn groups_without_parity_stay_on_one_node() {
+    let mut model = Model::new("4+0", 1);
+    let nodes = [1, 2, 6].map(|devices| (model.add_node(Some("rack"), &vec![GIB; devices]), devices.min(4)));
+    let cluster = model.cluster();
+    for (node, width) in nodes {
+        let groups: Vec<_> = cluster.groups_for(layout("4+0"), node).collect();
+        assert!(groups.iter().all(|group| group.layout == layout(&format!("{width}+0"))));
+        let used: BTreeSet<_> = groups.iter().flat_map(|group| &group.slots).collect();
+        assert!(used.into_iter().eq(cluster.presence[&node].devices.keys()));
+    }
+}
+
+#[test]
+fn a_device_that_moves_in_with_a_partner_retires_their_groups() {
+    let (mut model, nodes) = Model::with_nodes("2+1", 4);
+    let (moved, resident) = (model.devices_of(nodes[0]).remove(0), model.devices_of(nodes[1]).remove(0));
+    model.report(nodes[1], vec![resident.clone(), moved.clone()]);
+    assert_eq!(model.cluster().devices[&moved.id].node, nodes[0], "a copy took the place of a device in use");
+
+    model.disconnect(nodes[0]);
+    let cluster = model.cluster();
+    assert_eq!(cluster.devices[&moved.id].node, nodes[1]);
+    for group in cluster.groups.values() {
+        assert_eq!(cluster.is_retired(group), group.slots.contains(&moved.id) && group.slots.contains(&resident.id));
+    }
+    assert_eq!(cluster.groups.len(), 12);
+}
