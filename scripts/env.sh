@@ -5,10 +5,21 @@
 export VARVE_CACHE=${VARVE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/varve}
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$VARVE_CACHE/target}
 
-# A prebuilt RocksDB of the version that the crate binds saves a 20-minute C++ build.
+# scripts/setup puts a toolchain in the cache only if the machine's own is missing or too old.
+if [[ -x $VARVE_CACHE/rust/bin/cargo ]]; then
+    export PATH=$VARVE_CACHE/rust/bin:$PATH
+elif ! command -v cargo >/dev/null && [[ -x ${CARGO_HOME:-$HOME/.cargo}/bin/cargo ]]; then
+    export PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+fi
+
+# A prebuilt RocksDB of the version that the crate binds saves a 20-minute C++ build. Failing that, scripts/setup builds
+# the crate's own copy once and keeps the library, where cargo would build it again for clippy and for each profile.
 export VARVE_ROCKSDB_VERSION=11.8.1
 export VARVE_ROCKSDB_PREFIX=$VARVE_CACHE/rocksdb-$VARVE_ROCKSDB_VERSION
+export VARVE_ROCKSDB_BUILT=$VARVE_ROCKSDB_PREFIX-built
 if [[ -z ${ROCKSDB_LIB_DIR:-} && -e $VARVE_ROCKSDB_PREFIX/lib/librocksdb.so ]]; then
     export ROCKSDB_LIB_DIR=$VARVE_ROCKSDB_PREFIX/lib
     export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C link-arg=-Wl,-rpath,$ROCKSDB_LIB_DIR"
+elif [[ -z ${ROCKSDB_LIB_DIR:-} && -e $VARVE_ROCKSDB_BUILT/librocksdb.a ]]; then
+    export ROCKSDB_LIB_DIR=$VARVE_ROCKSDB_BUILT ROCKSDB_STATIC=1
 fi
