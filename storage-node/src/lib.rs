@@ -1,1 +1,126 @@
-//! The storage node daemon.
+//! The storage node daemon. It only wires the layers together, on one reactor thread.
+//!
+//! A node keeps no state but its devices: it learns the rest from the control plane at each start, and once it
+//! runs, I/O goes on without the control plane.
+
+mod devices;
+mod headship;
+mod node;
+
+use std::{io, net::SocketAddr, path::PathBuf, pin::pin, thread};
+
+pub use devices::{DeviceRefusal, Refusal};
+use futures_util::future::{Either, select};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::{SigSet, Signal},
+};
+use tokio::sync::oneshot;
+use varve_agent::{Agent, AgentConfig, AgentError};
+use varve_nvme::{Limits, Target};
+use varve_reactor::{Reactor, ReactorError};
+use varve_segment::UnsupportedCpu;
+
+use crate::{devices::Candidate, node::Node};
+
+pub const MIN_MEMORY_CAP_BYTES: u64 = 128 << 20;
+/// The program itself, its buffer pool and its connections to peers.
+const BASE_MEMORY_BYTES: u64 = 48 << 20;
+
+#[derive(Clone, Debug)]
+pub struct NodeConfig {
+    pub control_plane: Vec<String>,
+    pub tls_dir: PathBuf,
+    pub failure_domain: Option<String>,
+    pub peer_address: SocketAddr,
+    pub nvme_address: SocketAddr,
+    pub devices: Vec<PathBuf>,
+    /// Those of `devices` whose foreign contents may be erased.
+    pub wipe: Vec<PathBuf>,
+    pub memory_cap_bytes: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error("a memory cap of {0} bytes is too low: a node needs {least} MiB", least = MIN_MEMORY_CAP_BYTES >> 20)]
+    MemoryCap(u64),
+    #[error(transparent)]
+    Cpu(#[from] UnsupportedCpu),
+    #[error(transparent)]
+    Reactor(#[from] ReactorError),
+    #[error(transparent)]
+    Probe(#[from] varve_probe::ProbeError),
+    #[error(transparent)]
+    Device(#[from] DeviceRefusal),
+    #[error(transparent)]
+    Agent(#[from] AgentError),
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot watch for signals: {0}")]
+    Signals(io::Error),
+    #[error("the connection to the control plane has ended")]
+    AgentStopped,
+    #[error("the control plane now takes this node for another: restart it")]
+    IdentityChanged,
+}
+
+/// Runs until SIGTERM or SIGINT. All that was acknowledged is durable already, so stopping needs no flush.
+pub fn run(config: NodeConfig) -> Result<(), NodeError> {
+    if config.memory_cap_bytes < MIN_MEMORY_CAP_BYTES {
+        return Err(NodeError::MemoryCap(config.memory_cap_bytes));
+    }
+    varve_segment::check_cpu()?;
+    raise_file_limit();
+    let stop = stop_signal().map_err(NodeError::Signals)?;
+    let reactor = Reactor::new()?;
+    reactor.block_on(async {
+        match select(pin!(serve(&reactor, config)), stop).await {
+            Either::Left((error, _)) => error,
+            Either::Right(_) => {
+                tracing::info!("stopping");
+                Ok(())
+            }
+        }
+    })
+}
+
+async fn serve(reactor: &Reactor, config: NodeConfig) -> Result<(), NodeError> {
+    let NodeConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, .. } = config;
+    let candidates = Candidate::inspect_all(&config.devices, &config.wipe)?;
+    let listen = |address| reactor.network().listen(address).map_err(|cause| NodeError::Listen { address, cause });
+    let (peer_listener, nvme_listener) = (listen(peer_address)?, listen(nvme_address)?);
+    let agent = Agent::start(AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address })?;
+
+    let target_bytes = config.memory_cap_bytes / 8;
+    let limits = Limits { buffer_bytes: target_bytes.try_into().unwrap_or(usize::MAX), ..Limits::default() };
+    let target = Target::new(reactor.runtime(), limits);
+    reactor.runtime().spawn(target.clone().serve(nvme_listener));
+
+    let first = agent.desired().wait_for(Option::is_some).await.ok().and_then(|desired| desired.clone());
+    let first = first.ok_or(NodeError::AgentStopped)?;
+    let devices = devices::admit(reactor, candidates, first.cluster, first.node).await?;
+    tracing::info!(node = %first.node, %peer_address, %nvme_address, devices = devices.len(), "serving");
+    let volume_bytes = config.memory_cap_bytes - target_bytes - BASE_MEMORY_BYTES;
+    Node::new(reactor, agent, target, devices, first, volume_bytes).run(peer_listener).await
+}
+
+/// Each NVMe queue is a socket, and the usual soft limit of 1024 would end at some 200 controllers.
+fn raise_file_limit() {
+    let raised =
+        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!(%error, "the limit on open files stays as it is");
+    }
+}
+
+/// Must come before any other thread is started, as threads inherit the mask.
+fn stop_signal() -> io::Result<oneshot::Receiver<()>> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    let (sender, receiver) = oneshot::channel();
+    thread::Builder::new().name("varve-signals".into()).spawn(move || {
+        let _ = signals.wait();
+        let _ = sender.send(());
+    })?;
+    Ok(receiver)
+}

@@ -27,6 +27,15 @@ pub enum Contents {
     Foreign(String),
 }
 
+const UNKNOWN: &str = "data of an unknown kind";
+
+impl Contents {
+    /// Whether it bears the signature of a format that has a name.
+    pub fn is_recognised(&self) -> bool {
+        matches!(self, Self::Foreign(name) if name != UNKNOWN)
+    }
+}
+
 /// What decides whether a device is blank. Each range starts at a sector, and ends at one or at the device's end.
 pub(crate) fn inspected_ranges(size_bytes: u64) -> impl Iterator<Item = Range<u64>> {
     let sector_start = |offset: u64| offset - offset % SECTOR;
@@ -49,7 +58,7 @@ impl Sample {
             return Contents::Blank;
         }
         let name = self.container().or_else(|| self.filesystem()).or_else(|| self.remnant());
-        Contents::Foreign(name.unwrap_or("data of an unknown kind").to_owned())
+        Contents::Foreign(name.unwrap_or(UNKNOWN).to_owned())
     }
 
     /// These come first, because what they contain may show through.

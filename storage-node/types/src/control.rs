@@ -109,7 +109,7 @@ pub enum HeadState {
 /// Counters run from when the volume was opened. Sizes leave out parity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VolumeStats {
-    /// Blocks in use. An upper bound until the volume is `settled`.
+    /// Blocks in use. An upper bound, which is within about 2% once the volume is `settled`.
     pub live_bytes: u64,
     /// The room that its segments take.
     pub allocated_bytes: u64,

@@ -1,1 +1,27 @@
 //! A thin, log-structured volume on segments and a journal.
+//!
+//! - A write is numbered by the journal, and is acknowledged and shown to reads, in that order of numbers, once
+//!   it is durable there. It never waits for the map to be read.
+//! - A block's newest state is in the memtable, else in the newest run that mentions it, else it is zero.
+//! - The newest checkpoint and the records from its replay point rebuild the memtable exactly.
+//! - A segment is deleted only after a checkpoint that does not list it is durable.
+
+mod chores;
+mod error;
+mod head;
+mod ledger;
+mod map;
+mod read;
+mod replay;
+mod resources;
+mod segments;
+mod stream;
+mod volume;
+mod write;
+
+pub use error::{OpenError, StorageError};
+pub use resources::{Resources, Tuning};
+pub use volume::Volume;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,100 @@
+//! The disk, with its health and the translation from a list of units to offsets.
+
+use std::{
+    cell::{Cell, OnceCell},
+    rc::Rc,
+};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use varve_format::UNIT_BYTES;
+use varve_io::{AlignedBuf, Disk};
+
+use crate::{DeviceError, space::Units};
+
+pub(crate) struct Media {
+    disk: Rc<dyn Disk>,
+    failure: OnceCell<String>,
+    written_bytes: Cell<u64>,
+}
+
+impl Media {
+    pub(crate) fn new(disk: Rc<dyn Disk>) -> Self {
+        Self { disk, failure: OnceCell::new(), written_bytes: Cell::new(0) }
+    }
+
+    pub(crate) fn written_bytes(&self) -> u64 {
+        self.written_bytes.get()
+    }
+
+    pub(crate) fn failure(&self) -> Option<&String> {
+        self.failure.get()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), DeviceError> {
+        self.failure.get().map_or(Ok(()), |reason| Err(DeviceError::Failed(reason.clone())))
+    }
+
+    pub(crate) fn fail(&self, reason: String) -> DeviceError {
+        DeviceError::Failed(self.failure.get_or_init(|| reason).clone())
+    }
+
+    pub(crate) async fn read(&self, offset: u64, len: usize) -> Result<Bytes, DeviceError> {
+        match self.disk.read(offset, len).await {
+            Ok(buffer) => Ok(buffer.freeze()),
+            Err(error) => Err(DeviceError::Unreadable(format!("{len} bytes at {offset}: {error}"))),
+        }
+    }
+
+    /// What a failed write left on the disk is unknown, and a retry could not tell, so it fails the device.
+    pub(crate) async fn write(&self, offset: u64, data: Bytes) -> Result<(), DeviceError> {
+        self.check()?;
+        let len = data.len();
+        let written = self.disk.write_durable(offset, data).await;
+        written.map_err(|error| self.fail(format!("writing {len} bytes at {offset}: {error}")))?;
+        self.written_bytes.set(self.written_bytes.get() + len as u64);
+        Ok(())
+    }
+
+    pub(crate) async fn read_units(&self, units: &Units, offset: u32, len: usize) -> Result<Bytes, DeviceError> {
+        if let Some(start) = contiguous(units, offset, len) {
+            return self.read(start, len).await;
+        }
+        let parts = join_all(extents(units, offset, len).into_iter().map(|(start, len)| self.read(start, len))).await;
+        let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
+        Ok(AlignedBuf::gather(parts.iter().map(|part| &part[..])).freeze())
+    }
+
+    pub(crate) async fn write_units(&self, units: &Units, offset: u32, mut data: Bytes) -> Result<(), DeviceError> {
+        if let Some(start) = contiguous(units, offset, data.len()) {
+            return self.write(start, data).await;
+        }
+        let writes = extents(units, offset, data.len()).into_iter();
+        join_all(writes.map(|(start, len)| self.write(start, data.split_to(len)))).await.into_iter().collect()
+    }
+}
+
+fn disk_offset(units: &Units, offset: usize) -> u64 {
+    const UNIT: usize = UNIT_BYTES as usize;
+    u64::from(units.get(offset / UNIT)) * UNIT as u64 + (offset % UNIT) as u64
+}
+
+/// The usual case, which needs no list.
+fn contiguous(units: &Units, offset: u32, len: usize) -> Option<u64> {
+    let within_a_unit = (offset % UNIT_BYTES) as usize + len <= UNIT_BYTES as usize;
+    (within_a_unit || matches!(units, Units::Run { .. })).then(|| disk_offset(units, offset as usize))
+}
+
+fn extents(units: &Units, offset: u32, len: usize) -> Vec<(u64, usize)> {
+    let mut extents: Vec<(u64, usize)> = Vec::new();
+    let (mut at, end) = (offset as usize, offset as usize + len);
+    while at < end {
+        let (start, len) = (disk_offset(units, at), (at + 1).next_multiple_of(UNIT_BYTES as usize).min(end) - at);
+        match extents.last_mut() {
+            Some((last, last_len)) if *last + *last_len as u64 == start => *last_len += len,
+            _ => extents.push((start, len)),
+        }
+        at += len;
+    }
+    extents
+}

@@ -1,0 +1,102 @@
+//! Choosing the group for a new segment.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures_util::future::join_all;
+use varve_device::{Priority, Request};
+use varve_format::{MAX_ENTRY_UNITS, UNIT_BYTES};
+use varve_types::{ClusterMap, DeviceId, Group, GroupId, Layout};
+
+use crate::{CreateError, SegmentPlan, SegmentStore};
+
+/// Other nodes fill and free devices too, so what one said of its room is asked again after this long.
+const ROOM_LIFETIME: Duration = Duration::from_secs(30);
+
+fn size_units(map: &ClusterMap, device: DeviceId) -> u32 {
+    let bytes = map.devices.get(&device).map_or(0, |device| device.size_bytes);
+    u32::try_from(bytes / u64::from(UNIT_BYTES)).unwrap_or(u32::MAX)
+}
+
+fn devices(group: &Group) -> impl Iterator<Item = DeviceId> {
+    group.slots.iter().map(|slot| slot.device)
+}
+
+impl SegmentStore {
+    /// The groups that may take a volume's new segments: the widest of those whose members all seem healthy.
+    fn candidates<'a>(&self, map: &'a ClusterMap, layout: Layout) -> Vec<(GroupId, &'a Group)> {
+        let suits = |group: &Group| {
+            let (wanted, scheme) = (layout.scheme, group.layout.scheme);
+            !group.retired
+                && group.slots.len() == usize::from(scheme.width())
+                && (group.layout.strip, scheme.parity()) == (layout.strip, wanted.parity())
+                && scheme.data() <= wanted.data()
+                // Without parity, each further node would be one more whose loss takes the volume.
+                && (wanted.parity() > 0 || devices(group).all(|device| self.peers.is_local(device)))
+        };
+        let mut groups: Vec<_> =
+            map.groups.iter().filter(|(_, group)| suits(group)).map(|(id, group)| (*id, group)).collect();
+        let healthy = |(_, group): &(GroupId, &Group)| !devices(group).any(|device| self.peers.is_suspect(device));
+        if groups.iter().any(healthy) {
+            groups.retain(healthy);
+        }
+        let widest = groups.iter().map(|(_, group)| group.slots.len()).max();
+        groups.retain(|(_, group)| Some(group.slots.len()) == widest);
+        groups
+    }
+
+    /// The room of each member, taking one that has not said yet to be empty.
+    fn rooms_in(&self, map: &ClusterMap, group: &Group, priority: Priority) -> impl Iterator<Item = u32> {
+        devices(group).map(move |device| match self.rooms.borrow().get(&device) {
+            Some((room, _)) => room.units(priority),
+            None => size_units(map, device),
+        })
+    }
+
+    /// The shape that a new segment would have now, and the units that its shards should not exceed.
+    ///
+    /// A shard stays small beside its device, so that a few open segments cannot tie up a small cluster.
+    pub fn shape(&self, layout: Layout) -> (Layout, u32) {
+        let map = self.peers.map();
+        let groups = self.candidates(&map, layout);
+        let smallest = groups.iter().flat_map(|(_, group)| devices(group)).map(|device| size_units(&map, device)).min();
+        let units = smallest.map_or(1, |units| (units / 256).clamp(2, MAX_ENTRY_UNITS));
+        (groups.first().map_or(layout, |(_, group)| group.layout), units)
+    }
+
+    /// Whether even the emptiest group has room for only a few more segments of client data.
+    pub fn is_short_of_room(&self, layout: Layout) -> bool {
+        let map = self.peers.map();
+        self.candidates(&map, layout).iter().all(|(_, group)| {
+            let mut rooms = self.rooms_in(&map, group, Priority::Client).zip(devices(group));
+            rooms.any(|(room, device)| room < (size_units(&map, device) / 48).max(8))
+        })
+    }
+
+    pub(crate) async fn choose_group(&self, plan: &SegmentPlan) -> Result<(GroupId, Group), CreateError> {
+        let map = self.peers.map();
+        let mut groups = self.candidates(&map, plan.layout);
+        groups.retain(|(_, group)| plan.shard_units(group.layout).is_some());
+        if groups.is_empty() {
+            return Err(CreateError::NoGroup(plan.layout.scheme));
+        }
+        let fits = |(_, group): &(GroupId, &Group)| {
+            self.rooms_in(&map, group, plan.priority).min() >= plan.shard_units(group.layout)
+        };
+        let (now, full) = (self.peers.runtime().now(), !groups.iter().any(fits));
+        let mut ask: BTreeSet<DeviceId> = groups.iter().flat_map(|(_, group)| devices(group)).collect();
+        ask.retain(|device| full || self.rooms.borrow().get(device).is_some_and(|(_, at)| now - *at > ROOM_LIFETIME));
+        join_all(ask.into_iter().map(|device| self.change(device, Request::Room))).await;
+        groups.retain(fits);
+
+        // The better of two draws evens devices out, where a single weighted draw lets them drift apart.
+        let total_room =
+            |(_, group): &(GroupId, &Group)| self.rooms_in(&map, group, plan.priority).map(u64::from).sum::<u64>();
+        let weights: Vec<u64> = groups.iter().map(total_room).collect();
+        let draw = || {
+            let mut point = self.peers.runtime().random().checked_rem(weights.iter().sum())?;
+            weights.iter().position(|weight| point.checked_sub(*weight).map(|rest| point = rest).is_none())
+        };
+        let chosen = [draw(), draw()].into_iter().flatten().max_by_key(|index| weights[*index]);
+        chosen.map(|index| (groups[index].0, groups[index].1.clone())).ok_or(CreateError::NoSpace)
+    }
+}

@@ -1,0 +1,196 @@
+//! Deciding which devices are ours to use.
+//!
+//! Every device is judged before any is written to, so a node that refuses one has touched none.
+
+use std::{
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use varve_device::{DeviceStore, OpenError};
+use varve_format::{Label, MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, SuperblockError};
+use varve_probe::{Contents, OpenDevice};
+use varve_reactor::Reactor;
+use varve_types::{ClusterId, DeviceId, DeviceReport, DeviceState, NodeId};
+
+use crate::NodeError;
+
+#[derive(Debug, thiserror::Error)]
+#[error("device {} {refusal}", path.to_string_lossy().escape_debug())]
+pub struct DeviceRefusal {
+    pub path: PathBuf,
+    pub refusal: Refusal,
+}
+
+/// Each reads on from the name of the device.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("holds {0}: to erase that for good, name the device with --wipe")]
+    Holds(String),
+    #[error("is refused: {0}")]
+    Newer(SuperblockError),
+    #[error("has {0} bytes, and needs at least {least} MiB", least = MIN_DEVICE_BYTES >> 20)]
+    TooSmall(u64),
+    #[error("has the same id as {}, so one is a copy of the other", .0.to_string_lossy().escape_debug())]
+    Twin(PathBuf),
+    #[error("is given twice")]
+    Repeated,
+    #[error("is named by --wipe, but not by --device")]
+    WipeOnly,
+    #[error("cannot be formatted: {0}")]
+    Format(OpenError),
+}
+
+fn refuse(path: &Path, refusal: Refusal) -> NodeError {
+    DeviceRefusal { path: path.to_owned(), refusal }.into()
+}
+
+enum Found {
+    Blank,
+    Labelled(Superblock),
+    Newer(ClusterId, SuperblockError),
+    Foreign(String),
+}
+
+/// Open, exclusively, and not yet written to.
+pub(crate) struct Candidate {
+    device: OpenDevice,
+    found: Found,
+    may_wipe: bool,
+}
+
+impl Candidate {
+    /// Refuses at once what can be refused without knowing which cluster this is.
+    pub(crate) fn inspect_all(paths: &[PathBuf], wipe: &[PathBuf]) -> Result<Vec<Self>, NodeError> {
+        if let Some(stray) = wipe.iter().find(|path| !paths.contains(path)) {
+            return Err(refuse(stray, Refusal::WipeOnly));
+        }
+        let mut candidates: Vec<Self> = Vec::new();
+        for path in paths {
+            if candidates.iter().any(|other| other.device.path() == path) {
+                return Err(refuse(path, Refusal::Repeated));
+            }
+            let device = OpenDevice::open(path)?;
+            if device.size_bytes() < MIN_DEVICE_BYTES {
+                return Err(refuse(path, Refusal::TooSmall(device.size_bytes())));
+            }
+            let candidate = Self { found: look_at(&device)?, device, may_wipe: wipe.contains(path) };
+            candidate.judge(None)?;
+            if let Some(twin) = candidates.iter().find(|other| other.id().is_some() && other.id() == candidate.id()) {
+                return Err(refuse(path, Refusal::Twin(twin.device.path().to_owned())));
+            }
+            candidates.push(candidate);
+        }
+        Ok(candidates)
+    }
+
+    fn id(&self) -> Option<DeviceId> {
+        if let Found::Labelled(superblock) = &self.found { Some(superblock.label.device) } else { None }
+    }
+
+    /// The superblock if the device is ours already, and `None` if it may be formatted.
+    ///
+    /// `--wipe` never erases a device of this cluster, so it does no harm when it is left on the command line.
+    fn judge(&self, ours: Option<ClusterId>) -> Result<Option<Superblock>, NodeError> {
+        let may_be_ours = |cluster: &ClusterId| ours.is_none_or(|ours| ours == *cluster);
+        let refusal = match &self.found {
+            Found::Blank => return Ok(None),
+            Found::Labelled(superblock) if may_be_ours(&superblock.label.cluster) => return Ok(Some(*superblock)),
+            Found::Newer(cluster, error) if !self.may_wipe || ours == Some(*cluster) => Refusal::Newer(*error),
+            _ if self.may_wipe => return Ok(None),
+            Found::Labelled(superblock) => {
+                Refusal::Holds(format!("the label of another cluster, {}", superblock.label.cluster))
+            }
+            Found::Newer(_, error) => Refusal::Newer(*error),
+            Found::Foreign(what) => Refusal::Holds(what.clone()),
+        };
+        Err(refuse(self.device.path(), refusal))
+    }
+}
+
+fn look_at(device: &OpenDevice) -> Result<Found, NodeError> {
+    let [first, second] = SUPERBLOCK_OFFSETS.map(|offset| device.read_at(offset, PAGE_BYTES));
+    let (first, second) = match (first, second) {
+        (Err(error), Err(_)) => return Err(error.into()),
+        (first, second) => (first.unwrap_or_default(), second.unwrap_or_default()),
+    };
+    // mkfs and fdisk overwrite the first copy and may spare the second, which must not then reclaim the device.
+    if !first.is_empty()
+        && matches!(Superblock::decode(&first), Err(SuperblockError::Absent | SuperblockError::Damaged(_)))
+    {
+        let contents = device.contents()?;
+        if let (true, Contents::Foreign(what)) = (contents.is_recognised(), contents) {
+            return Ok(Found::Foreign(what));
+        }
+    }
+    Ok(match Superblock::choose([&first, &second]) {
+        Ok(superblock) => Found::Labelled(superblock),
+        Err(error @ (SuperblockError::Newer { cluster, .. } | SuperblockError::Features { cluster, .. })) => {
+            Found::Newer(cluster, error)
+        }
+        Err(SuperblockError::Damaged(cause)) => Found::Foreign(format!("a damaged Varve label ({cause})")),
+        Err(SuperblockError::Absent) => match device.contents()? {
+            Contents::Blank => Found::Blank,
+            Contents::Foreign(what) => Found::Foreign(what),
+        },
+    })
+}
+
+/// One of this cluster's devices. One that cannot be opened is reported as failed, and the others serve on.
+pub(crate) struct Device {
+    id: DeviceId,
+    path: String,
+    size_bytes: u64,
+    pub(crate) store: Result<Rc<DeviceStore>, OpenError>,
+}
+
+impl Device {
+    pub(crate) fn report(&self) -> DeviceReport {
+        let usage = self.store.as_ref().map(|store| store.usage());
+        let failure = usage.as_ref().map_or_else(|error| Some(error.to_string()), |usage| usage.failure.clone());
+        let usage = usage.ok();
+        DeviceReport {
+            id: self.id,
+            path: self.path.clone(),
+            state: failure.map_or(DeviceState::Online, |reason| DeviceState::Failed { reason }),
+            size_bytes: usage.as_ref().map_or(self.size_bytes, |usage| usage.size_bytes),
+            used_bytes: usage.as_ref().map_or(0, |usage| usage.used_bytes),
+            written_bytes: usage.as_ref().map_or(0, |usage| usage.written_bytes),
+            volumes: usage.map(|usage| usage.volumes).unwrap_or_default(),
+        }
+    }
+}
+
+pub(crate) async fn admit(
+    reactor: &Reactor,
+    candidates: Vec<Candidate>,
+    cluster: ClusterId,
+    node: NodeId,
+) -> Result<Vec<Device>, NodeError> {
+    let verdicts = candidates.iter().map(|candidate| candidate.judge(Some(cluster))).collect::<Result<Vec<_>, _>>()?;
+    let mut devices = Vec::new();
+    for (Candidate { device, found, .. }, ours) in candidates.into_iter().zip(verdicts) {
+        let (path, size_bytes) = (device.path().to_owned(), device.size_bytes());
+        if ours.is_none() {
+            if !matches!(found, Found::Blank) {
+                tracing::warn!(?path, "wiping a device");
+                device.wipe()?;
+            }
+            device.reserve_space()?;
+        }
+        let disk = reactor.disk(device.into_file(), size_bytes - size_bytes % PAGE_BYTES as u64);
+        let id = ours.map_or_else(DeviceId::random, |superblock| superblock.label.device);
+        if ours.is_none() {
+            let formatted =
+                DeviceStore::format(&*reactor.runtime(), disk.clone(), Label { cluster, node, device: id }).await;
+            formatted.map_err(|error| refuse(&path, Refusal::Format(error)))?;
+            tracing::info!(?path, %id, "formatted a device");
+        }
+        let store = DeviceStore::open(reactor.runtime(), disk).await;
+        if let Err(error) = &store {
+            tracing::error!(?path, %id, %error, "a device cannot be opened");
+        }
+        devices.push(Device { id, path: path.to_string_lossy().into_owned(), size_bytes, store });
+    }
+    Ok(devices)
+}

@@ -1,0 +1,194 @@
+//! A volume's background work. Each chore is a task that sleeps until it is due, so a volume at rest runs nothing.
+
+mod checkpoint;
+mod cleaner;
+mod flush;
+mod policy;
+mod sweep;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    rc::Rc,
+    time::Duration,
+};
+
+use varve_format::{SegmentKey, Sequence};
+use varve_io::Signal;
+
+use crate::{StorageError, head::Head};
+
+/// How often waiting commands look at their issuer, and an active volume at the clock.
+const TICK: Duration = Duration::from_millis(250);
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Chore {
+    Checkpoint,
+    /// Flushing and cleaning. They are one chore because they must not overlap: see [`cleaner`].
+    Tidy,
+    MinorMerge,
+    MajorMerge,
+    Delete,
+    Sweep,
+}
+
+impl Chore {
+    const ALL: [Self; 6] =
+        [Self::Checkpoint, Self::Tidy, Self::MinorMerge, Self::MajorMerge, Self::Delete, Self::Sweep];
+
+    /// A sweep fails for as long as any device is away, and nothing waits for it.
+    fn longest_retry(self) -> Duration {
+        Duration::from_secs(if self == Self::Sweep { 15 } else { 1 })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ChoreState {
+    started: Cell<bool>,
+    running: [Cell<bool>; Chore::ALL.len()],
+    idle: Cell<bool>,
+    /// Writes and discards under way, and whether one began since the last tick.
+    commands: Cell<u32>,
+    touched: Cell<bool>,
+    woken: Signal,
+    short_of_room: Cell<bool>,
+    /// The ledger's revision, the record's number and the replay point of this epoch's newest checkpoint.
+    checkpointed: Cell<(u64, Sequence, Sequence)>,
+    sweep_requested: Cell<bool>,
+    /// The circumstances in which the cleaner last found nothing worth doing.
+    futile: Cell<Option<(u64, policy::Urgency)>>,
+    /// Segments with blocks that are beyond repair. They stay where they are.
+    unreadable: RefCell<BTreeSet<SegmentKey>>,
+}
+
+impl ChoreState {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.idle.get()
+    }
+}
+
+/// Keeps the volume from counting as idle.
+pub(crate) struct Activity<'a>(&'a ChoreState);
+
+impl Drop for Activity<'_> {
+    fn drop(&mut self) {
+        self.0.commands.update(|commands| commands - 1);
+    }
+}
+
+impl Head {
+    pub(crate) fn activity(&self) -> Activity<'_> {
+        let state = &self.chores;
+        state.commands.update(|commands| commands + 1);
+        state.touched.set(true);
+        if !self.closing.get() && state.idle.replace(false) {
+            state.woken.notify();
+        }
+        Activity(state)
+    }
+
+    /// Seals what is open and gives back the room that was set aside.
+    pub(crate) fn rest(&self) {
+        self.chores.idle.set(true);
+        self.stream.borrow_mut().supply.rest();
+        self.wake_pump();
+        [&self.signals.admission, &self.signals.acknowledged, &self.signals.chores]
+            .into_iter()
+            .for_each(Signal::notify);
+    }
+
+    pub(crate) fn note_room(&self) {
+        let short = self.resources.segments.is_short_of_room(self.layout);
+        if self.chores.short_of_room.replace(short) != short {
+            self.signals.chores.notify();
+        }
+    }
+
+    pub(crate) fn is_done(&self, chore: Chore) -> bool {
+        self.chores.started.get() && !self.chores.running[chore as usize].get() && !self.is_due(chore)
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.chores.is_idle()
+            && self.stream.borrow().is_empty()
+            && Chore::ALL.into_iter().all(|chore| self.is_done(chore))
+    }
+
+    /// Reads and writes do not need the segment table, so it is loaded after the volume has opened.
+    pub(crate) async fn start_chores(self: Rc<Self>) {
+        self.spawn(self.clone().watch_activity());
+        let mut pause = FIRST_RETRY;
+        while let Err(error) = self.load_table().await {
+            self.back_off(Chore::Checkpoint, &mut pause, &error).await;
+        }
+        self.chores.started.set(true);
+        self.request_sweep();
+        Chore::ALL.into_iter().for_each(|chore| self.spawn(self.clone().repeat(chore)));
+    }
+
+    async fn watch_activity(self: Rc<Self>) {
+        let state = &self.chores;
+        loop {
+            state.woken.wait_until(|| !state.is_idle()).await;
+            let mut quiet = Duration::ZERO;
+            while quiet < self.resources.tuning.idle_after {
+                self.runtime().sleep(TICK).await;
+                quiet = if state.touched.take() || state.commands.get() > 0 { Duration::ZERO } else { quiet + TICK };
+                self.note_room();
+                self.signals.admission.notify();
+                self.signals.acknowledged.notify();
+            }
+            self.rest();
+        }
+    }
+
+    fn is_due(&self, chore: Chore) -> bool {
+        match chore {
+            Chore::Checkpoint => self.wants_checkpoint(),
+            Chore::Delete => self.ledger.has_dead(),
+            _ if self.closing.get() => false,
+            Chore::Tidy => self.wants_flush() || self.wants_cleaning(),
+            Chore::MinorMerge => self.minor_merge().is_some(),
+            Chore::MajorMerge => self.major_merge().is_some(),
+            Chore::Sweep => self.chores.sweep_requested.get() && self.chores.checkpointed.get().0 > 0,
+        }
+    }
+
+    async fn perform(&self, chore: Chore) -> Result<(), StorageError> {
+        match chore {
+            Chore::Checkpoint => self.checkpoint().await,
+            Chore::Tidy if self.wants_flush() => self.flush().await,
+            Chore::Tidy => self.clean().await,
+            Chore::MinorMerge => self.merge_in_turn(&self.resources.minor_merges, Self::minor_merge).await,
+            Chore::MajorMerge => self.merge_in_turn(&self.resources.major_merges, Self::major_merge).await,
+            Chore::Delete => self.delete_dead().await,
+            Chore::Sweep => self.sweep().await,
+        }
+    }
+
+    async fn repeat(self: Rc<Self>, chore: Chore) {
+        let mut pause = FIRST_RETRY;
+        loop {
+            self.signals.chores.wait_until(|| self.is_due(chore)).await;
+            self.chores.running[chore as usize].set(true);
+            let outcome = self.perform(chore).await;
+            self.chores.running[chore as usize].set(false);
+            self.signals.chores.notify();
+            self.signals.admission.notify();
+            match outcome {
+                Ok(()) => pause = FIRST_RETRY,
+                Err(error) => self.back_off(chore, &mut pause, &error).await,
+            }
+        }
+    }
+
+    /// Logs a trouble once, when it has lasted a while.
+    async fn back_off(&self, chore: Chore, pause: &mut Duration, error: &StorageError) {
+        self.runtime().sleep(*pause).await;
+        let longer = (*pause * 2).min(chore.longest_retry());
+        if std::mem::replace(pause, longer) != longer && longer == chore.longest_retry() {
+            tracing::warn!(volume = %self.id, ?chore, %error, "background work keeps failing, and is being retried");
+        }
+    }
+}

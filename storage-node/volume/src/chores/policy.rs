@@ -1,0 +1,168 @@
+//! When to flush, merge and clean. These only look.
+//!
+//! Dead blocks come to light only in a merge with the base, whose cost grows with the volume. So one is made
+//! when the blocks that may have died unnoticed reach a fixed *share* of the volume, which costs the same for
+//! each client write at any size.
+
+use varve_format::{Run, UNIT_BYTES};
+use varve_types::BLOCK_BYTES;
+
+use crate::head::Head;
+
+pub(super) const BLOCKS_PER_UNIT: u64 = (UNIT_BYTES / BLOCK_BYTES) as u64;
+
+/// Fewer runs are not worth a merge among themselves.
+const MIN_MERGE_RUNS: usize = 4;
+/// Each run is one more place for a read to look, so past this many they are merged whatever their sizes.
+const MANY_RUNS: usize = 16;
+/// Flushes wait at this many, which bounds the root and the memory of a merge.
+const MAX_RUNS: usize = 48;
+/// A volume at rest merges a map of up to this many entries into one run, as each run takes whole units.
+const SMALL_MAP_ENTRIES: u64 = 64 << 10;
+/// A volume at rest keeps no more than this in its memtable.
+const RESTING_BLOCKS: u64 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Urgency {
+    Busy,
+    Idle,
+    ShortOfRoom,
+    /// Writes are waiting for room.
+    Starved,
+}
+
+impl Urgency {
+    /// The share of a volume's allocated space that may be known to be dead. With what is not known yet, an idle
+    /// volume stays under a quarter. Cleaning further costs steeply more for each block that it frees.
+    pub(super) fn dead_percent(self) -> u64 {
+        match self {
+            Self::Busy => 22,
+            Self::Idle => 20,
+            Self::ShortOfRoom => 10,
+            Self::Starved => 4,
+        }
+    }
+
+    /// One in this many of a volume's blocks may have died unnoticed.
+    fn hidden_one_in(self) -> u64 {
+        match self {
+            Self::Busy => 8,
+            Self::ShortOfRoom => 24,
+            Self::Idle => 50,
+            Self::Starved => 64,
+        }
+    }
+}
+
+fn entries(run: &Run) -> u64 {
+    run.data_entries + run.zero_entries
+}
+
+fn hidden(runs: &[Run]) -> u64 {
+    runs.iter().map(|run| run.hides_blocks).sum()
+}
+
+impl Head {
+    pub(super) fn urgency(&self) -> Urgency {
+        if self.stream.borrow().supply.is_starved() {
+            Urgency::Starved
+        } else if self.chores.short_of_room.get() {
+            Urgency::ShortOfRoom
+        } else if self.chores.is_idle() {
+            Urgency::Idle
+        } else {
+            Urgency::Busy
+        }
+    }
+
+    /// No more is being written, so nothing is gained by waiting for a larger batch of work.
+    fn is_at_a_standstill(&self) -> bool {
+        self.chores.is_idle() || self.urgency() == Urgency::Starved
+    }
+
+    /// An upper bound of the live blocks, and the blocks that the filed segments take.
+    pub(crate) fn usage(&self) -> (u64, u64) {
+        let totals = self.ledger.totals();
+        (totals.references + self.map.borrow().memtable_entries(), totals.data_units * BLOCKS_PER_UNIT)
+    }
+
+    fn has_too_much_dead_space(&self) -> bool {
+        let (live, allocated) = self.usage();
+        // While writes go on, a few more segments to choose from are worth more than their room.
+        let slack = if self.urgency() == Urgency::Busy { self.resources.tuning.min_hidden_blocks } else { 0 };
+        allocated.saturating_sub(live + slack) * 100 > allocated * self.urgency().dead_percent()
+    }
+
+    fn hidden_limit(&self) -> u64 {
+        let least = if self.is_at_a_standstill() { 1 } else { self.resources.tuning.min_hidden_blocks };
+        let one_in =
+            self.urgency().hidden_one_in().max(if self.chores.is_idle() { Urgency::Idle.hidden_one_in() } else { 0 });
+        (self.ledger.totals().references / one_in).max(least)
+    }
+
+    /// Whether what replay would have to redo has reached `times` its bound.
+    fn replay_exceeds(&self, times: usize) -> bool {
+        let (tuning, totals) = (&self.resources.tuning, self.ledger.totals());
+        totals.pinned_blocks >= tuning.flush_blocks * times as u64
+            || totals.pinned_segments >= tuning.flush_segments * times
+            || self.map.borrow().discards.len() >= tuning.flush_discards * times
+    }
+
+    /// Writes wait while this holds. A flush is due whenever it does.
+    pub(crate) fn map_is_behind(&self) -> bool {
+        self.replay_exceeds(2) || self.memtable_entries.is_over(100)
+    }
+
+    pub(super) fn wants_flush(&self) -> bool {
+        let (map, totals) = (self.map.borrow(), self.ledger.totals());
+        if map.frozen.is_some() {
+            return true;
+        }
+        if map.runs.len() >= MAX_RUNS || map.mapped_before == self.applied.get() && totals.pinned_segments == 0 {
+            return false;
+        }
+        let (changes, base_is_merging) =
+            (map.active.changes(), map.runs.last().is_some_and(|base| map.merging.contains(&base.id)));
+        let hides_much = changes > 0 && !base_is_merging && changes + hidden(&map.runs) >= self.hidden_limit();
+        // Pinned segments cannot be cleaned.
+        let pins_waste = totals.pinned_segments > 0 && self.is_at_a_standstill() && self.has_too_much_dead_space();
+        hides_much
+            || pins_waste && !self.wants_cleaning()
+            || self.replay_exceeds(1)
+            || self.memtable_entries.is_over(50)
+            || self.chores.is_idle() && totals.pinned_blocks > RESTING_BLOCKS && !self.wants_cleaning()
+    }
+
+    pub(super) fn wants_cleaning(&self) -> bool {
+        self.has_too_much_dead_space() && self.chores.futile.get() != Some((self.ledger.revision(), self.urgency()))
+    }
+
+    /// The newest runs, as long as each is not much larger than those before it together. Never the base.
+    pub(super) fn minor_merge(&self) -> Option<Vec<Run>> {
+        let map = self.map.borrow();
+        let (_base, above) = map.runs.split_last()?;
+        let (mut chosen, mut sum) = (Vec::new(), 0);
+        for run in above.iter().take_while(|run| !map.merging.contains(&run.id)) {
+            let forced = map.runs.len() > MANY_RUNS && chosen.len() < MIN_MERGE_RUNS;
+            if sum > 0 && entries(run) * 2 > sum * 3 && !forced {
+                break;
+            }
+            chosen.push(*run);
+            sum += entries(run);
+        }
+        (chosen.len() >= MIN_MERGE_RUNS).then_some(chosen)
+    }
+
+    /// The base, and all the runs above it that no other merge is reading.
+    pub(super) fn major_merge(&self) -> Option<Vec<Run>> {
+        let map = self.map.borrow();
+        let free = map.runs.iter().rev().take_while(|run| !map.merging.contains(&run.id)).count();
+        let runs = &map.runs[map.runs.len() - free..];
+        let (base, above) = runs.split_last().filter(|(_, above)| !above.is_empty())?;
+        let above_entries: u64 = above.iter().map(entries).sum();
+        let due = hidden(runs) >= self.hidden_limit()
+            || above_entries * 2 >= entries(base)
+            || self.chores.is_idle() && above_entries + entries(base) <= SMALL_MAP_ENTRIES;
+        due.then(|| runs.to_vec())
+    }
+}

@@ -1,0 +1,114 @@
+//! The state that a volume's tasks share. No borrow of it is held across an await.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    future::poll_fn,
+    pin::pin,
+    rc::Rc,
+    task::Poll,
+};
+
+use varve_format::Sequence;
+use varve_io::{Runtime, Signal};
+use varve_journal::Journal;
+use varve_types::{Layout, VolumeId};
+
+use crate::{
+    Resources,
+    chores::ChoreState,
+    ledger::Ledger,
+    map::Map,
+    resources::Share,
+    stream::Stream,
+    write::{Numbered, Piece},
+};
+
+#[derive(Default)]
+pub(crate) struct Signals {
+    /// Something that admission checks has changed.
+    pub(crate) admission: Signal,
+    /// Writes have completed.
+    pub(crate) acknowledged: Signal,
+    /// There are writes to route, or blocks to send.
+    pub(crate) pump: Signal,
+    /// The stream may need a segment.
+    pub(crate) supply: Signal,
+    /// A chore may be due.
+    pub(crate) chores: Rc<Signal>,
+    halted: Signal,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) client_bytes: Cell<u64>,
+    pub(crate) cleaner_bytes: Cell<u64>,
+    pub(crate) map_bytes: Cell<u64>,
+}
+
+pub(crate) struct Head {
+    pub(crate) resources: Rc<Resources>,
+    pub(crate) id: VolumeId,
+    pub(crate) layout: Layout,
+    pub(crate) size_bytes: Cell<u64>,
+    pub(crate) journal: Journal,
+    pub(crate) map: RefCell<Map>,
+    pub(crate) ledger: Rc<Ledger>,
+    pub(crate) stream: RefCell<Stream>,
+    /// Admitted during this turn of the reactor.
+    pub(crate) intake: RefCell<Vec<Piece>>,
+    /// Numbered and not yet durable, in order.
+    pub(crate) unapplied: RefCell<VecDeque<Numbered>>,
+    /// Records before this one are in the map.
+    pub(crate) applied: Cell<Sequence>,
+    pub(crate) buffered_blocks: Share,
+    pub(crate) memtable_entries: Share,
+    pub(crate) chores: ChoreState,
+    pub(crate) counters: Counters,
+    pub(crate) signals: Signals,
+    /// No more commands are taken.
+    pub(crate) closing: Cell<bool>,
+    pub(crate) halted: Cell<bool>,
+}
+
+impl Head {
+    pub(crate) fn runtime(&self) -> &Rc<dyn Runtime> {
+        self.resources.peers.runtime()
+    }
+
+    /// Runs `task` until it ends or the volume halts. After a halt it is not polled once more.
+    pub(crate) fn spawn(self: &Rc<Self>, task: impl Future<Output = ()> + 'static) {
+        let head = self.clone();
+        self.runtime().spawn(async move {
+            let (mut halted, mut task) = (pin!(head.until_halted()), pin!(task));
+            poll_fn(|context| match halted.as_mut().poll(context) {
+                Poll::Ready(()) => Poll::Ready(()),
+                Poll::Pending => task.as_mut().poll(context),
+            })
+            .await;
+        });
+    }
+
+    pub(crate) async fn until_halted(&self) {
+        self.signals.halted.wait_until(|| self.halted.get()).await;
+    }
+
+    /// Ends all work at once. What is stored is as after a crash.
+    pub(crate) fn halt(&self) {
+        self.closing.set(true);
+        self.halted.set(true);
+        self.journal.close();
+        let Signals { admission, acknowledged, chores, halted, .. } = &self.signals;
+        [admission, acknowledged, chores, halted].into_iter().for_each(Signal::notify);
+    }
+
+    /// The first record whose effect is not yet safe outside the journal.
+    pub(crate) fn replay_point(&self) -> Sequence {
+        let applied = self.applied.get();
+        self.stream.borrow().oldest().map_or(applied, |oldest| oldest.min(applied))
+    }
+
+    pub(crate) fn account_for_memtables(&self) {
+        self.memtable_entries.set(self.map.borrow().memtable_entries());
+    }
+}

@@ -1,0 +1,381 @@
+//! Which of a volume's segments live: the segment table in memory.
+//!
+//! A segment is *claimed* while it is written, then *filed*, then *dying* until a checkpoint without it is
+//! durable, and only then *dead*. One with blocks is *pinned* while the memtable may refer to it. Its references
+//! count entries of runs and nothing else, so they change together with the runs and need no replay.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+use varve_format::{
+    Root, RunId, SegmentEntry, SegmentKey, SegmentNumber, SegmentUse, Sequence, SummaryRecord, TableChunk, TableRoot,
+};
+use varve_io::Signal;
+use varve_types::{Epoch, GroupId};
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    pub(crate) references: u64,
+    pub(crate) data_units: u64,
+    pub(crate) pinned_segments: usize,
+    pub(crate) pinned_blocks: u64,
+    /// Entries that the next root has to carry itself.
+    pub(crate) changed_segments: usize,
+}
+
+struct Pin {
+    /// The last record that has a block in the segment.
+    newest: Sequence,
+    blocks: u64,
+}
+
+/// What the sweep should do with a shard that it finds.
+pub(crate) enum Verdict {
+    Dead,
+    /// With the rows that it should be sealed at.
+    Filed(u16),
+    /// Unlisted, but not below the durable floor yet.
+    Stray,
+    Leave,
+}
+
+#[derive(Default)]
+struct State {
+    next: SegmentNumber,
+    claimed: BTreeSet<SegmentNumber>,
+    entries: BTreeMap<SegmentKey, SegmentEntry>,
+    /// Keys whose entry, or lack of one, differs from the snapshot's.
+    changed: BTreeSet<SegmentKey>,
+    snapshot: Vec<TableChunk>,
+    snapshot_id: SegmentNumber,
+    /// No snapshot, stored or under way, lists a segment from here on.
+    snapshot_limit: SegmentNumber,
+    pins: BTreeMap<SegmentKey, Pin>,
+    dying: Vec<SegmentKey>,
+    dead: Vec<SegmentKey>,
+    /// Of the newest checkpoint of this epoch that is durable.
+    durable_floor: SegmentNumber,
+    totals: Totals,
+    revision: u64,
+}
+
+fn references(entry: &SegmentEntry) -> u64 {
+    match entry.usage {
+        SegmentUse::Blocks { references, .. } => references.into(),
+        SegmentUse::Map(_) | SegmentUse::Summary => 0,
+    }
+}
+
+impl State {
+    fn put(&mut self, key: SegmentKey, entry: Option<SegmentEntry>) -> Option<SegmentEntry> {
+        let old = match entry {
+            Some(entry) => self.entries.insert(key, entry),
+            None => self.entries.remove(&key),
+        };
+        let weigh =
+            |entry: Option<SegmentEntry>| entry.map_or((0, 0), |entry| (references(&entry), entry.data_units.into()));
+        let (before, after) = (weigh(old), weigh(entry));
+        self.totals.references = self.totals.references + after.0 - before.0;
+        self.totals.data_units = self.totals.data_units + after.1 - before.1;
+        old
+    }
+
+    fn set(&mut self, key: SegmentKey, entry: SegmentEntry) {
+        self.put(key, Some(entry));
+        self.changed.insert(key);
+    }
+
+    fn remove(&mut self, key: SegmentKey) {
+        assert!(!self.pins.contains_key(&key), "replay needs the pinned segment {}", key.number);
+        let Some(entry) = self.put(key, None) else { return };
+        if key.number < self.snapshot_limit {
+            self.changed.insert(key);
+        } else {
+            self.changed.remove(&key);
+        }
+        self.dying.push(key);
+        if let SegmentUse::Blocks { summary, .. } = entry.usage {
+            self.remove(summary.address.segment);
+        }
+    }
+
+    fn pin(&mut self, key: SegmentKey, records: &[SummaryRecord]) {
+        let newest = records.iter().map(|record| record.sequence).max().unwrap_or_default();
+        self.pins.insert(key, Pin { newest, blocks: records.len() as u64 });
+        self.totals.pinned_blocks += records.len() as u64;
+    }
+
+    fn count_references(&mut self, key: SegmentKey, change: impl FnOnce(u16) -> u16) -> bool {
+        let Some(mut entry) = self.entries.get(&key).copied() else { return false };
+        if let SegmentUse::Blocks { references, .. } = &mut entry.usage {
+            *references = change(*references);
+        }
+        self.set(key, entry);
+        true
+    }
+
+    fn remove_if_unused(&mut self, key: SegmentKey) {
+        let unused = |entry: &SegmentEntry| matches!(entry.usage, SegmentUse::Blocks { references: 0, .. });
+        if !self.pins.contains_key(&key) && self.entries.get(&key).is_some_and(unused) {
+            self.remove(key);
+        }
+    }
+}
+
+pub(crate) struct Ledger {
+    state: RefCell<State>,
+    changed: Rc<Signal>,
+}
+
+impl Ledger {
+    /// Knows only what the root itself lists, until [`Ledger::load`] has been given the snapshot.
+    pub(crate) fn new(root: &Root, epoch: Epoch, changed: Rc<Signal>) -> Rc<Self> {
+        let TableRoot { snapshot_id, snapshot, changed: entries, removed, .. } = &root.table;
+        let mut state = State {
+            next: SegmentNumber { epoch, sequence: 0 },
+            changed: removed.iter().copied().collect(),
+            snapshot: snapshot.clone(),
+            snapshot_id: *snapshot_id,
+            snapshot_limit: *snapshot_id,
+            // So that the epoch starts with a checkpoint of its own, whose floor the sweep can use.
+            revision: 1,
+            ..State::default()
+        };
+        entries.iter().chain(&root.pinned).for_each(|(key, entry)| state.set(*key, *entry));
+        Rc::new(Self { state: RefCell::new(state), changed })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.borrow_mut();
+        state.revision += 1;
+        self.changed.notify();
+        change(&mut state)
+    }
+
+    pub(crate) fn load(&self, entries: Vec<(SegmentKey, SegmentEntry)>) {
+        let mut state = self.state.borrow_mut();
+        for (key, entry) in entries {
+            if !state.changed.contains(&key) {
+                state.put(key, Some(entry));
+            }
+        }
+    }
+
+    pub(crate) fn restore_pin(&self, key: SegmentKey, records: &[SummaryRecord]) {
+        self.state.borrow_mut().pin(key, records);
+    }
+
+    /// Rises with every change that a checkpoint should record.
+    pub(crate) fn revision(&self) -> u64 {
+        self.state.borrow().revision
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        let state = self.state.borrow();
+        Totals { pinned_segments: state.pins.len(), changed_segments: state.changed.len(), ..state.totals }
+    }
+
+    /// A number that no segment will have, or `None` if the epoch has no more.
+    pub(crate) fn take_number(&self) -> Option<SegmentNumber> {
+        let next = &mut self.state.borrow_mut().next;
+        Some(std::mem::replace(next, SegmentNumber { sequence: next.sequence.checked_add(1)?, ..*next }))
+    }
+
+    pub(crate) fn claim(self: &Rc<Self>) -> Option<Claim> {
+        let number = self.take_number()?;
+        self.state.borrow_mut().claimed.insert(number);
+        Some(Claim { ledger: self.clone(), number, group: None, kept: false })
+    }
+
+    pub(crate) fn adopt(self: &Rc<Self>, key: SegmentKey) -> Claim {
+        self.state.borrow_mut().claimed.insert(key.number);
+        Claim { ledger: self.clone(), number: key.number, group: Some(key.group), kept: true }
+    }
+
+    /// A flush has put every record before `mapped_before` in a run, which has these references.
+    pub(crate) fn note_flush(&self, added: &BTreeMap<SegmentKey, u16>, mapped_before: Sequence) {
+        self.change(|state| {
+            for (key, count) in added {
+                let filed = state.pins.contains_key(key) && state.count_references(*key, |old| old + count);
+                assert!(filed, "the memtable refers to the unpinned segment {}", key.number);
+            }
+            let unpinned: Vec<_> = state.pins.extract_if(.., |_, pin| pin.newest < mapped_before).collect();
+            for (key, pin) in unpinned {
+                state.totals.pinned_blocks -= pin.blocks;
+                state.remove_if_unused(key);
+            }
+        });
+    }
+
+    /// A merge has replaced `runs`, and dropped these references. Some name segments that the cleaner has removed.
+    pub(crate) fn note_merge(&self, dropped: &BTreeMap<SegmentKey, u16>, runs: &[RunId]) {
+        self.change(|state| {
+            for (key, count) in dropped {
+                state.count_references(*key, |old| old.checked_sub(*count).expect("each reference was counted"));
+                state.remove_if_unused(*key);
+            }
+            // A run's segments are numbered after its id.
+            let first = SegmentKey { number: runs.iter().min().map_or(state.next, |run| run.0), group: GroupId(0) };
+            let of_runs = |entry: &SegmentEntry| matches!(entry.usage, SegmentUse::Map(run) if runs.contains(&run));
+            let pages: Vec<_> =
+                state.entries.range(first..).filter(|(_, entry)| of_runs(entry)).map(|(key, _)| *key).collect();
+            pages.into_iter().for_each(|key| state.remove(key));
+        });
+    }
+
+    /// The map no longer leads to any block of this segment.
+    pub(crate) fn remove_cleaned(&self, key: SegmentKey) {
+        self.change(|state| state.remove(key));
+    }
+
+    /// Up to `limit` entries from `from` on, leaving out the pinned.
+    pub(crate) fn unpinned(&self, from: SegmentKey, limit: usize) -> Vec<(SegmentKey, SegmentEntry)> {
+        let state = self.state.borrow();
+        let unpinned = state.entries.range(from..).filter(|(key, _)| !state.pins.contains_key(key));
+        unpinned.take(limit).map(|(key, entry)| (*key, *entry)).collect()
+    }
+
+    pub(crate) fn entry(&self, key: SegmentKey) -> Option<SegmentEntry> {
+        self.state.borrow().entries.get(&key).copied()
+    }
+
+    /// The table's part of a root, and its pinned segments.
+    pub(crate) fn describe(&self) -> (TableRoot, Vec<(SegmentKey, SegmentEntry)>) {
+        let state = self.state.borrow();
+        let with_entry = |key: &SegmentKey| Some((*key, *state.entries.get(key)?));
+        let table = TableRoot {
+            floor: state.claimed.first().copied().unwrap_or(state.next),
+            snapshot_id: state.snapshot_id,
+            snapshot: state.snapshot.clone(),
+            changed: state.changed.iter().filter_map(with_entry).collect(),
+            removed: state.changed.iter().filter(|key| !state.entries.contains_key(key)).copied().collect(),
+        };
+        (table, state.pins.keys().filter_map(with_entry).collect())
+    }
+
+    pub(crate) fn dying_count(&self) -> usize {
+        self.state.borrow().dying.len()
+    }
+
+    /// A checkpoint with this floor, made when `dying` segments were dying, is durable.
+    pub(crate) fn note_checkpoint(&self, floor: SegmentNumber, dying: usize) {
+        let state = &mut *self.state.borrow_mut();
+        state.durable_floor = floor;
+        state.dead.extend(state.dying.drain(..dying));
+    }
+
+    pub(crate) fn has_dead(&self) -> bool {
+        !self.state.borrow().dead.is_empty()
+    }
+
+    pub(crate) fn take_dead(&self) -> Vec<SegmentKey> {
+        std::mem::take(&mut self.state.borrow_mut().dead)
+    }
+
+    /// Only once the snapshot is loaded.
+    pub(crate) fn judge(&self, number: SegmentNumber) -> Verdict {
+        let state = self.state.borrow();
+        let keys = SegmentKey { number, group: GroupId(0) }..=SegmentKey { number, group: GroupId(u32::MAX) };
+        if let Some((_, entry)) = state.entries.range(keys).next() {
+            return Verdict::Filed(entry.rows);
+        }
+        let in_snapshot = state.snapshot.iter().any(|chunk| chunk.address.segment.number == number);
+        let listed = in_snapshot || state.dying.iter().any(|key| key.number == number);
+        if listed || state.claimed.contains(&number) || number >= state.next {
+            Verdict::Leave
+        } else if number < state.durable_floor {
+            Verdict::Dead
+        } else {
+            Verdict::Stray
+        }
+    }
+
+    /// So that the floor rises.
+    pub(crate) fn ask_for_checkpoint(&self) {
+        self.change(|_| {});
+    }
+
+    pub(crate) fn snapshot(&self) -> (SegmentNumber, Vec<TableChunk>) {
+        let state = self.state.borrow();
+        (state.snapshot_id, state.snapshot.clone())
+    }
+
+    /// No root may be made until [`Ledger::finish_snapshot`] or [`Ledger::abort_snapshot`].
+    pub(crate) fn begin_snapshot(&self, id: SegmentNumber) -> (Vec<(SegmentKey, SegmentEntry)>, BTreeSet<SegmentKey>) {
+        let mut state = self.state.borrow_mut();
+        state.snapshot_limit = id;
+        (state.entries.iter().map(|(key, entry)| (*key, *entry)).collect(), std::mem::take(&mut state.changed))
+    }
+
+    pub(crate) fn abort_snapshot(&self, mut changed: BTreeSet<SegmentKey>) {
+        self.state.borrow_mut().changed.append(&mut changed);
+    }
+
+    pub(crate) fn finish_snapshot(&self, id: SegmentNumber, chunks: Vec<(TableChunk, Claim)>) {
+        let chunks = chunks.into_iter().map(|(chunk, claim)| (claim.hand_over(), chunk).1).collect();
+        self.change(|state| {
+            let old = std::mem::replace(&mut state.snapshot, chunks);
+            state.dying.extend(old.iter().map(|chunk| chunk.address.segment));
+            state.snapshot_id = id;
+        });
+    }
+}
+
+/// A segment that is being written. It holds the floor down, so the sweep leaves it alone.
+///
+/// Dropping the claim condemns the segment, unless something refers to it already.
+pub(crate) struct Claim {
+    ledger: Rc<Ledger>,
+    number: SegmentNumber,
+    /// Known once its shards exist.
+    group: Option<GroupId>,
+    kept: bool,
+}
+
+impl Claim {
+    pub(crate) fn number(&self) -> SegmentNumber {
+        self.number
+    }
+
+    pub(crate) fn place(&mut self, group: GroupId) {
+        self.group = Some(group);
+    }
+
+    /// Journal records or the memtable refer to the segment from now on.
+    pub(crate) fn keep(&mut self) {
+        self.kept = true;
+    }
+
+    /// The caller lists the segment before anything else runs.
+    fn hand_over(mut self) -> SegmentKey {
+        self.kept = false;
+        SegmentKey { number: self.number, group: self.group.take().expect("the segment was created") }
+    }
+
+    pub(crate) fn file(self, entry: SegmentEntry) {
+        let (ledger, key) = (self.ledger.clone(), self.hand_over());
+        ledger.change(|state| state.set(key, entry));
+    }
+
+    pub(crate) fn file_pinned(self, entry: SegmentEntry, records: &[SummaryRecord]) {
+        let (ledger, key) = (self.ledger.clone(), self.hand_over());
+        ledger.change(|state| {
+            state.set(key, entry);
+            state.pin(key, records);
+        });
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.kept {
+            self.ledger.state.borrow_mut().claimed.remove(&self.number);
+            if let Some(group) = self.group {
+                self.ledger.change(|state| state.dying.push(SegmentKey { number: self.number, group }));
+            }
+        }
+    }
+}

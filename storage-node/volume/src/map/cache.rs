@@ -1,0 +1,62 @@
+//! Decoded map pages of all volumes, least recently used first out. Pages never change, so none goes stale.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
+
+use hashlink::LinkedHashMap;
+use varve_format::{BlockAddress, IndexEntry, MapEntry, MapPage, RunId};
+use varve_types::VolumeId;
+
+/// The key, the list node and the allocator's own share.
+const ENTRY_OVERHEAD_BYTES: usize = 192;
+
+type Pages = LinkedHashMap<(VolumeId, BlockAddress), (RunId, Rc<MapPage>)>;
+
+pub(crate) struct PageCache {
+    pages: RefCell<Pages>,
+    limit_bytes: u64,
+    used_bytes: Cell<u64>,
+}
+
+fn weight(page: &MapPage) -> u64 {
+    let entries = match page {
+        MapPage::Leaf(entries) => entries.capacity() * size_of::<MapEntry>(),
+        MapPage::Index(entries) => entries.capacity() * size_of::<IndexEntry>(),
+    };
+    (entries + ENTRY_OVERHEAD_BYTES) as u64
+}
+
+impl PageCache {
+    pub(crate) fn new(limit_bytes: u64) -> Self {
+        Self { pages: RefCell::new(Pages::new()), limit_bytes, used_bytes: Cell::new(0) }
+    }
+
+    pub(crate) fn get(&self, volume: VolumeId, address: BlockAddress) -> Option<Rc<MapPage>> {
+        self.pages.borrow_mut().to_back(&(volume, address)).map(|(_, page)| page.clone())
+    }
+
+    pub(crate) fn insert(&self, volume: VolumeId, run: RunId, address: BlockAddress, page: Rc<MapPage>) {
+        let mut pages = self.pages.borrow_mut();
+        let mut used = self.used_bytes.get() + weight(&page);
+        used -= pages.insert((volume, address), (run, page)).map_or(0, |(_, twin)| weight(&twin));
+        while used > self.limit_bytes
+            && let Some((_, (_, oldest))) = pages.pop_front()
+        {
+            used -= weight(&oldest);
+        }
+        self.used_bytes.set(used);
+    }
+
+    /// Gives back the memory of runs that will not be read again.
+    pub(crate) fn forget(&self, volume: VolumeId, runs: &[RunId]) {
+        self.pages.borrow_mut().retain(|(owner, _), (run, page)| {
+            let gone = *owner == volume && runs.contains(run);
+            if gone {
+                self.used_bytes.update(|used| used - weight(page));
+            }
+            !gone
+        });
+    }
+}

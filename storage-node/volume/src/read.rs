@@ -1,0 +1,61 @@
+//! Serving a read: the newest acknowledged data, or an error, or a wait. Never a guess.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use varve_format::{BlockNumber, BlockRange, PAGE_BYTES};
+use varve_io::{BlockError, Issuer};
+use varve_segment::ReadError;
+
+use crate::{StorageError, head::Head, map::Found};
+
+static ZERO_BLOCK: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
+
+/// How often a waiting read looks again.
+const RETRY: Duration = Duration::from_millis(100);
+
+impl Head {
+    pub(crate) async fn read(&self, range: BlockRange, issuer: &Issuer) -> Result<Vec<Bytes>, BlockError> {
+        let has_lease = || self.journal.has_lease().map_err(|_| BlockError::NotServing);
+        loop {
+            self.check_serving(issuer)?;
+            if !has_lease()? {
+                self.runtime().timeout(RETRY, self.journal.lease_renewal()).await;
+                continue;
+            }
+            let revision = self.ledger.revision();
+            match self.read_as_of_now(range).await {
+                Ok(blocks) => return Ok(blocks),
+                Err(StorageError::Read(ReadError::Unavailable(_))) => self.runtime().sleep(RETRY).await,
+                // The cleaner, a merge or a successor may have deleted the segment meanwhile.
+                Err(_) if revision != self.ledger.revision() || !has_lease()? => {}
+                Err(error) => {
+                    tracing::error!(volume = %self.id, block = range.start.0, %error, "a read failed");
+                    return Err(BlockError::Unrecoverable);
+                }
+            }
+        }
+    }
+
+    /// All that can change is looked at before the first await, so in the same instant as the lease.
+    async fn read_as_of_now(&self, range: BlockRange) -> Result<Vec<Bytes>, StorageError> {
+        let blocks = (range.start.0..range.end.0).map(BlockNumber);
+        let (recent, runs) = {
+            let map = self.map.borrow();
+            (blocks.clone().map(|block| map.recent(block)).collect::<Vec<_>>(), map.runs.clone())
+        };
+        let older: Vec<_> = blocks.zip(&recent).filter(|(_, found)| found.is_none()).map(|(block, _)| block).collect();
+        let mut older =
+            self.look_up(&runs, &older).await?.into_iter().map(|found| found.map_or(Found::Zero, Found::Stored));
+        let found: Vec<Found> = recent.into_iter().filter_map(|found| found.or_else(|| older.next())).collect();
+
+        let stored: Vec<_> = found.iter().filter_map(Found::stored).collect();
+        let mut fetched = self.resources.segments.read_blocks(self.id, &stored).await?.into_iter();
+        let bytes = found.into_iter().map(|found| match found {
+            Found::Buffered(data) => data,
+            Found::Stored(_) => fetched.next().expect("each stored block was read"),
+            Found::Zero => Bytes::from_static(&ZERO_BLOCK),
+        });
+        Ok(bytes.collect())
+    }
+}

@@ -1,0 +1,136 @@
+//! Rebuilding the memtable from a root and the journal. It reads the pinned summaries, and no map page or table.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use varve_format::{
+    BlockMeta, BlockNumber, BlockRange, Discard, PAGE_BYTES, Record, SegmentKey, Sequence, StoredBlock, SummaryRecord,
+};
+use varve_journal::{History, Journal};
+use varve_types::{MAX_VOLUME_BYTES, VolumeSpec};
+
+use crate::{
+    Resources, StorageError,
+    head::{Head, Signals},
+    ledger::Ledger,
+    map::Map,
+    segments::read_summary,
+    stream::{Origin, QueuedBlock},
+};
+
+const CONCURRENT_SUMMARIES: usize = 16;
+
+enum Change {
+    Buffered(BlockNumber, Bytes),
+    Stored(BlockNumber, StoredBlock),
+    Zero(BlockRange),
+}
+
+#[derive(Default)]
+struct Changes {
+    changes: Vec<(Sequence, Change)>,
+    discards: Vec<Discard>,
+    /// The blocks that journal records place in each segment.
+    placed: BTreeMap<SegmentKey, Vec<SummaryRecord>>,
+}
+
+impl Changes {
+    fn add_discard(&mut self, discard: Discard) {
+        self.changes.push((discard.sequence, Change::Zero(discard.range)));
+        self.discards.push(discard);
+    }
+
+    fn add_record(&mut self, sequence: Sequence, record: Record) {
+        match record {
+            Record::Write { start, data, .. } => {
+                for (block, page) in (start.0..).map(BlockNumber).zip(data.chunks(PAGE_BYTES)) {
+                    self.changes.push((sequence, Change::Buffered(block, data.slice_ref(page))));
+                }
+            }
+            Record::Placed { start, blocks, address } => {
+                for (nth, meta) in (0..).zip(blocks) {
+                    let (block, stored) = (start + nth.into(), StoredBlock { address: address.skip(nth), meta });
+                    self.changes.push((sequence, Change::Stored(block, stored)));
+                    self.placed.entry(address.segment).or_default().push(SummaryRecord { block, sequence, stored });
+                }
+            }
+            Record::Zero(range) => self.add_discard(Discard { sequence, range }),
+            Record::Checkpoint(_) => {}
+        }
+    }
+}
+
+pub(crate) async fn replay(
+    resources: &Rc<Resources>,
+    spec: VolumeSpec,
+    journal: Journal,
+    History { root, records }: History,
+) -> Result<Rc<Head>, StorageError> {
+    let signals = Signals::default();
+    let ledger = Ledger::new(&root, journal.epoch(), signals.chores.clone());
+    let mut found = Changes::default();
+    root.discards.iter().for_each(|discard| found.add_discard(*discard));
+    for (sequence, record) in (root.replay_from.0..).map(Sequence).zip(records) {
+        Record::decode(record)?.into_iter().for_each(|record| found.add_record(sequence, record));
+    }
+
+    let summaries = stream::iter(&root.pinned).map(|pinned| read_summary(&resources.segments, spec.id, *pinned));
+    let (mut summaries, mut keys) = (summaries.buffered(CONCURRENT_SUMMARIES), root.pinned.iter());
+    while let (Some(records), Some((key, _))) = (summaries.try_next().await?, keys.next()) {
+        ledger.restore_pin(*key, &records);
+        found.placed.remove(key);
+        // The cleaner's moves have number 0, so they come first and every other change to their blocks wins.
+        let recent = records.iter().filter(|record| record.sequence >= root.mapped_before || record.sequence.0 == 0);
+        found.changes.extend(recent.map(|record| (record.sequence, Change::Stored(record.block, record.stored))));
+    }
+
+    // The sort is stable: where the journal and a summary both have a write, the summary's address comes last.
+    found.changes.sort_by_key(|(sequence, _)| *sequence);
+    let mut map = Map::new(&root, found.discards);
+    for (sequence, change) in found.changes {
+        match change {
+            Change::Buffered(block, data) => map.active.write_buffered(block, sequence, data),
+            Change::Stored(block, stored) if sequence.0 == 0 => map.active.move_unless_changed(block, stored),
+            Change::Stored(block, stored) => map.active.write_stored(block, sequence, stored),
+            Change::Zero(range) => map.active.zero(range),
+        }
+    }
+
+    let buffered = map.active.buffered();
+    let head = Rc::new(Head {
+        resources: resources.clone(),
+        id: spec.id,
+        layout: spec.layout,
+        size_bytes: Cell::new(root.size_bytes.max(spec.size_bytes).min(MAX_VOLUME_BYTES)),
+        applied: Cell::new(journal.next()),
+        journal,
+        map: RefCell::new(map),
+        ledger,
+        stream: RefCell::default(),
+        intake: RefCell::default(),
+        unapplied: RefCell::default(),
+        buffered_blocks: resources.buffered_blocks.share(),
+        memtable_entries: resources.memtable_entries.share(),
+        chores: Default::default(),
+        counters: Default::default(),
+        signals,
+        closing: Cell::new(false),
+        halted: Cell::new(false),
+    });
+    head.account_for_memtables();
+    head.buffered_blocks.set(buffered.len() as u64);
+    for (block, sequence, data) in buffered {
+        let mut stream = head.stream.borrow_mut();
+        stream.promised += 1;
+        stream.enqueue(QueuedBlock { block, meta: BlockMeta::of(&data), data, origin: Origin::Journaled(sequence) });
+    }
+    found.placed.into_iter().for_each(|(key, records)| head.adopt(key, records));
+    // The replayed records hold the whole journal in memory until they are in segments.
+    head.drain();
+    Ok(head)
+}

@@ -1,0 +1,5 @@
+//! The production device store, peer protocol, journal, segment store and volume, on simulated machines.
+
+mod cluster;
+mod property;
+mod scenarios;

@@ -1,0 +1,141 @@
+//! A volume as the rest of the node sees it.
+
+use std::{rc::Rc, time::Duration};
+
+use bytes::Bytes;
+use varve_format::{BlockNumber, BlockRange, Content, PAGE_BYTES};
+use varve_io::{AlignedBuf, BlockDevice, BlockError, Issuer, LocalFuture};
+use varve_journal::{Authority, Stop, take_over};
+use varve_types::{AuthorityError, BLOCK_BYTES, Epoch, MAX_VOLUME_BYTES, VolumeSpec, VolumeStats};
+
+use crate::{OpenError, Resources, chores::Chore, head::Head, replay::replay};
+
+const CLOSE_RETRY: Duration = Duration::from_millis(500);
+
+/// Dropping it stops it, as a crash would.
+pub struct Volume {
+    pub(crate) head: Rc<Head>,
+    open_time: Duration,
+}
+
+impl Volume {
+    /// Takes the volume over from whoever had it last.
+    pub async fn open(
+        resources: &Rc<Resources>,
+        authority: &dyn Authority,
+        spec: VolumeSpec,
+    ) -> Result<Self, OpenError> {
+        let _turn = resources.openings.acquire().await;
+        let runtime = resources.peers.runtime();
+        let started = runtime.now();
+        let takeover = take_over(&resources.peers, authority, spec).await?;
+        let head = replay(resources, spec, takeover.journal, takeover.history).await?;
+        head.spawn(head.clone().apply_durable());
+        head.spawn(head.clone().pump());
+        head.spawn(head.clone().supply_segments());
+        head.spawn(head.clone().start_chores());
+        Ok(Self { head, open_time: (runtime.now() - started).saturating_sub(takeover.lease_wait) })
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.head.journal.epoch()
+    }
+
+    /// A volume never shrinks.
+    pub fn grow(&self, size_bytes: u64) {
+        self.head.size_bytes.update(|old| old.max(size_bytes.min(MAX_VOLUME_BYTES)));
+    }
+
+    pub fn stats(&self) -> VolumeStats {
+        let head = &self.head;
+        let (live_blocks, allocated_blocks) = head.usage();
+        VolumeStats {
+            live_bytes: live_blocks * u64::from(BLOCK_BYTES),
+            allocated_bytes: allocated_blocks * u64::from(BLOCK_BYTES),
+            client_written_bytes: head.counters.client_bytes.get(),
+            cleaner_written_bytes: head.counters.cleaner_bytes.get(),
+            map_written_bytes: head.counters.map_bytes.get(),
+            open_micros: self.open_time.as_micros().try_into().unwrap_or(u64::MAX),
+            settled: head.is_settled(),
+        }
+    }
+
+    /// Waits until the volume can no longer be served under this epoch.
+    pub async fn stopped(&self) -> Stop {
+        self.head.until_halted().await;
+        self.head.journal.stop_reason().unwrap_or(Stop::Closed)
+    }
+
+    /// Drains the journal, publishes the root and frees the journal.
+    ///
+    /// The volume serves no more whatever the outcome. After an error the journal still holds everything.
+    pub async fn close(&self, authority: &dyn Authority) -> Result<(), AuthorityError> {
+        let head = &self.head;
+        head.closing.set(true);
+        head.rest();
+        let tidy = || {
+            head.stream.borrow().is_empty()
+                && head.applied.get() == head.journal.next()
+                && [Chore::Checkpoint, Chore::Delete].into_iter().all(|chore| head.is_done(chore))
+        };
+        head.signals.chores.wait_until(|| head.halted.get() || tidy()).await;
+        if let Some(stop) = head.journal.stop_reason() {
+            return Err(AuthorityError::Refused(stop.to_string()));
+        }
+        // Nothing runs between these two lines, so nothing that the root names is deleted after it is made.
+        let root = head.root().encode();
+        head.halt();
+
+        // With a copy on the devices, they still describe the volume if the control plane's store is lost.
+        let framed = AlignedBuf::gather([&(root.len() as u64).to_le_bytes()[..], &root]).freeze();
+        let pages: Vec<Bytes> = framed.chunks(PAGE_BYTES).map(|page| framed.slice_ref(page)).collect();
+        if let Err(error) = head.write_segment(Content::Root, pages.len(), |_| pages.clone()).await {
+            tracing::warn!(volume = %head.id, %error, "the devices get no copy of the closed volume's root");
+        }
+        loop {
+            match authority.close(head.id, self.epoch(), root.to_vec()).await {
+                Err(AuthorityError::Unreachable(_)) => head.runtime().sleep(CLOSE_RETRY).await,
+                outcome => break outcome?,
+            }
+        }
+        head.journal.release().await;
+        Ok(())
+    }
+
+    fn blocks(&self, offset: u64, len: u64) -> Result<BlockRange, BlockError> {
+        let block = u64::from(BLOCK_BYTES);
+        let end =
+            offset.checked_add(len).filter(|end| *end <= self.size_bytes() && (offset | len).is_multiple_of(block));
+        end.map(|end| BlockRange { start: BlockNumber(offset / block), end: BlockNumber(end / block) })
+            .ok_or(BlockError::OutOfRange)
+    }
+}
+
+impl Drop for Volume {
+    fn drop(&mut self) {
+        self.head.halt();
+    }
+}
+
+impl BlockDevice for Volume {
+    fn size_bytes(&self) -> u64 {
+        self.head.size_bytes.get()
+    }
+
+    fn read<'a>(
+        &'a self,
+        offset: u64,
+        len: u32,
+        issuer: &'a Issuer,
+    ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
+        Box::pin(async move { self.head.read(self.blocks(offset, len.into())?, issuer).await })
+    }
+
+    fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(async move { self.head.write(self.blocks(offset, data.len() as u64)?.start, data, issuer).await })
+    }
+
+    fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(async move { self.head.zero(self.blocks(offset, len)?, issuer).await })
+    }
+}
