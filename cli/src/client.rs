@@ -73,7 +73,12 @@ impl Client {
         match self.runtime.block_on(call) {
             Ok(Ok(response)) => Ok(response.into_inner()),
             Ok(Err(status)) if status.source().is_none() => Err(anyhow!(explain(&status))),
-            Ok(Err(status)) => bail!("the connection to the control plane failed: {}", explain(&status)),
+            // TLS 1.3 refuses a client's certificate only after the handshake, and its reason is often lost.
+            Ok(Err(status)) => bail!(
+                "the connection to the control plane broke ({}): it has stopped, or our certificate is expired or not \
+                 from its authority",
+                explain(&status)
+            ),
             Err(_) => bail!("the control plane did not answer in time; the command is safe to repeat"),
         }
     }

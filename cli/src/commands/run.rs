@@ -11,7 +11,8 @@ use std::{
 use anyhow::{Context, Result};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-use crate::{Globals, output::Format};
+use super::parse;
+use crate::{Globals, output::Format, size};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,6 +37,33 @@ enum Daemon {
         #[arg(long, value_name = "DIR")]
         tls_dir: PathBuf,
     },
+    /// Store data on devices and serve volumes over NVMe/TCP
+    StorageNode {
+        /// Where the control plane is; repeatable, and tried in turn
+        #[arg(long, value_name = "URL", required = true)]
+        control_plane: Vec<String>,
+        /// The folder with the node's ca.crt, tls.crt and tls.key, which name it and its cluster
+        #[arg(long, value_name = "DIR")]
+        tls_dir: PathBuf,
+        /// A label for the nodes that fail together, such as a rack [default: the node by itself]
+        #[arg(long, value_name = "NAME", value_parser = parse::name("failure domain"))]
+        failure_domain: Option<String>,
+        /// Where other nodes reach it: listened on and advertised
+        #[arg(long, value_name = "IP:PORT")]
+        peer_address: SocketAddr,
+        /// Where hosts reach it: listened on and advertised
+        #[arg(long, value_name = "IP:PORT")]
+        nvme_address: SocketAddr,
+        /// A block device or a file, which is formatted if it is blank; repeatable
+        #[arg(long = "device", value_name = "PATH", required = true)]
+        devices: Vec<PathBuf>,
+        /// Erase the foreign contents of this --device; repeatable
+        #[arg(long, value_name = "PATH")]
+        wipe: Vec<PathBuf>,
+        /// The most memory to use
+        #[arg(long, value_name = "SIZE", default_value = "512Mi", value_parser = size::parse)]
+        memory_cap: u64,
+    },
 }
 
 pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()> {
@@ -47,6 +75,25 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
         Daemon::ControlPlane { listen, store_dir, tls_dir } => {
             Ok(varve_control_plane::run(&varve_control_plane::Config { listen, store_dir, tls_dir })?)
         }
+        Daemon::StorageNode {
+            control_plane,
+            tls_dir,
+            failure_domain,
+            peer_address,
+            nvme_address,
+            devices,
+            wipe,
+            memory_cap: memory_cap_bytes,
+        } => Ok(varve_node::run(varve_node::NodeConfig {
+            control_plane,
+            tls_dir,
+            failure_domain,
+            peer_address,
+            nvme_address,
+            devices,
+            wipe,
+            memory_cap_bytes,
+        })?),
     }
 }
 

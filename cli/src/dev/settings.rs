@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use varve_node::MIN_MEMORY_CAP_BYTES;
 use varve_types::{BLOCK_BYTES, Scheme, StripSize};
 
 use crate::{commands::parse, config, size};
@@ -102,6 +103,11 @@ impl Settings {
         let device_size = size::human(device_bytes);
         ensure!(device_bytes >= MIN_DEVICE_BYTES, "a device needs at least 64 MiB, not {device_size}");
         ensure!(i64::try_from(device_bytes).is_ok(), "no file can have {device_size}");
+        let (cap, least) = (size::human(self.memory_cap_bytes), size::human(MIN_MEMORY_CAP_BYTES));
+        ensure!(
+            self.memory_cap_bytes >= MIN_MEMORY_CAP_BYTES,
+            "a node needs a memory cap of {least} or more, not {cap}"
+        );
         let last = u16::MAX - 2 * nodes;
         ensure!((1..=last).contains(&base_port), "with {nodes} nodes the base port is 1 to {last}, not {base_port}");
         ensure!(!address.is_unspecified(), "hosts are told to connect to --address, so it cannot be {address}");

@@ -28,7 +28,7 @@ const READY_DEADLINE: Duration = Duration::from_secs(60);
 /// The kernel may hold a killed process's ports and locks for a moment, while it tears down its io_uring.
 const RELEASE_DEADLINE: Duration = Duration::from_secs(5);
 /// What a daemon says when its predecessor's port, device or store is still held.
-const STILL_HELD: [&str; 3] = ["in use", "busy", "temporarily unavailable"];
+const STILL_HELD: [&str; 3] = ["already in use", "by another process", "temporarily unavailable"];
 
 pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
     let recorded = Settings::load(dir)?;

@@ -1,6 +1,6 @@
 //! Keeps one session with the control plane up, for ever.
 
-use std::{convert::Infallible, future, sync::Arc, time::Duration};
+use std::{convert::Infallible, error::Error, future, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
@@ -38,6 +38,9 @@ enum Ended {
     Dial(#[from] tonic::transport::Error),
     #[error("{}", explain(.0))]
     Status(#[from] Status),
+    /// TLS 1.3 refuses a client's certificate only after the handshake, and its reason is often lost.
+    #[error("it hung up at once: it is stopping, or this node's certificate is expired or not from its authority")]
+    TurnedAway,
     #[error("it sent an unreadable state: {0}")]
     Unreadable(#[from] ConvertError),
     #[error("it sent no state")]
@@ -95,7 +98,10 @@ impl Dialer {
             .chain(ReceiverStream::new(reports))
             .map(|message| v1::FollowRequest { message: Some(message) });
         let greeting = async {
-            let mut states = client.follow(requests).await?.into_inner();
+            let mut states = match client.follow(requests).await {
+                Err(status) if status.source().is_some() => return Err(Ended::TurnedAway),
+                answer => answer?.into_inner(),
+            };
             next_state(&mut states).await.map(|first| (states, first))
         };
         let (states, first) = timeout(GREETING_DEADLINE, greeting).await.map_err(|_| Ended::Silent)??;
