@@ -100,7 +100,9 @@ pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    error.to_string()
+    let text = error.to_string();
+    // How rustls words any process that exits. HTTP/2 has its own framing, so nothing can be cut short unnoticed.
+    if text.contains("close_notify") { "the other end closed the connection".into() } else { text }
 }
 
 /// Why a call failed: the control plane's own words, or else what went wrong on the way.

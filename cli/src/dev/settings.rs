@@ -118,7 +118,7 @@ impl Settings {
         fn same<T: PartialEq + Display>(flag: &str, recorded: T, asked: Option<T>) -> Result<()> {
             match asked {
                 Some(asked) if asked != recorded => bail!(
-                    "this cluster was made with --{flag} {recorded}, not {asked}: leave the flag out, or use a new folder"
+                    "this cluster was made with --{flag} {recorded}, not {asked}: drop the flag, or use a new folder"
                 ),
                 _ => Ok(()),
             }

@@ -195,8 +195,8 @@ impl Cluster {
         }
     }
 
-    /// The groups that may hold a volume with this layout and head. A writer falls back on narrower groups with the same
-    /// parity, and without parity it keeps to the head's own.
+    /// The groups that may hold a volume with this layout and head. A writer falls back on narrower groups with the
+    /// same parity, and without parity it keeps to the head's own.
     pub fn groups_for(&self, layout: Layout, head: NodeId) -> impl Iterator<Item = &Group> {
         let parity = layout.scheme.parity();
         self.groups.values().filter(move |group| {

@@ -41,7 +41,8 @@ async fn each_identity_may_do_its_own_part_only() {
             create_cluster(v1::CreateClusterRequest::default()) create_pool(v1::CreatePoolRequest::default())
             delete_pool(v1::DeletePoolRequest::default()) create_volume(v1::CreateVolumeRequest::default())
             resize_volume(v1::ResizeVolumeRequest::default()) delete_volume(v1::DeleteVolumeRequest::default())
-            publish_volume(v1::PublishVolumeRequest::default()) unpublish_volume(v1::UnpublishVolumeRequest::default()));
+            publish_volume(v1::PublishVolumeRequest::default())
+            unpublish_volume(v1::UnpublishVolumeRequest::default()));
         let node_calls = denials!(node,
             follow(tokio_stream::empty()) grant_epoch(v1::GrantEpochRequest::default())
             activate_epoch(v1::ActivateEpochRequest::default()) close_epoch(v1::CloseEpochRequest::default()));
