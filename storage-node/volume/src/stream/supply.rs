@@ -72,7 +72,7 @@ impl Head {
         match stream.room().checked_sub(stream.promised) {
             None => Some(Need::Promised),
             Some(spare) if spare < stream.supply.wanted => Some(Need::Waiting),
-            Some(spare) => (spare < stream.supply.low_water).then_some(Need::Ahead),
+            Some(spare) => (spare < stream.supply.low_water && !self.chores.is_idle()).then_some(Need::Ahead),
         }
     }
 

@@ -163,6 +163,8 @@ impl Run {
                 self.reopen_on((self.head + parity) % nodes);
                 self.verify();
                 self.cluster.start_all();
+                // The live head is deposed, and the journal has its full set of members again.
+                self.reopen_on(any_node);
             }
             // Another node loses power, and the hosts must not notice.
             4 if parity > 0 => {
@@ -221,7 +223,7 @@ macro_rules! schemes {
     ($($name:ident: $scheme:literal,)*) => {$(
         #[test]
         fn $name() {
-            acts_like_a_byte_array(layout($scheme), 4);
+            acts_like_a_byte_array(layout($scheme), 3);
         }
     )*};
 }

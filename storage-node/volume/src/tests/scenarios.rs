@@ -260,7 +260,8 @@ fn a_map_far_larger_than_its_cache_still_reads_right() {
     cluster.crash(0);
     cluster.start(0);
     let (volume, mut random) = (cluster.open(0), Rng::with_seed(1));
-    let stamps: Vec<_> = (0..60_000).map(|n| ((n << 12) + random.u64(..1 << 12), n + 1)).collect();
+    let mut stamps: Vec<_> = (0..80_000).map(|n| ((n << 11) + random.u64(..1 << 11), n + 1)).collect();
+    random.shuffle(&mut stamps);
     write_stamps(&cluster, &volume, &stamps);
     assert!(volume.head.map.borrow().memtable_entries() < 2500, "the memtable ignores its budget");
     cluster.settle(&volume);
