@@ -1,0 +1,211 @@
+//! Storage nodes on loop devices, set up by hand as on plain hosts.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    can_run,
+    harness::{HOST, MIB, VARVE, free_ports, stdout, succeeds, wait_until},
+    host::{Host, noise},
+    tool,
+};
+
+struct Loop {
+    path: String,
+}
+
+impl Loop {
+    fn new(dir: &Path, name: &str, sector_bytes: u32) -> Self {
+        let image = dir.join(name);
+        File::create(&image).unwrap().set_len(96 * MIB).unwrap();
+        let sector = sector_bytes.to_string();
+        Self {
+            path: tool("losetup", &["--find", "--show", "--sector-size", &sector, image.to_str().unwrap()])
+                .trim()
+                .into(),
+        }
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        tool("blockdev", &["--flushbufs", &self.path]);
+        fs::read(&self.path).unwrap()
+    }
+
+    /// Makes both superblocks claim another format version, with checksums to match.
+    fn set_format_version(&self, version: u32) {
+        let (bytes, file) = (self.bytes(), File::options().write(true).open(&self.path).unwrap());
+        for offset in [0, 128 << 10] {
+            let mut page = bytes[offset..offset + 4092].to_vec();
+            page[8..12].copy_from_slice(&version.to_le_bytes());
+            page.extend(crc32fast::hash(&page).to_le_bytes());
+            file.write_all_at(&page, offset as u64).unwrap();
+        }
+        file.sync_all().unwrap();
+    }
+}
+
+impl Drop for Loop {
+    fn drop(&mut self) {
+        succeeds(Command::new("umount").arg(&self.path));
+        succeeds(Command::new("losetup").args(["--detach", &self.path]));
+    }
+}
+
+/// Gets kill -9 when it is dropped.
+struct Daemon(Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+/// A control plane with the clusters `main` and `other`.
+struct Site {
+    _control_plane: Daemon,
+    dir: PathBuf,
+    port: u16,
+}
+
+fn varve(dir: &Path, line: &str) -> Command {
+    let mut command = Command::new(VARVE);
+    command.args(line.split_whitespace()).current_dir(dir).env("VARVE_CONFIG", "ops");
+    command
+}
+
+impl Site {
+    fn new(dir: &Path) -> Self {
+        let port = free_ports();
+        stdout(&mut varve(dir, "cert init ca"));
+        stdout(&mut varve(dir, "cert issue control-plane --ca ca --out plane"));
+        stdout(&mut varve(
+            dir,
+            &format!("cert issue admin ops --ca ca --out ops --control-plane https://127.0.0.1:{port}"),
+        ));
+        for (node, cluster) in (1..).zip(["main", "main", "main", "other"]) {
+            stdout(&mut varve(
+                dir,
+                &format!("cert issue node node-{node} --cluster {cluster} --ca ca --out node-{node}"),
+            ));
+        }
+        let line = format!("run control-plane --listen 127.0.0.1:{port} --store-dir store --tls-dir plane");
+        let control_plane = Daemon(varve(dir, &line).stderr(Stdio::null()).spawn().unwrap());
+        wait_until("the control plane answers", || succeeds(&mut varve(dir, "cluster create main --stripe 2+1")));
+        stdout(&mut varve(dir, "cluster create other --stripe 1+0"));
+        Self { _control_plane: control_plane, dir: dir.into(), port }
+    }
+
+    fn json(&self, cluster: &str, line: &str) -> Value {
+        serde_json::from_str(&stdout(&mut varve(&self.dir, &format!("{line} --cluster {cluster} -o json")))).unwrap()
+    }
+
+    fn spawn(&self, node: u16, flags: &str) -> (Daemon, PathBuf) {
+        let (port, peer, log) = (self.port, self.port + 2 * node, self.dir.join(format!("node-{node}/log")));
+        let addresses = format!("--peer-address 127.0.0.1:{peer} --nvme-address 127.0.0.1:{}", peer + 1);
+        let line = format!(
+            "run storage-node --control-plane https://127.0.0.1:{port} --tls-dir node-{node} {addresses} {flags}"
+        );
+        (Daemon(varve(&self.dir, &line).stderr(File::create(&log).unwrap()).spawn().unwrap()), log)
+    }
+
+    /// Node 4 is the one of the cluster `other`.
+    fn start(&self, node: u16, device: &Loop, flags: &str) -> Daemon {
+        let (mut daemon, log) = self.spawn(node, &format!("--device {} {flags}", device.path));
+        wait_until("the device is online", || {
+            assert_eq!(daemon.0.try_wait().unwrap(), None, "{}", fs::read_to_string(&log).unwrap());
+            let listed = self.json(if node == 4 { "other" } else { "main" }, "device list");
+            let is_it = |listed: &Value| listed["node"] == *format!("node-{node}") && listed["path"] == *device.path;
+            fs::read_to_string(&log).unwrap().contains("serving")
+                && listed.as_array().unwrap().iter().any(|listed| is_it(listed) && listed["state"] == "online")
+        });
+        daemon
+    }
+
+    /// The node is also given a blank device first, which must stay blank.
+    fn assert_refused(&self, node: u16, device: &Loop, flags: &str, cause: &str) {
+        let blank = Loop::new(&self.dir, "blank.img", 512);
+        let before = device.bytes();
+        let (mut daemon, log) = self.spawn(node, &format!("--device {} --device {} {flags}", blank.path, device.path));
+        wait_until("the node gives up", || daemon.0.try_wait().unwrap().is_some());
+        assert_eq!(daemon.0.wait().unwrap().code(), Some(1));
+        let log = fs::read_to_string(log).unwrap();
+        let last = log.lines().last().unwrap();
+        assert!(last.contains(&device.path) && last.contains(cause), "{last}");
+        assert!(device.bytes() == before && blank.bytes().iter().all(|byte| *byte == 0), "a device was touched");
+    }
+}
+
+fn has_loop_devices() -> bool {
+    can_run("the loop device test", &["losetup", "blockdev", "mkfs.ext4", "sfdisk"], "/dev/loop-control")
+}
+
+#[test]
+fn data_on_loop_devices_is_found_again_after_they_change_hosts() {
+    if !has_loop_devices() {
+        return;
+    }
+    let dir = TempDir::new().unwrap();
+    let devices = [("a", 512), ("b", 4096), ("c", 512)].map(|(name, sector)| Loop::new(dir.path(), name, sector));
+    let site = Site::new(dir.path());
+    let nodes: Vec<_> = (1..).zip(&devices).map(|(node, device)| site.start(node, device, "")).collect();
+    site.json("main", "volume create data --size 1G");
+    let (publish, data) = (format!("volume publish data --host-nqn {HOST}"), noise(1, 40 * MIB + 4096));
+    Host::connect(&site.json("main", &publish), HOST).unwrap().write(0, &data).unwrap();
+    drop(nodes);
+
+    // A --wipe that was left on the command line does nothing to the cluster's own devices.
+    let start = |(node, device): (u16, &Loop)| site.start(node, device, &format!("--wipe {}", device.path));
+    let _nodes: Vec<_> = [2, 3, 1].into_iter().zip(&devices).map(start).collect();
+    let host = Host::connect(&site.json("main", &publish), HOST).unwrap();
+    assert!(host.read(0..data.len() as u64).unwrap() == data);
+}
+
+#[test]
+fn a_device_that_is_not_ours_is_refused_untouched_until_it_is_wiped() {
+    if !has_loop_devices() {
+        return;
+    }
+    let dir = TempDir::new().unwrap();
+    let (device, mount_point) = (Loop::new(dir.path(), "device.img", 512), dir.path().join("mounted"));
+    let (site, wipe) = (Site::new(dir.path()), format!("--wipe {}", device.path));
+
+    tool("mkfs.ext4", &["-q", &device.path]);
+    site.assert_refused(1, &device, "", "ext4 filesystem");
+    fs::create_dir(&mount_point).unwrap();
+    tool("mount", &["-o", "ro", &device.path, mount_point.to_str().unwrap()]);
+    site.assert_refused(1, &device, &wipe, &format!("mounted at {}", mount_point.display()));
+    tool("umount", &[&device.path]);
+
+    let running = site.start(4, &device, &wipe);
+    site.assert_refused(1, &device, &wipe, "held by another process");
+    drop(running);
+    site.assert_refused(1, &device, "", "another cluster");
+
+    device.set_format_version(2);
+    site.assert_refused(4, &device, "", "format version 2");
+    site.assert_refused(4, &device, &wipe, "format version 2");
+    device.set_format_version(1);
+    drop(site.start(4, &device, ""));
+
+    // The partition table spares the second superblock, and still the device is no longer ours.
+    for (label, cause) in [("dos", "MBR partition table"), ("gpt", "GPT partition table")] {
+        tool(
+            "sh",
+            &[
+                "-c",
+                "printf 'label: %s\\n,\\n' \"$1\" | sfdisk -q --no-reread --no-tell-kernel \"$0\"",
+                &device.path,
+                label,
+            ],
+        );
+        site.assert_refused(4, &device, "", cause);
+    }
+    drop(site.start(1, &device, &wipe));
+}

@@ -1,0 +1,152 @@
+//! A dev cluster driven through the `varve` executable. The tests and the benchmarks share it.
+
+use std::{
+    fs,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const VARVE: &str = env!("CARGO_BIN_EXE_varve");
+pub(crate) const HOST: &str = "nqn.2026-01.io.varve:test-host";
+pub(crate) const MIB: u64 = 1 << 20;
+
+const PORTS_PER_CLUSTER: u16 = 20;
+
+pub(crate) fn succeeds(command: &mut Command) -> bool {
+    command.output().is_ok_and(|output| output.status.success())
+}
+
+pub(crate) fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub(crate) fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+}
+
+/// The deadline only turns a hang into a failure.
+pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(600);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// The first of some free ports, below those that the kernel gives to outgoing connections.
+pub(crate) fn free_ports() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    loop {
+        let block = (std::process::id() * 37 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 600;
+        let base = 20_000 + u16::try_from(block).unwrap() * PORTS_PER_CLUSTER;
+        if (base..base + PORTS_PER_CLUSTER).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok()) {
+            return base;
+        }
+    }
+}
+
+/// Stops its processes and removes its files when dropped.
+pub(crate) struct Cluster {
+    dir: TempDir,
+    netns: Option<String>,
+}
+
+impl Cluster {
+    /// `flags` are those of `varve dev up`.
+    pub(crate) fn start(parent: &Path, netns: Option<&str>, flags: &str) -> Self {
+        let cluster = Self { dir: TempDir::with_prefix_in("varve-", parent).unwrap(), netns: netns.map(Into::into) };
+        let flags = format!("--base-port {} {flags}", free_ports());
+        stdout(cluster.command("dev up").arg(cluster.dir()).args(flags.split_whitespace()));
+        cluster
+    }
+
+    pub(crate) fn dir(&self) -> PathBuf {
+        self.dir.path().join("cluster")
+    }
+
+    /// `line` is split at spaces.
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(if self.netns.is_some() { "ip" } else { VARVE });
+        command.args(self.netns.iter().flat_map(|netns| ["netns", "exec", netns, VARVE]));
+        command.args(line.split_whitespace()).env("VARVE_CONFIG", self.dir().join("client.toml"));
+        command
+    }
+
+    pub(crate) fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&stdout(self.command(line).args(["-o", "json"]))).unwrap()
+    }
+
+    /// Creates a volume and publishes it to [`HOST`], which keeps it open. Returns the publication.
+    pub(crate) fn volume(&self, name: &str, size: &str) -> Value {
+        self.json(&format!("volume create {name} --size {size}"));
+        self.json(&format!("volume publish {name} --host-nqn {HOST}"))
+    }
+
+    pub(crate) fn bench(&self, volume: &str, flags: &str) -> Value {
+        self.json(&format!("bench {volume} --host-nqn {HOST} --overwrite {flags}"))
+    }
+
+    /// What `volume show` says once the cleaner has caught up with `written_bytes` from clients.
+    pub(crate) fn settled(&self, volume: &str, written_bytes: u64) -> Value {
+        let mut shown = Value::Null;
+        wait_until("the volume settles", || {
+            shown = self.json(&format!("volume show {volume}"));
+            shown["settled"] == true && number(&shown["client_written_bytes"]) >= written_bytes
+        });
+        shown
+    }
+
+    pub(crate) fn nodes(&self) -> Vec<String> {
+        (1..).map(|number| format!("node-{number}")).take_while(|node| self.dir().join(node).exists()).collect()
+    }
+
+    pub(crate) fn pid(&self, daemon: &str) -> Pid {
+        Pid::from_raw(fs::read_to_string(self.dir().join(daemon).join("pid")).unwrap().trim().parse().unwrap())
+    }
+
+    /// A figure of `/proc/PID/status`, such as `VmRSS`.
+    pub(crate) fn memory_bytes(&self, daemon: &str, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid(daemon))).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
+    pub(crate) fn kill(&self, daemon: &str) {
+        kill(self.pid(daemon), Signal::SIGKILL).unwrap();
+    }
+
+    /// kill -9 of every process.
+    pub(crate) fn kill_all(&self) {
+        self.nodes().iter().map(String::as_str).chain(["control-plane"]).for_each(|daemon| self.kill(daemon));
+    }
+
+    pub(crate) fn restart(&self) {
+        stdout(self.command("dev up").arg(self.dir()));
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        succeeds(self.command("dev down").arg(self.dir()));
+        if thread::panicking() {
+            for daemon in self.nodes().iter().map(String::as_str).chain(["control-plane"]) {
+                let log = fs::read_to_string(self.dir().join(daemon).join("log")).unwrap_or_default();
+                let tail: Vec<_> = log.lines().rev().take(20).collect();
+                tail.iter().rev().for_each(|line| eprintln!("{daemon}: {line}"));
+            }
+        }
+    }
+}
