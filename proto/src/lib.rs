@@ -7,7 +7,7 @@ pub mod dial;
 pub mod limits;
 pub mod names;
 
-pub use convert::{ConvertError, NodeHello, advertised_address, id_from_wire};
+pub use convert::{ConvertError, NodeHello, advertised_address, device_ids_from_wire, id_from_wire};
 
 /// Generated from `varve/v1/*.proto`.
 pub mod v1 {

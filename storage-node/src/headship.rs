@@ -8,13 +8,9 @@ use std::{
 };
 
 use futures_util::future::{Either, select};
-use varve_agent::Agent;
-use varve_io::{LocalFuture, Signal};
-use varve_journal::Authority;
+use varve_io::Signal;
 use varve_nvme::Target;
-use varve_types::{
-    Activation, AuthorityError, Epoch, EpochGrant, HeadReport, HeadState, VolumeAssignment, VolumeId, VolumeSpec,
-};
+use varve_types::{HeadReport, HeadState, VolumeAssignment, VolumeSpec};
 use varve_volume::Volume;
 
 use crate::node::Node;
@@ -22,22 +18,6 @@ use crate::node::Node;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// Each attempt uses up an epoch and a write at the control plane.
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
-
-struct ControlPlane<'a>(&'a Agent);
-
-impl Authority for ControlPlane<'_> {
-    fn grant_epoch(&self, volume: VolumeId) -> LocalFuture<'_, Result<EpochGrant, AuthorityError>> {
-        Box::pin(self.0.grant_epoch(volume))
-    }
-
-    fn activate(&self, activation: Activation) -> LocalFuture<'_, Result<(), AuthorityError>> {
-        Box::pin(self.0.activate(activation))
-    }
-
-    fn close(&self, volume: VolumeId, epoch: Epoch, root: Vec<u8>) -> LocalFuture<'_, Result<(), AuthorityError>> {
-        Box::pin(self.0.close_volume(volume, epoch, root))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wanted {
@@ -108,8 +88,7 @@ impl Headship {
         let (mut waiting_for, mut pause) = (String::new(), FIRST_RETRY);
         while self.wanted.get() != Wanted::NotHere {
             self.enter(&node, Some(HeadState::Opening { waiting_for: waiting_for.clone() }));
-            let authority = ControlPlane(&node.agent);
-            let opening = pin!(Volume::open(&node.resources, &authority, self.spec.get()));
+            let opening = pin!(Volume::open(&node.resources, &*node.control, self.spec.get()));
             match select(opening, pin!(self.until(|wanted| wanted == Wanted::NotHere))).await {
                 Either::Left((Ok(volume), _)) => {
                     (waiting_for, pause) = (String::new(), FIRST_RETRY);
@@ -147,7 +126,7 @@ impl Headship {
         let mut closed = false;
         if self.wanted.get() == Wanted::Closed {
             self.enter(node, Some(HeadState::Closing));
-            let outcome = volume.close(&ControlPlane(&node.agent)).await;
+            let outcome = volume.close(&*node.control).await;
             closed =
                 outcome.inspect_err(|error| tracing::warn!(volume = %id, %error, "a volume was not closed")).is_ok();
         }

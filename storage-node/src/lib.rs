@@ -3,25 +3,32 @@
 //! A node keeps no state but its devices: it learns the rest from the control plane at each start, and once it
 //! runs, I/O goes on without the control plane.
 
-mod devices;
+mod admission;
+mod control;
+mod device;
 mod headship;
 mod node;
 
-use std::{io, net::SocketAddr, path::PathBuf, pin::pin, thread};
+use std::{io, net::SocketAddr, path::PathBuf, pin::pin, rc::Rc, thread};
 
-pub use devices::{DeviceRefusal, Refusal};
+pub use admission::{DeviceRefusal, Refusal};
+pub use control::Control;
+pub use device::Device;
 use futures_util::future::{Either, select};
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     signal::{SigSet, Signal},
 };
+pub use node::{Node, Parts};
 use tokio::sync::oneshot;
 use varve_agent::{Agent, AgentConfig, AgentError};
 use varve_nvme::{Limits, Target};
 use varve_reactor::{Reactor, ReactorError};
 use varve_segment::UnsupportedCpu;
 
-use crate::{devices::Candidate, node::Node};
+use varve_volume::Tuning;
+
+use crate::{admission::Candidate, control::OverGrpc};
 
 pub const MIN_MEMORY_CAP_BYTES: u64 = 128 << 20;
 /// The program itself, its buffer pool and its connections to peers.
@@ -74,17 +81,37 @@ pub fn run(config: NodeConfig) -> Result<(), NodeError> {
     let stop = stop_signal().map_err(NodeError::Signals)?;
     let reactor = Reactor::new()?;
     reactor.block_on(async {
-        match select(pin!(serve(&reactor, config)), stop).await {
-            Either::Left((error, _)) => error,
-            Either::Right(_) => {
-                tracing::info!("stopping");
-                Ok(())
-            }
+        let mut stop = stop;
+        let (node, agent) = match select(pin!(start(&reactor, config)), &mut stop).await {
+            Either::Left((started, _)) => started?,
+            Either::Right(_) => return Ok(()),
+        };
+        let leave = async {
+            let _ = stop.await;
+            tracing::info!("stopping");
+            node.hand_over().await;
+        };
+        match select(pin!(follow(&node, &agent)), pin!(leave)).await {
+            Either::Left((error, _)) => Err(error),
+            Either::Right(_) => Ok(()),
         }
     })
 }
 
-async fn serve(reactor: &Reactor, config: NodeConfig) -> Result<(), NodeError> {
+async fn follow(node: &Rc<Node>, agent: &Agent) -> NodeError {
+    let mut states = agent.desired();
+    loop {
+        let desired = states.borrow_and_update().clone();
+        if let Some(Err(error)) = desired.map(|desired| node.apply(desired)) {
+            return error;
+        }
+        if states.changed().await.is_err() {
+            return NodeError::AgentStopped;
+        }
+    }
+}
+
+async fn start(reactor: &Reactor, config: NodeConfig) -> Result<(Rc<Node>, Agent), NodeError> {
     let NodeConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, .. } = config;
     let candidates = Candidate::inspect_all(&config.devices, &config.wipe)?;
     let listen = |address| reactor.network().listen(address).map_err(|cause| NodeError::Listen { address, cause });
@@ -98,10 +125,19 @@ async fn serve(reactor: &Reactor, config: NodeConfig) -> Result<(), NodeError> {
 
     let first = agent.desired().wait_for(Option::is_some).await.ok().and_then(|desired| desired.clone());
     let first = first.ok_or(NodeError::AgentStopped)?;
-    let devices = devices::admit(reactor, candidates, first.cluster, first.node).await?;
+    let devices = admission::admit(reactor, candidates, first.cluster, first.node).await?;
     tracing::info!(node = %first.node, %peer_address, %nvme_address, devices = devices.len(), "serving");
-    let volume_bytes = config.memory_cap_bytes - target_bytes - BASE_MEMORY_BYTES;
-    Node::new(reactor, agent, target, devices, first, volume_bytes).run(peer_listener).await
+    let parts = Parts {
+        runtime: reactor.runtime(),
+        network: reactor.network(),
+        peer_listener,
+        control: Rc::new(OverGrpc(agent.clone())),
+        target,
+        devices,
+        volume_memory_bytes: config.memory_cap_bytes - target_bytes - BASE_MEMORY_BYTES,
+        tuning: Tuning::default(),
+    };
+    Ok((Node::start(parts, first)?, agent))
 }
 
 /// Each NVMe queue is a socket, and the usual soft limit of 1024 would end at some 200 controllers.

@@ -1,7 +1,7 @@
 //! What one node should be doing.
 
 use varve_types::{
-    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, NodeEntry, NodeId, VolumeAssignment,
+    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, NodeEntry, NodeId, Role, VolumeAssignment,
     VolumeSpec,
 };
 
@@ -20,6 +20,7 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
         volumes: cluster.volumes.values().filter_map(|volume| assignment(cluster, volume, node)).collect(),
         // Only a positive record kills: a volume that is merely unknown is left alone.
         tombstones: held.filter(|volume| cluster.tombstones.contains(volume)).collect(),
+        scrubs: Default::default(),
     }
 }
 
@@ -31,7 +32,7 @@ fn map(cluster: &Cluster) -> ClusterMap {
         (device.id, DeviceEntry { node: device.node, size_bytes: device.size_bytes, online })
     });
     let groups = cluster.groups.values().map(|group| {
-        let slots = group.slots.iter().map(|&device| GroupSlot { device }).collect();
+        let slots = group.slots.iter().map(|&device| GroupSlot::new(device)).collect();
         let retired = cluster.is_retired(group);
         (group.id, Group { generation: group.generation, layout: group.layout, slots, retired })
     });
@@ -42,10 +43,11 @@ fn assignment(cluster: &Cluster, volume: &Volume, node: NodeId) -> Option<Volume
     let export = volume.exports.iter().find(|export| export.node == node).filter(|_| volume.is_assigned())?;
     let path = |node| ExportPath { node, address: cluster.nodes[&node].nvme_address };
     Some(VolumeAssignment {
-        spec: VolumeSpec { id: volume.id, size_bytes: volume.size_bytes, layout: volume.layout },
+        spec: VolumeSpec::new(volume.id, volume.size_bytes, volume.layout),
         name: volume.name.clone(),
         nqn: volume.nqn.clone(),
-        head: volume.head == node,
+        role: if volume.head == node { Role::Head } else { Role::Standby },
+        rejournal: None,
         hosts: volume.hosts.clone(),
         controller_ids: export.controller_ids.clone(),
         paths: volume.exports.iter().map(|export| path(export.node)).collect(),

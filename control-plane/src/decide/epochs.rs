@@ -13,14 +13,20 @@ use varve_types::{Activation, DeviceId, Epoch, EpochGrant, JournalSet, NodeId, P
 use super::{Decision, Refusal};
 use crate::model::{Activated, Cluster, Record, Tenure, Volume};
 
-pub fn grant(cluster: &Cluster, caller: NodeId, id: VolumeId) -> Result<Decision<EpochGrant>, Refusal> {
+/// The journal set leaves out the devices in `avoid` if it can do without them.
+pub fn grant(
+    cluster: &Cluster,
+    caller: NodeId,
+    id: VolumeId,
+    avoid: &[DeviceId],
+) -> Result<Decision<EpochGrant>, Refusal> {
     let volume = find(cluster, id)?;
     if volume.head != caller || !volume.is_assigned() {
         return Err(Refusal::NotHead(volume.name.clone()));
     }
     let next = highest_granted(volume).0.checked_add(1);
     let epoch = Epoch(next.ok_or(Refusal::Limit { what: "epochs of a volume", limit: u32::MAX as usize })?);
-    let journal = choose_journal(cluster, volume)?;
+    let journal = choose_journal(cluster, volume, avoid).or_else(|_| choose_journal(cluster, volume, &[]))?;
     let predecessor = match volume.activated.clone() {
         None => Predecessor::None,
         Some(Activated { tenure, root: None, .. }) => {
@@ -74,7 +80,7 @@ pub fn close(
 pub fn journal_would_be_whole(cluster: &Cluster, id: VolumeId) -> bool {
     cluster.volumes.get(&id).is_none_or(|volume| {
         let whole = cluster.domain_count().min(most_members(volume));
-        choose_journal(cluster, volume).is_ok_and(|journal| journal.members.len() >= whole)
+        choose_journal(cluster, volume, &[]).is_ok_and(|journal| journal.members.len() >= whole)
     })
 }
 
@@ -103,7 +109,7 @@ fn most_members(volume: &Volume) -> usize {
 }
 
 /// Up to 2m+1 online devices in distinct domains: one of the head's, then those with the fewest journals.
-fn choose_journal(cluster: &Cluster, volume: &Volume) -> Result<JournalSet, Refusal> {
+fn choose_journal(cluster: &Cluster, volume: &Volume, avoid: &[DeviceId]) -> Result<JournalSet, Refusal> {
     let mut load = BTreeMap::<DeviceId, usize>::new();
     for other in cluster.volumes.values().filter(|other| other.id != volume.id && other.is_assigned()) {
         for member in other.granted.iter().flat_map(|tenure| &tenure.journal.members) {
@@ -113,6 +119,7 @@ fn choose_journal(cluster: &Cluster, volume: &Volume) -> Result<JournalSet, Refu
     let parity = volume.layout.scheme.parity();
     let mut candidates: Vec<_> = (cluster.devices.values())
         .filter(|device| cluster.is_device_online(device.id) && (parity > 0 || device.node == volume.head))
+        .filter(|device| !avoid.contains(&device.id))
         .map(|device| (device.node != volume.head, load.get(&device.id).copied().unwrap_or(0), device.id))
         .collect();
     candidates.sort_unstable();

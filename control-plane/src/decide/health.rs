@@ -54,7 +54,9 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
         _ if volume.hosts.is_empty() => Activity::Closing,
         Some(HeadState::Serving { epoch }) if Some(*epoch) == open_epoch => Activity::Serving,
         Some(HeadState::Closing) => Activity::Closing,
-        Some(HeadState::Serving { .. }) | None => Activity::Opening { waiting_for: "" },
+        Some(HeadState::Serving { .. } | HeadState::Blocked { .. } | HeadState::Resigned) | None => {
+            Activity::Opening { waiting_for: "" }
+        }
     }
 }
 

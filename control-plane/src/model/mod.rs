@@ -165,7 +165,7 @@ impl Cluster {
             None => DeviceStatus::Missing,
             Some(DeviceState::Failed { reason }) => DeviceStatus::Failed(reason),
             Some(DeviceState::Online) if presence.stage == Stage::Online => DeviceStatus::Online,
-            Some(DeviceState::Online) => DeviceStatus::Offline,
+            Some(DeviceState::Online | DeviceState::Stalled) => DeviceStatus::Offline,
         }
     }
 

@@ -152,8 +152,10 @@ fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'
         Activity::Offline => (v1::VolumeState::Offline, ""),
     };
     let open_report = health::head_report(cluster, volume).filter(|report| match report.state {
-        HeadState::Opening { .. } => false,
-        HeadState::Serving { epoch } => volume.open_tenure().is_some_and(|tenure| tenure.epoch == epoch),
+        HeadState::Opening { .. } | HeadState::Resigned => false,
+        HeadState::Serving { epoch } | HeadState::Blocked { epoch } => {
+            volume.open_tenure().is_some_and(|tenure| tenure.epoch == epoch)
+        }
         HeadState::Closing => volume.open_tenure().is_some(),
     });
     let exports = volume.exports.iter().map(|export| {

@@ -7,7 +7,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::info;
 use varve_proto::{
-    NodeHello, id_from_wire,
+    NodeHello, device_ids_from_wire, id_from_wire,
     v1::{self, follow_request::Message, node_service_server::NodeService},
 };
 use varve_types::{Activation, ClusterId, Epoch, NodeId, VolumeId};
@@ -64,9 +64,10 @@ impl NodeService for NodeApi {
     ) -> Result<Response<v1::GrantEpochResponse>, Status> {
         let (cluster, node) = self.member(&request)?;
         let volume = id_from_wire("a volume id", &request.get_ref().volume, VolumeId::from_bytes)?;
+        let avoid = device_ids_from_wire(&request.get_ref().avoid)?;
         // The first node back after a power cut would otherwise get a journal that cannot lose a member.
         self.plane.settle(cluster, |cluster| epochs::journal_would_be_whole(cluster, volume)).await;
-        let grant = self.plane.change(cluster, move |cluster| epochs::grant(cluster, node, volume)).await?;
+        let grant = self.plane.change(cluster, move |cluster| epochs::grant(cluster, node, volume, &avoid)).await?;
         Ok(Response::new(grant.into()))
     }
 

@@ -83,7 +83,7 @@ async fn a_node_is_bound_to_its_name_and_cluster() {
     let volume = rig.create("v").await;
     rig.publish("v", 0).await.unwrap_err();
     for node in [&nodes[1], &namesake] {
-        assert!(matches!(node.agent.grant_epoch(volume).await, Err(AuthorityError::Refused(_))));
+        assert!(matches!(node.agent.grant_epoch(volume, &[]).await, Err(AuthorityError::Refused(_))));
     }
     nodes[0].open(volume).await;
 

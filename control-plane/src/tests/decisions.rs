@@ -12,7 +12,7 @@ use crate::decide::{
 
 fn open(model: &mut Model, name: &str) -> EpochGrant {
     let volume = model.publish(name);
-    let grant = model.decide(|cluster| epochs::grant(cluster, volume.head, volume.id)).unwrap();
+    let grant = model.decide(|cluster| epochs::grant(cluster, volume.head, volume.id, &[])).unwrap();
     let activation = Activation { volume: volume.id, epoch: grant.epoch, recovered: grant.predecessor.epoch() };
     model.decide(|cluster| epochs::activate(cluster, volume.head, activation)).unwrap();
     let report =
@@ -38,7 +38,7 @@ fn no_order_of_calls_loses_an_activated_epoch() {
         for _ in 0..60 {
             let caller = if rng.u8(..8) == 0 { nodes[2] } else { volume.head };
             let Some(grant) = grants.iter().rev().nth(rng.usize(..3)).filter(|_| rng.u8(..4) > 0) else {
-                let result = model.decide(|cluster| epochs::grant(cluster, caller, volume.id));
+                let result = model.decide(|cluster| epochs::grant(cluster, caller, volume.id, &[]));
                 assert_eq!(result.is_ok(), caller == volume.head, "seed {seed}");
                 if let Ok(grant) = result {
                     assert_eq!(
@@ -78,9 +78,9 @@ fn no_order_of_calls_loses_an_activated_epoch() {
 fn an_activation_must_name_the_last_activated_epoch() {
     let (mut model, _) = Model::with_nodes("2+1", 3);
     let volume = model.create("v", None).unwrap();
-    assert_eq!(epochs::grant(model.cluster(), volume.head, volume.id).unwrap_err(), Refusal::NotHead("v".into()));
+    assert_eq!(epochs::grant(model.cluster(), volume.head, volume.id, &[]).unwrap_err(), Refusal::NotHead("v".into()));
     open(&mut model, "v");
-    model.decide(|cluster| epochs::grant(cluster, volume.head, volume.id)).unwrap();
+    model.decide(|cluster| epochs::grant(cluster, volume.head, volume.id, &[])).unwrap();
     for (epoch, recovered) in [(2, 0), (2, 2), (1, 1), (3, 1), (0, 0)] {
         let activation = Activation { volume: volume.id, epoch: Epoch(epoch), recovered: Epoch(recovered) };
         assert!(epochs::activate(model.cluster(), volume.head, activation).is_err(), "{activation:?}");
@@ -107,7 +107,7 @@ fn journals_start_at_the_head_and_spread_over_domains() {
     nodes[4..].iter().for_each(|node| model.disconnect(*node));
     assert_eq!(open(&mut model, "v0").journal.members.len(), 2);
     nodes[2..4].iter().for_each(|node| model.disconnect(*node));
-    let refusal = epochs::grant(model.cluster(), nodes[0], model.volume("v0").id).unwrap_err();
+    let refusal = epochs::grant(model.cluster(), nodes[0], model.volume("v0").id, &[]).unwrap_err();
     assert_eq!(refusal, Refusal::NoQuorum { needed: 2, online: 1 });
 }
 
@@ -131,7 +131,7 @@ fn a_grant_dies_when_the_head_moves() {
     let (mut model, _) = Model::with_nodes("2+1", 4);
     model.create("v", None).unwrap();
     let old = model.publish("v");
-    let epoch = model.decide(|cluster| epochs::grant(cluster, old.head, old.id)).unwrap().epoch;
+    let epoch = model.decide(|cluster| epochs::grant(cluster, old.head, old.id, &[])).unwrap().epoch;
     model.disconnect(old.head);
     for caller in [old.head, model.publish("v").head] {
         let activation = Activation { volume: old.id, epoch, recovered: Epoch(0) };

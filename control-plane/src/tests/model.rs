@@ -21,7 +21,7 @@ pub(super) fn layout(scheme: &str) -> Layout {
 
 pub(super) fn device(id: DeviceId, size_bytes: u64) -> DeviceReport {
     let (path, state) = (format!("/dev/{id}"), DeviceState::Online);
-    DeviceReport { id, path, state, size_bytes, used_bytes: 0, written_bytes: 0, volumes: [].into() }
+    DeviceReport::bare(id, path, state, size_bytes)
 }
 
 impl Model {

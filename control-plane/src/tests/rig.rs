@@ -189,11 +189,16 @@ impl FakeNode {
     pub(super) fn report(&self, applied_revision: u64, heads: &[(VolumeId, HeadState)]) {
         let stats = VolumeStats { live_bytes: 4096, ..VolumeStats::default() };
         let heads = heads.iter().cloned().map(|(volume, state)| HeadReport { volume, state, stats }).collect();
-        self.agent.report(NodeReport { applied_revision, devices: self.devices.clone(), heads });
+        self.agent.report(NodeReport {
+            applied_revision,
+            devices: self.devices.clone(),
+            heads,
+            ..NodeReport::default()
+        });
     }
 
     pub(super) async fn open(&self, volume: VolumeId) -> EpochGrant {
-        let grant = self.agent.grant_epoch(volume).await.unwrap();
+        let grant = self.agent.grant_epoch(volume, &[]).await.unwrap();
         let activation = Activation { volume, epoch: grant.epoch, recovered: grant.predecessor.epoch() };
         self.agent.activate(activation).await.unwrap();
         grant

@@ -74,14 +74,14 @@ async fn both_sides_converge_after_the_control_plane_restarts() {
     let before = head.desired(|state| !state.volumes.is_empty()).await;
 
     rig.stop();
-    assert!(matches!(head.agent.grant_epoch(volume).await, Err(AuthorityError::Unreachable(_))));
+    assert!(matches!(head.agent.grant_epoch(volume, &[]).await, Err(AuthorityError::Unreachable(_))));
     rig.start().await;
     let all_back = |state: &DesiredState| state.map.devices.values().all(|device| device.online);
     let after = head.desired(|state| state.revision >> 40 > before.revision >> 40 && all_back(state)).await;
     assert_eq!(DesiredState { revision: before.revision, ..(*after).clone() }, *before);
 
     head.agent.close_volume(volume, Epoch(1), root.clone()).await.unwrap();
-    let grant = head.agent.grant_epoch(volume);
+    let grant = head.agent.grant_epoch(volume, &[]);
     let grant = thread::spawn(|| block_on(grant)).join().unwrap().unwrap();
     assert!((grant.epoch, grant.predecessor) == (Epoch(2), Predecessor::Closed { epoch: Epoch(1), root }));
 }
@@ -146,7 +146,7 @@ async fn a_node_is_sent_only_what_differs_for_it() {
     rig.publish("v", 0).await.unwrap_err();
     nodes[0].open(volume).await;
     // The answer follows, on the same connection, whatever was sent before it.
-    nodes[2].agent.grant_epoch(volume).await.unwrap_err();
+    nodes[2].agent.grant_epoch(volume, &[]).await.unwrap_err();
     assert_eq!(nodes[2].desired(|_| true).await, before);
 }
 

@@ -151,7 +151,7 @@ async fn of_racing_grants_only_the_highest_is_activated() {
     let nodes = rig.nodes(3).await;
     let (agent, volume) = (&nodes[0].agent, rig.create("v").await);
     rig.publish("v", 0).await.unwrap_err();
-    let grants = (0..8).map(|_| agent.grant_epoch(volume)).collect::<JoinSet<_>>().join_all().await;
+    let grants = (0..8).map(|_| agent.grant_epoch(volume, &[])).collect::<JoinSet<_>>().join_all().await;
     let mut epochs: Vec<_> = grants.into_iter().map(|grant| grant.unwrap().epoch.0).collect();
     epochs.sort_unstable();
     assert_eq!(epochs, [1, 2, 3, 4, 5, 6, 7, 8]);
@@ -159,7 +159,7 @@ async fn of_racing_grants_only_the_highest_is_activated() {
     let activate = |epoch| agent.activate(Activation { volume, epoch: Epoch(epoch), recovered: Epoch(0) });
     let results = epochs.into_iter().map(activate).collect::<JoinSet<_>>().join_all().await;
     assert_eq!(results.iter().filter(|result| matches!(result, Err(AuthorityError::Refused(_)))).count(), 7);
-    assert_eq!(agent.grant_epoch(volume).await.unwrap().predecessor.epoch(), Epoch(8));
+    assert_eq!(agent.grant_epoch(volume, &[]).await.unwrap().predecessor.epoch(), Epoch(8));
     assert_eq!(activate(8).await, Ok(()));
     assert!(matches!(agent.close_volume(volume, Epoch(8), vec![]).await, Err(AuthorityError::Refused(_))));
 }

@@ -1,14 +1,17 @@
 //! What a node is told to do. A state that converts is consistent: every id in it is in its map.
 
+use std::collections::BTreeSet;
+
 use varve_types::{
-    BLOCK_BYTES, ClusterId, ClusterMap, DesiredState, DeviceEntry, DeviceId, ExportPath, Generation, Group, GroupId,
-    GroupSlot, Layout, MAX_VOLUME_BYTES, NodeEntry, NodeId, PeerKey, VolumeAssignment, VolumeId, VolumeSpec,
+    BLOCK_BYTES, ClusterId, ClusterMap, DesiredState, DeviceEntry, DeviceId, Epoch, ExportPath, Generation, Group,
+    GroupId, GroupSlot, Handover, Layout, MAX_VOLUME_BYTES, NodeEntry, NodeId, PeerKey, Role, VolumeAssignment,
+    VolumeId, VolumeSpec,
 };
 
-use super::{ConvertError, advertised_address, id_from_wire, required};
+use super::{ConvertError, advertised_address, device_ids_from_wire, id_from_wire, required};
 use crate::{
     names::{check_name, check_nqn},
-    v1,
+    v1::{self, volume_assignment},
 };
 
 impl From<&DesiredState> for v1::DesiredState {
@@ -21,6 +24,11 @@ impl From<&DesiredState> for v1::DesiredState {
             map: Some((&desired.map).into()),
             volumes: desired.volumes.iter().map(Into::into).collect(),
             tombstones: desired.tombstones.iter().map(|volume| volume.to_bytes().into()).collect(),
+            scrubs: desired
+                .scrubs
+                .iter()
+                .map(|(device, pass)| v1::ScrubOrder { device: device.to_bytes().into(), pass: *pass })
+                .collect(),
         }
     }
 }
@@ -31,6 +39,9 @@ impl TryFrom<v1::DesiredState> for DesiredState {
     fn try_from(desired: v1::DesiredState) -> Result<Self, ConvertError> {
         let secret = desired.peer_key.ok_or(ConvertError::Missing("the peer key"))?.secret;
         let tombstones = desired.tombstones.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
+        let scrub = |order: &v1::ScrubOrder| {
+            Ok((id_from_wire("a device id", &order.device, DeviceId::from_bytes)?, order.pass))
+        };
         let state = Self {
             revision: desired.revision,
             cluster: id_from_wire("the cluster id", &desired.cluster, ClusterId::from_bytes)?,
@@ -39,6 +50,7 @@ impl TryFrom<v1::DesiredState> for DesiredState {
             map: required("the cluster map", desired.map)?,
             volumes: desired.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             tombstones: tombstones.collect::<Result<_, _>>()?,
+            scrubs: desired.scrubs.iter().map(scrub).collect::<Result<_, ConvertError>>()?,
         };
         let exporters = state.volumes.iter().flat_map(|volume| &volume.paths).map(|path| path.node);
         if !exporters.chain([state.node]).all(|node| state.map.nodes.contains_key(&node)) {
@@ -69,7 +81,7 @@ impl From<&ClusterMap> for v1::ClusterMap {
             id: id.0,
             generation: group.generation.0,
             layout: Some(group.layout.into()),
-            slots: group.slots.iter().map(|slot| v1::MapSlot { device: slot.device.to_bytes().into() }).collect(),
+            slots: group.slots.iter().map(Into::into).collect(),
             retired: group.retired,
         });
         Self { nodes: nodes.collect(), devices: devices.collect(), groups: groups.collect() }
@@ -100,7 +112,7 @@ impl TryFrom<v1::ClusterMap> for ClusterMap {
         }
         for group in message.groups {
             let (id, group) = (GroupId(group.id), Group::try_from(group)?);
-            if !group.slots.iter().all(|slot| map.devices.contains_key(&slot.device)) {
+            if !group.holders().all(|device| map.devices.contains_key(&device)) {
                 return Err(ConvertError::Dangling("a group's device"));
             }
             if map.groups.insert(id, group).is_some() {
@@ -119,15 +131,42 @@ impl TryFrom<v1::MapGroup> for Group {
         if group.slots.len() != usize::from(layout.scheme.width()) {
             return Err(ConvertError::Length("a group's list of slots"));
         }
-        let mut slots = Vec::new();
-        for slot in &group.slots {
-            let slot = GroupSlot { device: id_from_wire("a device id", &slot.device, DeviceId::from_bytes)? };
-            if slots.contains(&slot) {
-                return Err(ConvertError::Duplicate("a group's device"));
-            }
-            slots.push(slot);
+        let slots = group.slots.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
+        let group = Self { generation: Generation(group.generation), layout, slots, retired: group.retired };
+        if group.holders().collect::<BTreeSet<_>>().len() < group.holders().count() {
+            return Err(ConvertError::Duplicate("a group's device"));
         }
-        Ok(Self { generation: Generation(group.generation), layout, slots, retired: group.retired })
+        if group.slots.iter().flat_map(|slot| &slot.handover).any(|handover| handover.since > group.generation) {
+            return Err(ConvertError::Range("a handover's generation"));
+        }
+        Ok(group)
+    }
+}
+
+impl From<&GroupSlot> for v1::MapSlot {
+    fn from(slot: &GroupSlot) -> Self {
+        let handover = slot.handover.as_ref().map(|handover| v1::Handover {
+            from: handover.from.iter().map(|device| device.to_bytes().into()).collect(),
+            since: handover.since.0,
+        });
+        Self { device: slot.device.to_bytes().into(), handover }
+    }
+}
+
+impl TryFrom<v1::MapSlot> for GroupSlot {
+    type Error = ConvertError;
+
+    fn try_from(slot: v1::MapSlot) -> Result<Self, ConvertError> {
+        let handover = slot.handover.map(|handover| {
+            if !(1..=Handover::MAX_SOURCES).contains(&handover.from.len()) {
+                return Err(ConvertError::Length("a handover's list of devices"));
+            }
+            Ok(Handover { from: device_ids_from_wire(&handover.from)?, since: Generation(handover.since) })
+        });
+        Ok(Self {
+            device: id_from_wire("a device id", &slot.device, DeviceId::from_bytes)?,
+            handover: handover.transpose()?,
+        })
     }
 }
 
@@ -135,13 +174,20 @@ impl From<&VolumeAssignment> for v1::VolumeAssignment {
     fn from(volume: &VolumeAssignment) -> Self {
         let path =
             |path: &ExportPath| v1::ExportPath { node: path.node.to_bytes().into(), address: path.address.to_string() };
+        let role = match volume.role {
+            Role::Head => volume_assignment::Role::Head,
+            Role::Leaving => volume_assignment::Role::Leaving,
+            Role::Standby => volume_assignment::Role::Standby,
+        };
         Self {
             id: volume.spec.id.to_bytes().into(),
             name: volume.name.clone(),
             nqn: volume.nqn.clone(),
             size_bytes: volume.spec.size_bytes,
             layout: Some(volume.spec.layout.into()),
-            head: volume.head,
+            role: role.into(),
+            min_copies: volume.spec.min_copies.into(),
+            rejournal: volume.rejournal.map(|epoch| epoch.0),
             hosts: volume.hosts.iter().cloned().collect(),
             controller_ids: Some((&volume.controller_ids).into()),
             paths: volume.paths.iter().map(path).collect(),
@@ -159,6 +205,13 @@ impl TryFrom<v1::VolumeAssignment> for VolumeAssignment {
         if !(1..=MAX_VOLUME_BYTES).contains(&size_bytes) || !size_bytes.is_multiple_of(BLOCK_BYTES.into()) {
             return Err(ConvertError::Range("a volume's size"));
         }
+        let layout: Layout = required("a volume's layout", volume.layout)?;
+        let min_copies = (1..=layout.scheme.parity() + 1).find(|copies| u32::from(*copies) == volume.min_copies);
+        let role = match volume.role.try_into().map_err(|_| ConvertError::Range("a node's role"))? {
+            volume_assignment::Role::Head => Role::Head,
+            volume_assignment::Role::Leaving => Role::Leaving,
+            volume_assignment::Role::Standby => Role::Standby,
+        };
         let paths = volume.paths.iter().map(|path| {
             Ok(ExportPath { node: node_id(&path.node)?, address: advertised_address("NVMe address", &path.address)? })
         });
@@ -166,11 +219,13 @@ impl TryFrom<v1::VolumeAssignment> for VolumeAssignment {
             spec: VolumeSpec {
                 id: id_from_wire("a volume id", &volume.id, VolumeId::from_bytes)?,
                 size_bytes,
-                layout: required("a volume's layout", volume.layout)?,
+                layout,
+                min_copies: min_copies.ok_or(ConvertError::Range("a volume's minimum of copies"))?,
             },
             name: volume.name,
             nqn: volume.nqn,
-            head: volume.head,
+            role,
+            rejournal: volume.rejournal.map(Epoch),
             hosts: volume.hosts.into_iter().collect(),
             controller_ids: required("the controller-id range", volume.controller_ids)?,
             paths: paths.collect::<Result<_, ConvertError>>()?,

@@ -9,7 +9,7 @@ mod tests;
 use std::{net::SocketAddr, ops::RangeInclusive};
 
 pub use report::NodeHello;
-use varve_types::{Layout, Scheme, SchemeError, StripSize, VolumeStats};
+use varve_types::{DeviceId, Layout, Scheme, SchemeError, StripSize, VolumeStats};
 
 use crate::{
     names::{NameError, excerpt},
@@ -53,6 +53,10 @@ impl From<NameError> for tonic::Status {
 /// Reads an id, as in `id_from_wire("a volume id", bytes, VolumeId::from_bytes)`.
 pub fn id_from_wire<T>(what: &'static str, bytes: &[u8], make: fn([u8; 16]) -> T) -> Result<T, ConvertError> {
     bytes.try_into().map(make).map_err(|_| ConvertError::Length(what))
+}
+
+pub fn device_ids_from_wire(ids: &[Vec<u8>]) -> Result<Vec<DeviceId>, ConvertError> {
+    ids.iter().map(|id| id_from_wire("a device id", id, DeviceId::from_bytes)).collect()
 }
 
 /// An address that others will be told to dial, so neither a wildcard nor port 0.
@@ -124,6 +128,7 @@ impl From<VolumeStats> for v1::VolumeStats {
         Self {
             live_bytes: stats.live_bytes,
             allocated_bytes: stats.allocated_bytes,
+            narrow_bytes: stats.narrow_bytes,
             client_written_bytes: stats.client_written_bytes,
             cleaner_written_bytes: stats.cleaner_written_bytes,
             map_written_bytes: stats.map_written_bytes,
@@ -138,6 +143,7 @@ impl From<v1::VolumeStats> for VolumeStats {
         Self {
             live_bytes: stats.live_bytes,
             allocated_bytes: stats.allocated_bytes,
+            narrow_bytes: stats.narrow_bytes,
             client_written_bytes: stats.client_written_bytes,
             cleaner_written_bytes: stats.cleaner_written_bytes,
             map_written_bytes: stats.map_written_bytes,

@@ -2,13 +2,16 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use varve_types::{DeviceId, DeviceReport, DeviceState, Epoch, HeadReport, HeadState, NodeReport, VolumeId};
+use varve_types::{
+    CopyReport, CopyState, DeviceId, DeviceReport, DeviceState, Epoch, Generation, GroupId, HeadReport, HeadState,
+    NodeReport, ScrubReport, VolumeId,
+};
 
 use super::{ConvertError, advertised_address, at_most, id_from_wire};
 use crate::{
-    limits::{MAX_DEVICES_PER_NODE, MAX_VOLUMES},
-    names::{check_name, one_line},
-    v1::{self, head_report},
+    limits::{MAX_DEVICES_PER_NODE, MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_VOLUMES},
+    names::{check_name, check_nqn, one_line},
+    v1::{self, copy_report, head_report},
 };
 
 /// What stays the same for as long as a node runs.
@@ -46,10 +49,16 @@ impl TryFrom<v1::Hello> for NodeHello {
 
 impl From<&NodeReport> for v1::NodeReport {
     fn from(report: &NodeReport) -> Self {
+        let connected_hosts = report.connected_hosts.iter().map(|(volume, hosts)| v1::ConnectedHosts {
+            volume: volume.to_bytes().into(),
+            hosts: hosts.iter().cloned().collect(),
+        });
         Self {
             applied_revision: report.applied_revision,
             devices: report.devices.iter().map(Into::into).collect(),
             heads: report.heads.iter().map(Into::into).collect(),
+            connected_hosts: connected_hosts.collect(),
+            stopping: report.stopping,
         }
     }
 }
@@ -65,7 +74,20 @@ impl TryFrom<v1::NodeReport> for NodeReport {
             return Err(ConvertError::Duplicate("a device"));
         }
         let heads = report.heads.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
-        Ok(Self { applied_revision: report.applied_revision, devices, heads })
+        at_most("exports on one node", report.connected_hosts.len(), MAX_VOLUMES)?;
+        let connected_hosts = report.connected_hosts.into_iter().map(|export| {
+            at_most("hosts of one volume", export.hosts.len(), MAX_HOSTS_PER_VOLUME)?;
+            export.hosts.iter().try_for_each(|nqn| check_nqn(nqn))?;
+            Ok((id_from_wire("a volume id", &export.volume, VolumeId::from_bytes)?, export.hosts.into_iter().collect()))
+        });
+        let connected_hosts = connected_hosts.collect::<Result<_, ConvertError>>()?;
+        Ok(Self {
+            applied_revision: report.applied_revision,
+            devices,
+            heads,
+            connected_hosts,
+            stopping: report.stopping,
+        })
     }
 }
 
@@ -75,13 +97,18 @@ impl From<&DeviceReport> for v1::DeviceReport {
             id: device.id.to_bytes().into(),
             path: one_line(&device.path),
             failure: match &device.state {
-                DeviceState::Online => None,
+                DeviceState::Online | DeviceState::Stalled => None,
                 DeviceState::Failed { reason } => Some(one_line(reason)),
             },
             size_bytes: device.size_bytes,
             used_bytes: device.used_bytes,
             written_bytes: device.written_bytes,
             volumes: device.volumes.iter().map(|volume| volume.to_bytes().into()).collect(),
+            stalled: device.state == DeviceState::Stalled,
+            room_bytes: device.room_bytes,
+            group_bytes: device.group_bytes.iter().map(|(group, bytes)| (group.0, *bytes)).collect(),
+            copies: device.copies.iter().map(Into::into).collect(),
+            scrub: device.scrub.map(Into::into),
         }
     }
 }
@@ -90,16 +117,66 @@ impl TryFrom<v1::DeviceReport> for DeviceReport {
     type Error = ConvertError;
 
     fn try_from(device: v1::DeviceReport) -> Result<Self, ConvertError> {
+        at_most("groups on one device", device.group_bytes.len().max(device.copies.len()), MAX_GROUPS)?;
+        let state = match device.failure {
+            Some(why) => DeviceState::Failed { reason: one_line(&why) },
+            None if device.stalled => DeviceState::Stalled,
+            None => DeviceState::Online,
+        };
         let volumes = device.volumes.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
         Ok(Self {
             id: id_from_wire("a device id", &device.id, DeviceId::from_bytes)?,
             path: one_line(&device.path),
-            state: device.failure.map_or(DeviceState::Online, |why| DeviceState::Failed { reason: one_line(&why) }),
+            state,
             size_bytes: device.size_bytes,
             used_bytes: device.used_bytes,
             written_bytes: device.written_bytes,
             volumes: volumes.collect::<Result<_, _>>()?,
+            room_bytes: device.room_bytes,
+            group_bytes: device.group_bytes.into_iter().map(|(group, bytes)| (GroupId(group), bytes)).collect(),
+            copies: device.copies.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            scrub: device.scrub.map(Into::into),
         })
+    }
+}
+
+impl From<&CopyReport> for v1::CopyReport {
+    fn from(copy: &CopyReport) -> Self {
+        let state = match copy.state {
+            CopyState::Running => copy_report::State::Running(copy_report::Running {}),
+            CopyState::Waiting { ref reason } => {
+                copy_report::State::Waiting(copy_report::Waiting { reason: one_line(reason) })
+            }
+            CopyState::Done { lost, heard_all } => copy_report::State::Done(copy_report::Done { lost, heard_all }),
+        };
+        let CopyReport { group, since, total_bytes, done_bytes, .. } = *copy;
+        Self { group: group.0, since: since.0, total_bytes, done_bytes, state: Some(state) }
+    }
+}
+
+impl TryFrom<v1::CopyReport> for CopyReport {
+    type Error = ConvertError;
+
+    fn try_from(copy: v1::CopyReport) -> Result<Self, ConvertError> {
+        let v1::CopyReport { group, since, total_bytes, done_bytes, state } = copy;
+        let state = match state.ok_or(ConvertError::Missing("a copy's state"))? {
+            copy_report::State::Running(_) => CopyState::Running,
+            copy_report::State::Waiting(waiting) => CopyState::Waiting { reason: one_line(&waiting.reason) },
+            copy_report::State::Done(copy_report::Done { lost, heard_all }) => CopyState::Done { lost, heard_all },
+        };
+        Ok(Self { group: GroupId(group), since: Generation(since), total_bytes, done_bytes, state })
+    }
+}
+
+impl From<ScrubReport> for v1::ScrubReport {
+    fn from(ScrubReport { pass, total_bytes, done_bytes, repaired, lost, finished }: ScrubReport) -> Self {
+        Self { pass, total_bytes, done_bytes, repaired, lost, finished }
+    }
+}
+
+impl From<v1::ScrubReport> for ScrubReport {
+    fn from(v1::ScrubReport { pass, total_bytes, done_bytes, repaired, lost, finished }: v1::ScrubReport) -> Self {
+        Self { pass, total_bytes, done_bytes, repaired, lost, finished }
     }
 }
 
@@ -110,7 +187,9 @@ impl From<&HeadReport> for v1::HeadReport {
                 head_report::State::Opening(head_report::Opening { waiting_for: one_line(waiting_for) })
             }
             HeadState::Serving { epoch } => head_report::State::Serving(head_report::Serving { epoch: epoch.0 }),
+            HeadState::Blocked { epoch } => head_report::State::Blocked(head_report::Blocked { epoch: epoch.0 }),
             HeadState::Closing => head_report::State::Closing(head_report::Closing {}),
+            HeadState::Resigned => head_report::State::Resigned(head_report::Resigned {}),
         };
         Self { volume: head.volume.to_bytes().into(), stats: Some(head.stats.into()), state: Some(state) }
     }
@@ -123,7 +202,9 @@ impl TryFrom<v1::HeadReport> for HeadReport {
         let state = match head.state.ok_or(ConvertError::Missing("a head's state"))? {
             head_report::State::Opening(opening) => HeadState::Opening { waiting_for: one_line(&opening.waiting_for) },
             head_report::State::Serving(serving) => HeadState::Serving { epoch: Epoch(serving.epoch) },
+            head_report::State::Blocked(blocked) => HeadState::Blocked { epoch: Epoch(blocked.epoch) },
             head_report::State::Closing(_) => HeadState::Closing,
+            head_report::State::Resigned(_) => HeadState::Resigned,
         };
         Ok(Self {
             volume: id_from_wire("a volume id", &head.volume, VolumeId::from_bytes)?,

@@ -8,11 +8,13 @@ use crate::v1;
 
 const NODE: NodeId = NodeId::from_bytes([1; 16]);
 const DEVICES: [DeviceId; 2] = [DeviceId::from_bytes([2; 16]), DeviceId::from_bytes([3; 16])];
+const DRAINED: DeviceId = DeviceId::from_bytes([7; 16]);
 const VOLUME: VolumeId = VolumeId::from_bytes([4; 16]);
 
 fn desired() -> DesiredState {
     let layout = Layout { scheme: Scheme::new(1, 1).unwrap(), strip: StripSize::default() };
-    let slots = DEVICES.map(|device| GroupSlot { device }).into();
+    let handover = Some(Handover { from: vec![DRAINED], since: Generation(2) });
+    let slots = vec![GroupSlot::new(DEVICES[0]), GroupSlot { device: DEVICES[1], handover }];
     DesiredState {
         revision: 7,
         cluster: ClusterId::from_bytes([5; 16]),
@@ -20,19 +22,23 @@ fn desired() -> DesiredState {
         peer_key: PeerKey([201; 32]),
         map: ClusterMap {
             nodes: [(NODE, NodeEntry { name: "a".into(), peer_address: "127.0.0.1:1".parse().unwrap() })].into(),
-            devices: DEVICES.map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true })).into(),
+            devices: [DEVICES[0], DEVICES[1], DRAINED]
+                .map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true }))
+                .into(),
             groups: [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
         },
         volumes: vec![VolumeAssignment {
-            spec: VolumeSpec { id: VOLUME, size_bytes: 1 << 20, layout },
+            spec: VolumeSpec { id: VOLUME, size_bytes: 1 << 20, layout, min_copies: 1 },
             name: "v".into(),
             nqn: "nqn.2026-01.io.varve:v".into(),
-            head: true,
+            role: Role::Leaving,
+            rejournal: Some(Epoch(4)),
             hosts: ["nqn.2026-01.io.varve:host".into()].into(),
             controller_ids: 1..=4096,
             paths: vec![ExportPath { node: NODE, address: "[::1]:2".parse().unwrap() }],
         }],
         tombstones: [VolumeId::from_bytes([6; 16])].into(),
+        scrubs: [(DEVICES[0], 3)].into(),
     }
 }
 
@@ -64,12 +70,14 @@ fn reports_cross_the_wire() {
     let stats = VolumeStats {
         live_bytes: 1,
         allocated_bytes: 2,
+        narrow_bytes: 7,
         client_written_bytes: 3,
         cleaner_written_bytes: 4,
         map_written_bytes: 5,
         open_micros: 6,
         settled: true,
     };
+    let copy = |state| CopyReport { group: GroupId(1), since: Generation(2), total_bytes: 4, done_bytes: 3, state };
     let device = |id, state| DeviceReport {
         id,
         path: "/dev/x".into(),
@@ -78,16 +86,34 @@ fn reports_cross_the_wire() {
         used_bytes: 2,
         written_bytes: 1,
         volumes: [VOLUME].into(),
+        room_bytes: 4,
+        group_bytes: [(GroupId(1), 5)].into(),
+        copies: [
+            CopyState::Running,
+            CopyState::Waiting { reason: "x".into() },
+            CopyState::Done { lost: 1, heard_all: true },
+        ]
+        .map(copy)
+        .into(),
+        scrub: Some(ScrubReport { pass: 1, total_bytes: 5, done_bytes: 4, repaired: 3, lost: 2, finished: true }),
     };
-    let states =
-        [HeadState::Opening { waiting_for: "x".into() }, HeadState::Serving { epoch: Epoch(3) }, HeadState::Closing];
+    let states = [
+        HeadState::Opening { waiting_for: "x".into() },
+        HeadState::Serving { epoch: Epoch(3) },
+        HeadState::Blocked { epoch: Epoch(4) },
+        HeadState::Closing,
+        HeadState::Resigned,
+    ];
     let report = NodeReport {
         applied_revision: 9,
         devices: vec![
             device(DEVICES[0], DeviceState::Online),
+            device(DRAINED, DeviceState::Stalled),
             device(DEVICES[1], DeviceState::Failed { reason: String::new() }),
         ],
         heads: states.map(|state| HeadReport { volume: VOLUME, state, stats }).into(),
+        connected_hosts: [(VOLUME, ["nqn.2026-01.io.varve:host".into()].into())].into(),
+        stopping: true,
     };
     check(v1::NodeReport::from(&report), &report);
 }

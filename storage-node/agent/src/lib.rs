@@ -16,7 +16,7 @@ use varve_proto::{
     limits::MAX_ROOT_BYTES,
     v1,
 };
-use varve_types::{Activation, AuthorityError, DesiredState, Epoch, EpochGrant, NodeReport, VolumeId};
+use varve_types::{Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, VolumeId};
 
 use crate::session::{Client, Dialer};
 
@@ -95,8 +95,10 @@ impl Agent {
     pub fn grant_epoch(
         &self,
         volume: VolumeId,
+        avoid: &[DeviceId],
     ) -> impl Future<Output = Result<EpochGrant, AuthorityError>> + Send + use<> {
-        let request = v1::GrantEpochRequest { volume: volume.to_bytes().into() };
+        let avoid = avoid.iter().map(|device| device.to_bytes().into()).collect();
+        let request = v1::GrantEpochRequest { volume: volume.to_bytes().into(), avoid };
         let call = self.call(|mut client| async move { client.grant_epoch(request).await });
         async move {
             let unreadable = |error| AuthorityError::Unreachable(format!("its grant is unreadable: {error}"));

@@ -20,7 +20,8 @@ const COPY_DEADLINE: Duration = Duration::from_secs(20);
 
 /// The control plane's part.
 pub trait Authority {
-    fn grant_epoch(&self, volume: VolumeId) -> LocalFuture<'_, Result<EpochGrant, AuthorityError>>;
+    /// The journal set leaves out the devices in `avoid` if it can do without them.
+    fn grant_epoch(&self, volume: VolumeId, avoid: &[DeviceId]) -> LocalFuture<'_, Result<EpochGrant, AuthorityError>>;
 
     fn activate(&self, activation: Activation) -> LocalFuture<'_, Result<(), AuthorityError>>;
 
@@ -62,7 +63,7 @@ pub async fn take_over(
     spec: VolumeSpec,
 ) -> Result<Takeover, TakeoverError> {
     let (runtime, volume) = (peers.runtime(), spec.id);
-    let grant = authority.grant_epoch(volume).await?;
+    let grant = authority.grant_epoch(volume, &peers.unreachable()).await?;
     let (id, recovered) = (JournalId { volume, epoch: grant.epoch }, grant.predecessor.epoch());
 
     let (history, fenced_at) = match &grant.predecessor {

@@ -171,6 +171,17 @@ impl Target {
         self.discovery.announce(Some(&subsystem.export()), None);
     }
 
+    /// What an export's optimized path leads to.
+    pub fn device(&self, nqn: &str) -> Option<Rc<dyn BlockDevice>> {
+        self.subsystem(nqn)?.device()
+    }
+
+    /// The NQNs of the hosts that have a live controller on an export.
+    pub fn connected_hosts(&self, nqn: &str) -> BTreeSet<String> {
+        let controllers = self.subsystem(nqn).into_iter().flat_map(|subsystem| subsystem.controllers.live());
+        controllers.map(|controller| controller.host.nqn.clone()).collect()
+    }
+
     fn subsystem(&self, nqn: &str) -> Option<Rc<Subsystem>> {
         self.subsystems.borrow().get(nqn).cloned()
     }

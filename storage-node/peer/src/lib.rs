@@ -78,6 +78,12 @@ impl Peers {
             || !self.is_local(device) && !self.map.borrow().devices.get(&device).is_some_and(|entry| entry.online)
     }
 
+    /// The devices that have lately not answered this node, whatever the control plane hears from them.
+    pub fn unreachable(&self) -> Vec<DeviceId> {
+        let now = self.runtime.now();
+        self.suspect_until.borrow().iter().filter(|(_, until)| now < **until).map(|(device, _)| *device).collect()
+    }
+
     /// A request that changes something is under way when this returns, and goes on if the future is dropped.
     pub fn call(self: &Rc<Self>, device: DeviceId, request: Request, payload: Vec<Bytes>) -> Call {
         let this = self.clone();

@@ -38,7 +38,41 @@ pub struct Group {
     pub retired: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// No device is in two slots of one group, whether as `device` or in a handover.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupSlot {
+    /// Takes the slot's shards of new segments.
     pub device: DeviceId,
+    /// Set while `device` still lacks shards of older segments. Repair, drain and rebalancing are all this.
+    pub handover: Option<Handover>,
+}
+
+/// The group's generation rises when one begins, changes or ends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handover {
+    /// Every earlier device of the slot that may hold its shards, newest first. One to [`Handover::MAX_SOURCES`].
+    pub from: Vec<DeviceId>,
+    /// The generation in which the slot got its present device.
+    pub since: Generation,
+}
+
+impl Handover {
+    pub const MAX_SOURCES: usize = 4;
+}
+
+impl GroupSlot {
+    pub fn new(device: DeviceId) -> Self {
+        Self { device, handover: None }
+    }
+
+    /// The devices that may hold the slot's shard of a segment, newest first.
+    pub fn holders(&self) -> impl Iterator<Item = DeviceId> + Clone {
+        [self.device].into_iter().chain(self.handover.iter().flat_map(|handover| &handover.from).copied())
+    }
+}
+
+impl Group {
+    pub fn holders(&self) -> impl Iterator<Item = DeviceId> + Clone {
+        self.slots.iter().flat_map(GroupSlot::holders)
+    }
 }

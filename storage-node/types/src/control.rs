@@ -1,6 +1,11 @@
-//! What a storage node and the control plane tell each other.
+//! What the control plane tells a storage node, and the epochs that it grants.
 
-use std::{collections::BTreeSet, fmt, net::SocketAddr, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::SocketAddr,
+    ops::RangeInclusive,
+};
 
 use crate::{ClusterId, ClusterMap, DeviceId, Epoch, Layout, NodeId, VolumeId};
 
@@ -26,6 +31,8 @@ pub struct DesiredState {
     pub volumes: Vec<VolumeAssignment>,
     /// Volumes on this node's devices whose deletion is on record. Nothing else permits purging one.
     pub tombstones: BTreeSet<VolumeId>,
+    /// This node's devices that owe a scrub, each with the number of that pass. Leaving one out ends its scrub.
+    pub scrubs: BTreeMap<DeviceId, u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +41,24 @@ pub struct VolumeSpec {
     /// A multiple of the block size. It only grows.
     pub size_bytes: u64,
     pub layout: Layout,
+    /// From 1 to m+1. While too few failure domains are up for m, new data may get as little parity as this less one.
+    pub min_copies: u8,
+}
+
+impl VolumeSpec {
+    /// One that never settles for less parity than its scheme has.
+    pub fn new(id: VolumeId, size_bytes: u64, layout: Layout) -> Self {
+        Self { id, size_bytes, layout, min_copies: layout.scheme.parity() + 1 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Head,
+    /// The head, in a planned move: it resigns as soon as it can, reports that, and does not open the volume again.
+    Leaving,
+    /// It only exports an inaccessible path.
+    Standby,
 }
 
 /// A volume that this node exports or heads.
@@ -42,8 +67,9 @@ pub struct VolumeAssignment {
     pub spec: VolumeSpec,
     pub name: String,
     pub nqn: String,
-    /// Whether this node is the head. If not, it only exports an inaccessible path.
-    pub head: bool,
+    pub role: Role,
+    /// A head that serves this epoch takes a new one, for the sake of a better journal set. Hosts stay connected.
+    pub rejournal: Option<Epoch>,
     /// The allow-list. When it is empty the head closes the volume, and the assignment then ends.
     pub hosts: BTreeSet<String>,
     /// Belongs to this node's export: no other export of the volume overlaps it.
@@ -56,70 +82,6 @@ pub struct VolumeAssignment {
 pub struct ExportPath {
     pub node: NodeId,
     pub address: SocketAddr,
-}
-
-/// All that one node is doing. Each one replaces the one before.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeReport {
-    /// The newest desired state whose map, exports and allow-lists are in force.
-    pub applied_revision: u64,
-    pub devices: Vec<DeviceReport>,
-    pub heads: Vec<HeadReport>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DeviceReport {
-    pub id: DeviceId,
-    pub path: String,
-    pub state: DeviceState,
-    pub size_bytes: u64,
-    /// Allocated to shards, journals and the device's own tables.
-    pub used_bytes: u64,
-    /// Since the node started.
-    pub written_bytes: u64,
-    /// The volumes that have anything on it.
-    pub volumes: BTreeSet<VolumeId>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum DeviceState {
-    Online,
-    Failed { reason: String },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HeadReport {
-    pub volume: VolumeId,
-    pub state: HeadState,
-    pub stats: VolumeStats,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HeadState {
-    /// `waiting_for` is why the last attempt did not succeed, or empty during the first.
-    Opening {
-        waiting_for: String,
-    },
-    Serving {
-        epoch: Epoch,
-    },
-    Closing,
-}
-
-/// Counters run from when the volume was opened. Sizes leave out parity.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct VolumeStats {
-    /// Blocks in use. An upper bound, which is within about 2% once the volume is `settled`.
-    pub live_bytes: u64,
-    /// The room that its segments take.
-    pub allocated_bytes: u64,
-    pub client_written_bytes: u64,
-    pub cleaner_written_bytes: u64,
-    pub map_written_bytes: u64,
-    /// How long opening took, without the wait for the previous head's lease.
-    pub open_micros: u64,
-    /// The journal is drained, and the cleaner and the sweep have caught up.
-    pub settled: bool,
 }
 
 /// The devices that hold one epoch's journal, each in a failure domain of its own.

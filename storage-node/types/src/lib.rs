@@ -5,14 +5,18 @@
 mod cluster_map;
 mod control;
 mod ids;
+mod report;
 mod scheme;
 
-pub use cluster_map::{ClusterMap, DeviceEntry, Group, GroupSlot, NodeEntry};
+pub use cluster_map::{ClusterMap, DeviceEntry, Group, GroupSlot, Handover, NodeEntry};
 pub use control::{
-    Activation, AuthorityError, DesiredState, DeviceReport, DeviceState, EpochGrant, ExportPath, HeadReport, HeadState,
-    JournalSet, NodeReport, PeerKey, Predecessor, VolumeAssignment, VolumeSpec, VolumeStats,
+    Activation, AuthorityError, DesiredState, EpochGrant, ExportPath, JournalSet, PeerKey, Predecessor, Role,
+    VolumeAssignment, VolumeSpec,
 };
 pub use ids::{ClusterId, DeviceId, Epoch, Generation, GroupId, NodeId, PoolId, VolumeId};
+pub use report::{
+    CopyReport, CopyState, DeviceReport, DeviceState, HeadReport, HeadState, NodeReport, ScrubReport, VolumeStats,
+};
 pub use scheme::{Layout, Scheme, SchemeError, StripSize};
 
 /// The unit of mapping, checksumming and write atomicity.

@@ -52,6 +52,7 @@ impl Volume {
         VolumeStats {
             live_bytes: live_blocks * u64::from(BLOCK_BYTES),
             allocated_bytes: allocated_blocks * u64::from(BLOCK_BYTES),
+            narrow_bytes: 0,
             client_written_bytes: head.counters.client_bytes.get(),
             cleaner_written_bytes: head.counters.cleaner_bytes.get(),
             map_written_bytes: head.counters.map_bytes.get(),

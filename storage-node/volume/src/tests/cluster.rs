@@ -47,7 +47,7 @@ pub(super) struct Epochs {
 pub(super) struct ControlPlane(Rc<RefCell<Epochs>>);
 
 impl Authority for ControlPlane {
-    fn grant_epoch(&self, _: VolumeId) -> LocalFuture<'_, Result<EpochGrant, AuthorityError>> {
+    fn grant_epoch(&self, _: VolumeId, _: &[DeviceId]) -> LocalFuture<'_, Result<EpochGrant, AuthorityError>> {
         let mut epochs = self.0.borrow_mut();
         epochs.granted.0 += 1;
         let grant = EpochGrant {
@@ -124,14 +124,14 @@ impl Cluster {
             let node_id = NodeId::from_bytes(id(node));
             map.nodes.insert(node_id, entry);
             map.devices.insert(device(node), DeviceEntry { node: node_id, size_bytes: device_bytes, online: true });
-            let slots = (node..node + width).map(|member| GroupSlot { device: device(member % count) }).collect();
+            let slots = (node..node + width).map(|member| GroupSlot::new(device(member % count))).collect();
             map.groups.insert(GroupId(group), Group { generation: Generation(1), layout, slots, retired: false });
         }
         let offered = JournalSet { members: Vec::new(), write_quorum: 0 };
         let epochs = Epochs { granted: Epoch(0), activated: Predecessor::None, offered };
         let mut cluster = Self {
             sim: Sim::new(seed),
-            spec: VolumeSpec { id: VolumeId::from_bytes([9; 16]), size_bytes, layout },
+            spec: VolumeSpec::new(VolumeId::from_bytes([9; 16]), size_bytes, layout),
             disks: (0..count).map(|_| SimDisk::new(device_bytes)).collect(),
             nodes: (0..count).map(|_| None).collect(),
             control_plane: ControlPlane(Rc::new(RefCell::new(epochs))),
@@ -262,8 +262,7 @@ impl Cluster {
             .map(|(key, _)| key);
         let keys: Vec<_> = filed.chain(ledger.snapshot().1.iter().map(|chunk| chunk.address.segment)).collect();
         for node in 0..self.nodes.len() {
-            let is_here =
-                |key: &&SegmentKey| self.map.groups[&key.group].slots.contains(&GroupSlot { device: device(node) });
+            let is_here = |key: &&SegmentKey| self.map.groups[&key.group].slots.contains(&GroupSlot::new(device(node)));
             let expected: BTreeSet<_> = keys.iter().filter(is_here).map(|key| (key.number, true)).collect();
             let list = Request::ListShards { volume: self.spec.id, from: SegmentNumber::default() };
             let found = self.sim.block_on(self.node(node).store.handle(list, Vec::new())).unwrap().response;

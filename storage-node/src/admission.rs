@@ -2,18 +2,15 @@
 //!
 //! Every device is judged before any is written to, so a node that refuses one has touched none.
 
-use std::{
-    path::{Path, PathBuf},
-    rc::Rc,
-};
+use std::path::{Path, PathBuf};
 
 use varve_device::{DeviceStore, OpenError};
 use varve_format::{Label, MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, SuperblockError};
 use varve_probe::{Contents, OpenDevice};
 use varve_reactor::Reactor;
-use varve_types::{ClusterId, DeviceId, DeviceReport, DeviceState, NodeId};
+use varve_types::{ClusterId, DeviceId, NodeId};
 
-use crate::NodeError;
+use crate::{Device, NodeError};
 
 #[derive(Debug, thiserror::Error)]
 #[error("device {} {refusal}", path.to_string_lossy().escape_debug())]
@@ -136,31 +133,6 @@ fn look_at(device: &OpenDevice) -> Result<Found, NodeError> {
     })
 }
 
-/// One of this cluster's devices. One that cannot be opened is reported as failed, and the others serve on.
-pub(crate) struct Device {
-    id: DeviceId,
-    path: String,
-    size_bytes: u64,
-    pub(crate) store: Result<Rc<DeviceStore>, OpenError>,
-}
-
-impl Device {
-    pub(crate) fn report(&self) -> DeviceReport {
-        let usage = self.store.as_ref().map(|store| store.usage());
-        let failure = usage.as_ref().map_or_else(|error| Some(error.to_string()), |usage| usage.failure.clone());
-        let usage = usage.ok();
-        DeviceReport {
-            id: self.id,
-            path: self.path.clone(),
-            state: failure.map_or(DeviceState::Online, |reason| DeviceState::Failed { reason }),
-            size_bytes: usage.as_ref().map_or(self.size_bytes, |usage| usage.size_bytes),
-            used_bytes: usage.as_ref().map_or(0, |usage| usage.used_bytes),
-            written_bytes: usage.as_ref().map_or(0, |usage| usage.written_bytes),
-            volumes: usage.map(|usage| usage.volumes).unwrap_or_default(),
-        }
-    }
-}
-
 pub(crate) async fn admit(
     reactor: &Reactor,
     candidates: Vec<Candidate>,
@@ -186,11 +158,7 @@ pub(crate) async fn admit(
             formatted.map_err(|error| refuse(&path, Refusal::Format(error)))?;
             tracing::info!(?path, %id, "formatted a device");
         }
-        let store = DeviceStore::open(reactor.runtime(), disk).await;
-        if let Err(error) = &store {
-            tracing::error!(?path, %id, %error, "a device cannot be opened");
-        }
-        devices.push(Device { id, path: path.to_string_lossy().into_owned(), size_bytes, store });
+        devices.push(Device::open(reactor.runtime(), disk, id, path.to_string_lossy().into_owned()).await);
     }
     Ok(devices)
 }
