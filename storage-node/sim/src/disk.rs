@@ -1,21 +1,17 @@
-//! Sparse disks that outlive their processes, and the writes in flight to them.
+//! Sparse disks that outlive their processes, and what can go wrong with them.
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     ops::Range,
     rc::Rc,
+    time::Duration,
 };
 
-use bytes::Bytes;
-use fastrand::Rng;
-use varve_io::{AlignedBuf, Disk, LocalFuture, SECTOR_BYTES};
+use varve_io::{AlignedBuf, SECTOR_BYTES};
 
-use crate::scheduler::{Owner, Promise, Scheduler};
-
-/// The unit in which a power cut tears a write.
-const TEAR_BYTES: usize = 512;
+const SECTOR: u64 = SECTOR_BYTES as u64;
 const ZEROS: [u8; SECTOR_BYTES] = [0; SECTOR_BYTES];
 
 /// Starts as zeros. Clones are the same disk.
@@ -24,19 +20,29 @@ pub struct SimDisk {
     medium: Rc<Medium>,
 }
 
+#[derive(Default)]
 struct Medium {
     size_bytes: u64,
     /// By sector number. Sectors of zeros are left out.
     sectors: RefCell<BTreeMap<u64, Box<[u8]>>>,
+    unreadable: RefCell<BTreeSet<u64>>,
     written_bytes: Cell<u64>,
     failing: Cell<bool>,
+    delay: Cell<Duration>,
+    /// While it hangs, the operations that would have completed.
+    stuck: RefCell<Option<Vec<Operation>>>,
+    next_write_lands_at: Cell<Option<u64>>,
 }
+
+type Operation = Box<dyn FnOnce(&SimDisk)>;
 
 impl SimDisk {
     pub fn new(size_bytes: u64) -> Self {
-        let medium =
-            Medium { size_bytes, sectors: RefCell::default(), written_bytes: Cell::new(0), failing: Cell::new(false) };
-        Self { medium: Rc::new(medium) }
+        Self { medium: Rc::new(Medium { size_bytes, ..Medium::default() }) }
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.medium.size_bytes
     }
 
     /// What is on stable storage now, at any alignment.
@@ -53,6 +59,8 @@ impl SimDisk {
             let piece = &data[in_data];
             if piece == ZEROS {
                 sectors.remove(&sector);
+            } else if piece.len() == SECTOR_BYTES {
+                sectors.insert(sector, piece.into());
             } else {
                 sectors.entry(sector).or_insert_with(|| ZEROS.into())[in_sector].copy_from_slice(piece);
             }
@@ -64,9 +72,87 @@ impl SimDisk {
         self.medium.written_bytes.get()
     }
 
+    /// The offsets of the sectors that hold anything but zeros, which is where damage can matter.
+    pub fn occupied_sectors(&self) -> Vec<u64> {
+        self.medium.sectors.borrow().keys().map(|sector| sector * SECTOR).collect()
+    }
+
+    /// Silently flips one bit of the byte at `offset`.
+    pub fn rot(&self, offset: u64) {
+        self.poke(offset, &[self.peek(offset, 1)[0] ^ 1 << (offset % 7)]);
+    }
+
+    /// Every read that touches the sector at `offset` gives `EIO`, until the sector is written again.
+    pub fn make_unreadable(&self, offset: u64) {
+        self.assert_within(offset, 1);
+        self.medium.unreadable.borrow_mut().insert(offset / SECTOR);
+    }
+
+    /// The next write that completes reports success, and lands at `offset` or as near as it fits. `None` calls it off.
+    pub fn misdirect_next_write(&self, offset: Option<u64>) {
+        self.medium.next_write_lands_at.set(offset);
+    }
+
+    /// Makes it all zeros, and readable.
+    pub fn wipe(&self) {
+        self.medium.sectors.take();
+        self.medium.unreadable.take();
+    }
+
     /// While set, every operation that completes gives `EIO` and changes nothing.
     pub fn set_failing(&self, failing: bool) {
         self.medium.failing.set(failing);
+    }
+
+    /// While set, no operation completes. Afterwards they all do, but for the writes of processes that have crashed.
+    pub fn set_hung(&self, hung: bool) {
+        if hung {
+            self.medium.stuck.borrow_mut().get_or_insert_default();
+        } else {
+            self.medium.stuck.take().into_iter().flatten().for_each(|operation| operation(self));
+        }
+    }
+
+    /// From now on each operation is held up for a random time up to `delay`.
+    pub fn set_delay(&self, delay: Duration) {
+        self.medium.delay.set(delay);
+    }
+
+    pub(crate) fn delay(&self) -> Duration {
+        self.medium.delay.get()
+    }
+
+    pub(crate) fn is_failing(&self) -> bool {
+        self.medium.failing.get()
+    }
+
+    /// Runs `operation` now, or once the disk no longer hangs.
+    pub(crate) fn perform(&self, operation: impl FnOnce(&Self) + 'static) {
+        if let Some(stuck) = &mut *self.medium.stuck.borrow_mut() {
+            return stuck.push(Box::new(operation));
+        }
+        operation(self);
+    }
+
+    pub(crate) fn read(&self, offset: u64, len: usize) -> io::Result<AlignedBuf> {
+        if self.is_failing() || self.medium.unreadable.borrow().range(sectors(offset, len)).next().is_some() {
+            return Err(eio());
+        }
+        let mut buffer = AlignedBuf::recycled(len);
+        self.load(offset, &mut buffer);
+        Ok(buffer)
+    }
+
+    pub(crate) fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        if self.is_failing() {
+            return Err(eio());
+        }
+        let astray = self.medium.next_write_lands_at.take();
+        let offset = astray.map_or(offset, |at| at.min(self.size_bytes() - data.len() as u64) / SECTOR * SECTOR);
+        self.poke(offset, data);
+        self.medium.unreadable.borrow_mut().retain(|sector| !sectors(offset, data.len()).contains(sector));
+        self.medium.written_bytes.update(|total| total + data.len() as u64);
+        Ok(())
     }
 
     fn load(&self, offset: u64, data: &mut [u8]) {
@@ -82,137 +168,30 @@ impl SimDisk {
         let mut done = 0;
         std::iter::from_fn(move || {
             let at = offset + done as u64;
-            let start = usize::try_from(at % SECTOR_BYTES as u64).expect("less than a sector");
+            let start = usize::try_from(at % SECTOR).expect("less than a sector");
             let step = (SECTOR_BYTES - start).min(len - done);
             done += step;
-            (step > 0).then(|| (at / SECTOR_BYTES as u64, start..start + step, done - step..done))
+            (step > 0).then(|| (at / SECTOR, start..start + step, done - step..done))
         })
     }
 
     fn assert_within(&self, offset: u64, len: usize) {
-        let size = self.medium.size_bytes;
+        let size = self.size_bytes();
         assert!(offset.saturating_add(len as u64) <= size, "{len} bytes at {offset} pass the end of a disk of {size}");
     }
 
-    fn assert_direct(&self, offset: u64, len: usize) {
+    pub(crate) fn assert_direct(&self, offset: u64, len: usize) {
         self.assert_within(offset, len);
-        let aligned = offset.is_multiple_of(SECTOR_BYTES as u64) && len.is_multiple_of(SECTOR_BYTES);
+        let aligned = offset.is_multiple_of(SECTOR) && len.is_multiple_of(SECTOR_BYTES);
         assert!(aligned, "{len} bytes at {offset} are not whole sectors");
     }
 }
 
-struct Write {
-    disk: SimDisk,
-    offset: u64,
-    data: Bytes,
+/// The numbers of the sectors in an aligned range.
+fn sectors(offset: u64, len: usize) -> Range<u64> {
+    offset / SECTOR..(offset + len as u64) / SECTOR
 }
 
-impl Write {
-    fn complete(self) -> io::Result<()> {
-        if self.disk.medium.failing.get() {
-            return Err(eio());
-        }
-        self.disk.poke(self.offset, &self.data);
-        self.disk.medium.written_bytes.update(|total| total + self.data.len() as u64);
-        Ok(())
-    }
-
-    fn tear(self, rng: &mut Rng) {
-        let pieces = self.data.len() / TEAR_BYTES;
-        // The write reaches this many pieces, and skips or garbles so many in eight of them.
-        let (reached, skipped, garbled) = match rng.u8(..6) {
-            _ if self.disk.medium.failing.get() => return,
-            0 => return,
-            1 | 2 => (pieces, 0, 0),
-            3 => (rng.usize(..=pieces), 0, 0),
-            4 => (pieces, rng.u8(1..8), 0),
-            _ => (pieces, rng.u8(..4), rng.u8(1..4)),
-        };
-        for (index, piece) in self.data.chunks(TEAR_BYTES).take(reached).enumerate() {
-            let at = self.offset + (index * TEAR_BYTES) as u64;
-            let roll = rng.u8(..8);
-            if roll < garbled {
-                let mut garbage = [0; TEAR_BYTES];
-                rng.fill(&mut garbage);
-                self.disk.poke(at, &garbage);
-            } else if roll >= garbled + skipped {
-                self.disk.poke(at, piece);
-            }
-        }
-    }
-}
-
-/// All the disk I/O of one process.
-pub(crate) struct DiskController {
-    scheduler: Rc<Scheduler>,
-    owner: Rc<Owner>,
-    next_write: Cell<u64>,
-    in_flight: RefCell<BTreeMap<u64, Write>>,
-}
-
-impl DiskController {
-    pub(crate) fn new(scheduler: Rc<Scheduler>, owner: Rc<Owner>) -> Self {
-        Self { scheduler, owner, next_write: Cell::new(0), in_flight: RefCell::default() }
-    }
-
-    pub(crate) fn open(self: &Rc<Self>, disk: &SimDisk) -> Rc<dyn Disk> {
-        Rc::new(OpenDisk { controller: self.clone(), disk: disk.clone() })
-    }
-
-    pub(crate) fn tear_writes(&self) {
-        let mut writes: Vec<_> = self.in_flight.take().into_values().collect();
-        let mut rng = self.scheduler.rng();
-        rng.shuffle(&mut writes);
-        for write in writes {
-            write.tear(&mut rng);
-        }
-    }
-
-    /// Runs `operation` after a latency, whether or not anyone still waits for it.
-    fn submit<T: 'static>(&self, operation: impl FnOnce() -> T + 'static) -> LocalFuture<'static, T> {
-        let promise = Promise::new();
-        let outcome = promise.clone().wait();
-        self.scheduler.at(self.scheduler.arrival(), move || promise.keep(operation()));
-        Box::pin(outcome)
-    }
-}
-
-struct OpenDisk {
-    controller: Rc<DiskController>,
-    disk: SimDisk,
-}
-
-impl Disk for OpenDisk {
-    fn size_bytes(&self) -> u64 {
-        self.disk.medium.size_bytes
-    }
-
-    fn read(&self, offset: u64, len: usize) -> LocalFuture<'static, io::Result<AlignedBuf>> {
-        self.disk.assert_direct(offset, len);
-        let (disk, owner) = (self.disk.clone(), self.controller.owner.clone());
-        self.controller.submit(move || {
-            if owner.has_crashed() || disk.medium.failing.get() {
-                return Err(eio());
-            }
-            let mut buffer = AlignedBuf::recycled(len);
-            disk.load(offset, &mut buffer);
-            Ok(buffer)
-        })
-    }
-
-    fn write_durable(&self, offset: u64, data: Bytes) -> LocalFuture<'static, io::Result<()>> {
-        self.disk.assert_direct(offset, data.len());
-        let aligned = data.is_empty() || data.as_ptr().addr().is_multiple_of(SECTOR_BYTES);
-        assert!(aligned, "the buffer of a write is not sector-aligned");
-        let controller = self.controller.clone();
-        let id = controller.next_write.replace(controller.next_write.get() + 1);
-        if !controller.owner.has_crashed() {
-            controller.in_flight.borrow_mut().insert(id, Write { disk: self.disk.clone(), offset, data });
-        }
-        self.controller.submit(move || controller.in_flight.borrow_mut().remove(&id).ok_or_else(eio)?.complete())
-    }
-}
-
-fn eio() -> io::Error {
+pub(crate) fn eio() -> io::Error {
     io::Error::from_raw_os_error(libc::EIO)
 }

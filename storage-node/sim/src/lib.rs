@@ -6,11 +6,15 @@
 //! The fault model:
 //! - A crash is a power cut. Each write in flight is kept, dropped, or torn into 512-byte pieces that are old,
 //!   new or garbage. Completed writes always survive.
-//! - Disk operations complete in any order, and a failing disk answers all of them with `EIO`.
+//! - Disk operations complete in any order. A disk may be slow, hang, fail or be wiped. Its sectors may rot or become
+//!   unreadable, and a write may land in the wrong place.
+//! - A paused process runs nothing while its clock goes on. Each process's clock has its own start and rate.
 //! - Streams keep their order, and deliver in arbitrary chunks through a bounded window.
-//! - A cut holds back everything between two addresses, resets included, until it is healed.
+//! - A cut holds back everything from one address to another, resets included, until it is healed.
 
+mod clock;
 mod disk;
+mod disk_io;
 mod network;
 mod process;
 mod scheduler;
@@ -18,8 +22,9 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::Cell, net::IpAddr, rc::Rc};
+use std::{cell::Cell, net::IpAddr, rc::Rc, time::Duration};
 
+pub use clock::Clock;
 pub use disk::SimDisk;
 pub use process::Process;
 use varve_io::Runtime;
@@ -59,24 +64,49 @@ impl Sim {
         self.world.scheduler.block_on(future)
     }
 
-    /// A runtime that never crashes.
+    /// A runtime that never crashes, with the true time.
     pub fn runtime(&self) -> Rc<dyn Runtime> {
-        Rc::new(SimRuntime { scheduler: self.world.scheduler.clone(), owner: self.world.immortal.clone() })
+        let World { scheduler, immortal, .. } = &*self.world;
+        Rc::new(SimRuntime { scheduler: scheduler.clone(), owner: immortal.clone(), clock: Clock::TRUE })
     }
 
     /// To restart a process, crash it and start another at the same address.
     pub fn start_process(&self, ip: IpAddr) -> Process {
-        Process::start(self.world.scheduler.clone(), self.world.fabric.clone(), ip)
+        self.start_process_with_clock(ip, Clock::TRUE)
+    }
+
+    pub fn start_process_with_clock(&self, ip: IpAddr, clock: Clock) -> Process {
+        Process::start(self.world.scheduler.clone(), self.world.fabric.clone(), ip, clock)
     }
 
     /// Silently holds back all traffic between `a` and `b`, in both directions.
     pub fn cut(&self, a: IpAddr, b: IpAddr) {
-        self.world.fabric.cut(a, b);
+        self.cut_one_way(a, b);
+        self.cut_one_way(b, a);
     }
 
-    /// Delivers what was held back, in order.
+    pub fn cut_one_way(&self, from: IpAddr, to: IpAddr) {
+        self.world.fabric.cut(from, to);
+    }
+
+    /// Delivers what was held back in either direction, in order.
     pub fn heal(&self, a: IpAddr, b: IpAddr) {
-        self.world.fabric.heal(a, b);
+        self.heal_one_way(a, b);
+        self.heal_one_way(b, a);
+    }
+
+    pub fn heal_one_way(&self, from: IpAddr, to: IpAddr) {
+        self.world.fabric.heal(from, to);
+    }
+
+    /// From now on each packet on that way is held up for a random time up to `delay`. Streams keep their order.
+    pub fn set_delay(&self, from: IpAddr, to: IpAddr, delay: Duration) {
+        self.world.fabric.set_delay(from, to, delay);
+    }
+
+    /// Covers which task ran when, and where each write went. Two runs that differ in those differ in this.
+    pub fn trace_hash(&self) -> u64 {
+        self.world.scheduler.trace_hash()
     }
 }
 

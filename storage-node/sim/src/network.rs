@@ -7,6 +7,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     ops::RangeInclusive,
     rc::{Rc, Weak},
+    time::Duration,
 };
 
 use varve_io::{Listener, LocalFuture, Network, Signal, Stream, Time};
@@ -25,8 +26,9 @@ type Packet = Box<dyn FnOnce()>;
 
 pub(crate) struct Fabric {
     pub(crate) scheduler: Rc<Scheduler>,
-    /// The packets that each cut holds back, under the lower address and then the higher.
+    /// The packets that each cut holds back, by sender and receiver.
     cuts: RefCell<BTreeMap<(IpAddr, IpAddr), Vec<Packet>>>,
+    delays: RefCell<BTreeMap<(IpAddr, IpAddr), Duration>>,
     listeners: RefCell<BTreeMap<SocketAddr, Rc<Backlog>>>,
     endpoints: RefCell<Vec<Weak<Endpoint>>>,
     next_port: Cell<u16>,
@@ -37,28 +39,39 @@ impl Fabric {
         Self {
             scheduler,
             cuts: RefCell::default(),
+            delays: RefCell::default(),
             listeners: RefCell::default(),
             endpoints: RefCell::default(),
             next_port: Cell::new(*EPHEMERAL_PORTS.start()),
         }
     }
 
-    pub(crate) fn cut(&self, a: IpAddr, b: IpAddr) {
-        self.cuts.borrow_mut().entry(pair(a, b)).or_default();
+    pub(crate) fn cut(&self, from: IpAddr, to: IpAddr) {
+        self.cuts.borrow_mut().entry((from, to)).or_default();
     }
 
-    pub(crate) fn heal(&self, a: IpAddr, b: IpAddr) {
-        let held = self.cuts.borrow_mut().remove(&pair(a, b));
+    pub(crate) fn heal(&self, from: IpAddr, to: IpAddr) {
+        let held = self.cuts.borrow_mut().remove(&(from, to));
         for packet in held.into_iter().flatten() {
             packet();
         }
+    }
+
+    pub(crate) fn set_delay(&self, from: IpAddr, to: IpAddr, delay: Duration) {
+        self.delays.borrow_mut().insert((from, to), delay);
+        self.delays.borrow_mut().retain(|_, delay| !delay.is_zero());
+    }
+
+    /// When a packet that leaves now arrives.
+    pub(crate) fn arrival(&self, from: IpAddr, to: IpAddr) -> Time {
+        self.scheduler.arrival(self.delays.borrow().get(&(from, to)).copied().unwrap_or_default())
     }
 
     /// Runs `packet` at `arrival`, or later if the way is cut then.
     pub(crate) fn send(self: &Rc<Self>, from: IpAddr, to: IpAddr, arrival: Time, packet: impl FnOnce() + 'static) {
         let fabric = self.clone();
         self.scheduler.at(arrival, move || {
-            if let Some(held) = fabric.cuts.borrow_mut().get_mut(&pair(from, to)) {
+            if let Some(held) = fabric.cuts.borrow_mut().get_mut(&(from, to)) {
                 return held.push(Box::new(packet));
             }
             packet();
@@ -114,10 +127,6 @@ impl Fabric {
     }
 }
 
-fn pair(a: IpAddr, b: IpAddr) -> (IpAddr, IpAddr) {
-    (a.min(b), a.max(b))
-}
-
 /// One process's way onto the fabric.
 pub(crate) struct Interface {
     pub(crate) fabric: Rc<Fabric>,
@@ -136,9 +145,9 @@ impl Network for Interface {
             let promise = Promise::new();
             let outcome = promise.clone().wait();
             let far_side = fabric.clone();
-            fabric.send(ip, server.ip(), fabric.scheduler.arrival(), move || {
+            fabric.send(ip, server.ip(), fabric.arrival(ip, server.ip()), move || {
                 let answer = far_side.answer(client, server);
-                far_side.send(server.ip(), ip, far_side.scheduler.arrival(), move || promise.keep(answer));
+                far_side.send(server.ip(), ip, far_side.arrival(server.ip(), ip), move || promise.keep(answer));
             });
             outcome.await
         })

@@ -5,7 +5,8 @@ use std::{net::IpAddr, rc::Rc};
 use varve_io::{Disk, Network, Runtime};
 
 use crate::{
-    disk::{DiskController, SimDisk},
+    Clock, SimDisk,
+    disk_io::DiskController,
     network::{Fabric, Interface},
     scheduler::{Owner, Scheduler, SimRuntime},
 };
@@ -19,12 +20,12 @@ pub struct Process {
 }
 
 impl Process {
-    pub(crate) fn start(scheduler: Rc<Scheduler>, fabric: Rc<Fabric>, ip: IpAddr) -> Self {
+    pub(crate) fn start(scheduler: Rc<Scheduler>, fabric: Rc<Fabric>, ip: IpAddr, clock: Clock) -> Self {
         let owner = Rc::new(Owner::default());
         Self {
             interface: Rc::new(Interface { fabric, owner: owner.clone(), ip }),
             controller: Rc::new(DiskController::new(scheduler.clone(), owner.clone())),
-            runtime: Rc::new(SimRuntime { scheduler, owner }),
+            runtime: Rc::new(SimRuntime { scheduler, owner, clock }),
         }
     }
 
@@ -38,6 +39,23 @@ impl Process {
 
     pub fn open(&self, disk: &SimDisk) -> Rc<dyn Disk> {
         self.controller.open(disk)
+    }
+
+    /// Stops its tasks, as SIGSTOP does. Its clock goes on, and so do its sockets and the disk operations under way.
+    pub fn pause(&self) {
+        self.runtime.owner.pause();
+    }
+
+    pub fn resume(&self) {
+        self.runtime.scheduler.resume(&self.runtime.owner);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.runtime.owner.is_paused()
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.runtime.owner.has_crashed()
     }
 
     /// Cuts the power. The process's tasks are dropped, its sockets are reset and its writes in flight are torn.

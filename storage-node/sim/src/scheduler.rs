@@ -18,6 +18,8 @@ use std::{
 use fastrand::Rng;
 use varve_io::{LocalFuture, Runtime, Signal, Time};
 
+use crate::Clock;
+
 /// Far beyond any scenario, and soon reached by one that only its periodic timers keep alive.
 const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
 /// A busy turn takes time, so that a task which keeps yielding cannot stop the clock.
@@ -36,6 +38,8 @@ type ReadyQueue = Mutex<VecDeque<TaskId>>;
 #[derive(Default)]
 pub(crate) struct Owner {
     crashed: Cell<bool>,
+    /// While it is paused, the tasks that have woken since, in that order.
+    parked: RefCell<Option<Vec<TaskId>>>,
 }
 
 impl Owner {
@@ -45,6 +49,14 @@ impl Owner {
 
     pub(crate) fn mark_crashed(&self) {
         self.crashed.set(true);
+    }
+
+    pub(crate) fn pause(&self) {
+        self.parked.borrow_mut().get_or_insert_default();
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.parked.borrow().is_some()
     }
 }
 
@@ -99,6 +111,7 @@ pub(crate) struct Scheduler {
     ready: Arc<ReadyQueue>,
     events: RefCell<BTreeMap<EventKey, Event>>,
     stopped: Cell<bool>,
+    trace_hash: Cell<u64>,
 }
 
 impl Scheduler {
@@ -113,6 +126,7 @@ impl Scheduler {
             ready: Arc::default(),
             events: RefCell::default(),
             stopped: Cell::new(false),
+            trace_hash: Cell::new(0),
         }
     }
 
@@ -128,11 +142,26 @@ impl Scheduler {
         self.rng.borrow_mut()
     }
 
-    /// When a disk operation or a packet that starts now arrives: one in 64 is a straggler.
-    pub(crate) fn arrival(&self) -> Time {
+    pub(crate) fn trace_hash(&self) -> u64 {
+        self.trace_hash.get()
+    }
+
+    /// Folds something that has happened into the trace hash.
+    pub(crate) fn trace(&self, what: u64) {
+        self.trace_hash.update(|hash| (hash.rotate_left(5) ^ what).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    }
+
+    /// When a disk operation or a packet that starts now arrives: one in 64 is a straggler, and each is held up for
+    /// as much as `delay` more.
+    pub(crate) fn arrival(&self, delay: Duration) -> Time {
         let mut rng = self.rng();
         let micros = if rng.u8(..64) == 0 { rng.u64(1000..8000) } else { rng.u64(20..300) };
-        self.now() + Duration::from_micros(micros)
+        let held_up = if delay.is_zero() { delay } else { delay.mul_f32(rng.f32()) };
+        self.now() + Duration::from_micros(micros) + held_up
+    }
+
+    pub(crate) fn resume(&self, owner: &Owner) {
+        lock(&self.ready).extend(owner.parked.take().into_iter().flatten());
     }
 
     /// Events with the same time run in the order in which they were scheduled.
@@ -194,6 +223,13 @@ impl Scheduler {
 
     fn run_task(&self, id: TaskId) {
         let Some(mut task) = self.tasks.borrow_mut().remove(&id) else { return };
+        if let Some(parked) = &mut *task.owner.clone().parked.borrow_mut() {
+            // Its alarm stays set, so it is parked only once.
+            parked.push(id);
+            self.tasks.borrow_mut().insert(id, task);
+            return;
+        }
+        self.trace(id ^ u64::from(self.now().0.subsec_nanos()) << 32);
         // The task may crash its own process.
         if task.alarm.poll(task.future.as_mut()).is_pending() && !task.owner.has_crashed() {
             self.tasks.borrow_mut().insert(id, task);
@@ -219,15 +255,17 @@ impl Scheduler {
 pub(crate) struct SimRuntime {
     pub(crate) scheduler: Rc<Scheduler>,
     pub(crate) owner: Rc<Owner>,
+    pub(crate) clock: Clock,
 }
 
 impl Runtime for SimRuntime {
     fn now(&self) -> Time {
-        self.scheduler.now()
+        self.clock.reading_at(self.scheduler.now())
     }
 
     fn sleep_until(&self, deadline: Time) -> LocalFuture<'static, ()> {
-        Box::pin(Sleep { scheduler: self.scheduler.clone(), key: (deadline, self.scheduler.new_id()) })
+        let key = (self.clock.time_of(deadline), self.scheduler.new_id());
+        Box::pin(Sleep { scheduler: self.scheduler.clone(), key })
     }
 
     fn spawn_boxed(&self, future: LocalFuture<'static, ()>) {

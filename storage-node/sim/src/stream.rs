@@ -90,7 +90,7 @@ impl Endpoint {
     }
 
     fn send(&self, packet: impl FnOnce() + 'static) {
-        let arrival = self.fabric.scheduler.arrival().max(self.outgoing.last_arrival.get());
+        let arrival = self.fabric.arrival(self.local.ip(), self.peer.ip()).max(self.outgoing.last_arrival.get());
         self.outgoing.last_arrival.set(arrival);
         self.fabric.send(self.local.ip(), self.peer.ip(), arrival, packet);
     }

@@ -12,7 +12,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::{join, join_all};
 use varve_io::{AlignedBuf, Inbox, Stream, Time, yield_now};
 
-use crate::{Process, Sim, SimDisk};
+use crate::{Clock, Process, Sim, SimDisk};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -238,4 +238,102 @@ fn dropping_the_simulation_frees_everything() {
     sim.block_on(sim.runtime().sleep(Duration::from_millis(20)));
     drop((sim, client, server));
     assert_eq!(scheduler.strong_count(), 0);
+}
+
+#[test]
+fn a_one_way_cut_and_a_delay_touch_only_their_direction() {
+    let sim = Sim::new(5);
+    let [(_, near), (_, far)] = connected(&sim);
+    let runtime = sim.runtime();
+    let transit = async |from: &Rc<dyn Stream>, to: &Rc<dyn Stream>| {
+        let sent = runtime.now();
+        from.write_all(vec![Bytes::from_static(b"x")]).await.unwrap();
+        runtime.timeout(SECOND * 2, to.read(BytesMut::with_capacity(1))).await.map(|_| runtime.now() - sent)
+    };
+    sim.block_on(async {
+        sim.set_delay(ip(1), ip(2), SECOND);
+        let (mut there, mut back) = (Duration::ZERO, Duration::ZERO);
+        for _ in 0..20 {
+            there += transit(&near, &far).await.unwrap();
+            back += transit(&far, &near).await.unwrap();
+        }
+        assert!(there > SECOND * 5 && back < SECOND / 5, "{there:?} there, {back:?} back");
+
+        sim.cut_one_way(ip(2), ip(1));
+        assert!(transit(&near, &far).await.is_some());
+        assert!(transit(&far, &near).await.is_none());
+    });
+}
+
+#[test]
+fn a_paused_process_runs_nothing_while_its_clock_and_its_writes_go_on() {
+    let sim = Sim::new(6);
+    let (process, medium) = (sim.start_process(ip(1)), SimDisk::new(4096));
+    let (runtime, woke) = (process.runtime(), Rc::new(Cell::new(None)));
+    let (start, write, slot) = (runtime.now(), process.open(&medium).write_durable(0, filled(1, 4096)), woke.clone());
+    process.runtime().spawn(async move {
+        write.await.unwrap();
+        slot.set(Some(runtime.now() - start));
+    });
+    process.pause();
+    sim.block_on(sim.runtime().sleep(SECOND * 30));
+    assert_eq!((woke.get(), medium.peek(0, 1)[0]), (None, 1));
+    process.resume();
+    sim.block_on(sim.runtime().sleep(SECOND));
+    assert_eq!(woke.get(), Some(SECOND * 30));
+}
+
+#[test]
+fn a_process_sleeps_by_its_own_clock() {
+    for (micros_per_second, true_millis) in [(1_100_000, 10_000), (880_000, 12_500)] {
+        let sim = Sim::new(0);
+        let own = sim.start_process_with_clock(ip(1), Clock { start: SECOND * 77, micros_per_second }).runtime();
+        let (own_start, true_start) = (own.now(), sim.runtime().now());
+        sim.block_on(own.sleep(SECOND * 11));
+        assert_eq!(own.now() - own_start, SECOND * 11);
+        assert_eq!(sim.runtime().now() - true_start, Duration::from_millis(true_millis));
+        assert!(own_start > Time(SECOND * 77));
+        assert!(sim.block_on(own.timeout(SECOND, own.sleep(Duration::MAX))).is_none());
+    }
+}
+
+#[test]
+fn damage_is_silent_but_for_unreadable_sectors() {
+    let sim = Sim::new(7);
+    let medium = SimDisk::new(4 * 4096);
+    let disk = sim.start_process(ip(1)).open(&medium);
+    let write = |offset, byte| sim.block_on(disk.write_durable(offset, filled(byte, 4096))).unwrap();
+    let read = |offset, len| sim.block_on(disk.read(offset, len)).map(|data| data.to_vec());
+
+    write(0, 1);
+    medium.rot(100);
+    assert_eq!(read(0, 4096).unwrap().iter().map(|byte| (byte ^ 1).count_ones()).sum::<u32>(), 1);
+
+    medium.misdirect_next_write(Some(1 << 20));
+    write(4096, 2);
+    write(8192, 3);
+    assert_eq!(medium.occupied_sectors(), [0, 8192, 12288]);
+    assert_eq!(medium.peek(12288, 1), [2]);
+
+    medium.make_unreadable(8192);
+    assert!(read(4096, 8192).is_err() && read(0, 8192).is_ok());
+    write(8192, 4);
+    assert_eq!(read(8192, 4096).unwrap(), [4; 4096]);
+
+    medium.wipe();
+    assert_eq!(read(0, 16384).unwrap(), [0; 16384]);
+}
+
+#[test]
+fn a_hung_disk_completes_nothing_until_it_recovers() {
+    let sim = Sim::new(8);
+    let medium = SimDisk::new(4096);
+    let disk = sim.start_process(ip(1)).open(&medium);
+    medium.set_hung(true);
+    let mut write = disk.write_durable(0, filled(1, 4096));
+    assert!(sim.block_on(sim.runtime().timeout(SECOND * 60, &mut write)).is_none());
+    assert_eq!(medium.peek(0, 1), [0]);
+    medium.set_hung(false);
+    sim.block_on(write).unwrap();
+    assert_eq!(medium.peek(0, 1), [1]);
 }
