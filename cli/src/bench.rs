@@ -21,7 +21,7 @@ use varve_reactor::Reactor;
 use varve_types::BLOCK_BYTES;
 
 use self::{
-    drive::Drive,
+    drive::{Access, Drive},
     interrupt::Interrupt,
     job::Report,
     load::{Length, Pattern, Plan},
@@ -64,6 +64,9 @@ pub(crate) struct Args {
     /// Repeat the addresses of an earlier run [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// How long to wait for a path that serves the volume, at the start and after a failure
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    patience: Duration,
     /// Use header and data digests
     #[arg(long)]
     digests: bool,
@@ -88,7 +91,10 @@ pub(crate) fn run(args: &Args, globals: &Globals) -> Result<()> {
         plan: args.plan(volume.size_bytes)?,
         // A volume that has never been opened is blank.
         scan: args.is_guarded() && volume.epoch != 0,
-        options: Options { digests: args.digests, depth: args.depth.into(), ..Options::new(&host_nqn) },
+        access: Access {
+            options: Options { digests: args.digests, depth: args.depth.into(), ..Options::new(&host_nqn) },
+            patience: args.patience,
+        },
         reactor: Reactor::new()?,
         interrupt,
     };
@@ -159,7 +165,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 struct Bench {
     plan: Plan,
     scan: bool,
-    options: Options,
+    access: Access,
     reactor: Reactor,
     interrupt: Interrupt,
 }
@@ -170,8 +176,7 @@ impl Bench {
         let progress = Rc::new(Progress::default());
         let work = async {
             let drive =
-                Drive::connect(runtime.clone(), &*network, &paths, &volume.nqn, &self.options, progress.clone())
-                    .await?;
+                Drive::connect(runtime.clone(), network, &paths, &volume.nqn, &self.access, progress.clone()).await?;
             job::run(&drive, &self.plan, self.scan).await
         };
         let supervision = async { Err(progress.show_until(&*runtime, &self.interrupt).await) };
@@ -179,10 +184,8 @@ impl Bench {
     }
 }
 
-/// The head's comes first.
 fn paths(volume: &Volume) -> Result<Vec<SocketAddr>> {
-    let (head, standbys): (Vec<_>, Vec<_>) = volume.exports.iter().partition(|export| export.node == volume.head);
-    let paths = head.into_iter().chain(standbys).map(|export| {
+    let paths = volume.exports.iter().map(|export| {
         let address = export.address.parse().ok().zip(export.port.try_into().ok());
         let (ip, port) = address.with_context(|| format!("node {} has no usable NVMe address", export.node))?;
         Ok(SocketAddr::new(ip, port))
@@ -198,6 +201,7 @@ fn print(format: Format, report: &Report) -> Result<()> {
         "iops": format!("{iops:.0}"),
         "throughput": format!("{:.1} MiB/s", bytes_per_second / f64::from(1 << 20)),
         "latency": format!("mean {mean:.0}, p50 {p50:.0}, p99 {p99:.0}, p99.9 {p999:.0}, max {max:.0} µs"),
+        "longest_pause": format!("{:.1} ms, {} path switch(es)", report.longest_pause_ms, report.path_switches),
         "client_cpu": format!("{cpu_seconds:.2} s, {:.1} µs a command", cpu_seconds * 1e6 / ops as f64),
         "verified_blocks": verified_blocks,
         "seed": seed,

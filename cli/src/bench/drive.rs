@@ -1,100 +1,55 @@
-//! The volume as bench uses it: one controller on the path that serves I/O, with a host's patience.
+//! The volume as bench uses it: all its paths, with the timing of the printed connect lines.
 
 use std::{net::SocketAddr, rc::Rc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use varve_io::{Network, Runtime};
-use varve_nvme::host::{Controller, Error, Options};
+use varve_nvme::host::{Multipath, Options, Persistence};
 
 use super::progress::Progress;
 
-/// How long the volume may be out of reach, at the start or for one command.
-const PATIENCE: Duration = Duration::from_secs(30);
-const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+const KEEP_ALIVE: Duration = Duration::from_secs(2);
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+
+/// How to reach a volume.
+pub(super) struct Access {
+    pub(super) options: Options,
+    /// How long the volume may be out of reach, at the start or for one command.
+    pub(super) patience: Duration,
+}
 
 pub(super) struct Drive {
     pub(super) runtime: Rc<dyn Runtime>,
-    pub(super) controller: Controller,
+    pub(super) host: Multipath,
     pub(super) progress: Rc<Progress>,
 }
 
 impl Drive {
-    /// Tries `paths` in order, again and again, until one serves I/O. If none does, the error is the first one's.
-    ///
-    /// Even a refusal is tried again: a node may not have heard of a new host yet.
     pub(super) async fn connect(
         runtime: Rc<dyn Runtime>,
-        network: &dyn Network,
+        network: Rc<dyn Network>,
         paths: &[SocketAddr],
         nqn: &str,
-        options: &Options,
+        access: &Access,
         progress: Rc<Progress>,
     ) -> Result<Self> {
-        let mut obstacle = anyhow!("no node answers");
-        let search = async {
-            loop {
-                for &path in paths {
-                    let failure = match try_path(&runtime, network, path, nqn, options).await {
-                        Ok(Some(controller)) => return controller,
-                        Ok(None) => anyhow!("the path through {path} is inaccessible"),
-                        Err(error) => error.into(),
-                    };
-                    if path == paths[0] {
-                        obstacle = failure;
-                    }
-                }
-                runtime.sleep(RETRY_INTERVAL).await;
-            }
-        };
-        match runtime.timeout(PATIENCE, search).await {
-            Some(controller) => Ok(Self { runtime, controller, progress }),
-            None => Err(obstacle.context(format!("no path served the volume within {PATIENCE:?}"))),
-        }
+        let options = Options { keep_alive: KEEP_ALIVE, ..access.options.clone() };
+        let persistence = Persistence { reconnect_delay: RECONNECT_DELAY, patience: access.patience };
+        let host = Multipath::connect(runtime.clone(), network, paths, nqn, &options, persistence).await?;
+        Ok(Self { runtime, host, progress })
     }
 
     pub(super) async fn read(&self, offset: u64, len: u32) -> Result<Bytes> {
-        self.persist(offset, len.into(), async || self.controller.read(offset, len).await).await
+        let data = self.host.read(offset, len).await.with_context(|| format!("at offset {offset}"))?;
+        self.progress.add(len.into());
+        Ok(data)
     }
 
     pub(super) async fn write(&self, offset: u64, data: Bytes) -> Result<()> {
-        self.persist(offset, data.len() as u64, async || self.controller.write(offset, data.clone()).await).await
+        let len = data.len() as u64;
+        self.host.write(offset, data).await.with_context(|| format!("at offset {offset}"))?;
+        self.progress.add(len);
+        Ok(())
     }
-
-    /// Repeats a command that meets a path error, as a host would, so that a pause shows as latency.
-    async fn persist<T>(&self, offset: u64, len: u64, command: impl AsyncFn() -> Result<T, Error>) -> Result<T> {
-        let mut deadline = None;
-        loop {
-            match command().await {
-                Ok(value) => {
-                    self.progress.add(len);
-                    return Ok(value);
-                }
-                Err(Error::Failed { status, .. })
-                    if status.is_path_error()
-                        && self.runtime.now() < *deadline.get_or_insert(self.runtime.now() + PATIENCE) =>
-                {
-                    self.runtime.sleep(RETRY_INTERVAL).await;
-                }
-                Err(error) => return Err(error).with_context(|| format!("at offset {offset}")),
-            }
-        }
-    }
-}
-
-/// `None` if the path is inaccessible.
-async fn try_path(
-    runtime: &Rc<dyn Runtime>,
-    network: &dyn Network,
-    path: SocketAddr,
-    nqn: &str,
-    options: &Options,
-) -> Result<Option<Controller>, Error> {
-    /// Short enough that a silent node leaves time for the others.
-    const TIMEOUT: Duration = Duration::from_secs(5);
-    let attempt = async {
-        let controller = Controller::connect(runtime.clone(), network, path, nqn, options).await?;
-        Ok(controller.is_accessible().await?.then_some(controller))
-    };
-    runtime.timeout(TIMEOUT, attempt).await.unwrap_or(Err(Error::TimedOut(TIMEOUT)))
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::{
     drive::Drive,
-    load::{Load, Plan},
+    load::{Load, Plan, Tally},
     progress::Phase,
     stamp::{Defect, Stamp, blocks},
 };
@@ -33,6 +33,9 @@ pub(super) struct Report {
     pub(super) iops: f64,
     pub(super) bytes_per_second: f64,
     pub(super) latency_us: Latency,
+    /// The longest time in which no command completed.
+    pub(super) longest_pause_ms: f64,
+    pub(super) path_switches: u64,
     pub(super) cpu_seconds: f64,
     pub(super) verified_blocks: u64,
     pub(super) seed: u64,
@@ -49,8 +52,8 @@ pub(super) struct Latency {
 
 /// With `scan`, nothing is written unless the span holds only zeros and bench's own blocks.
 pub(super) async fn run(drive: &Drive, plan: &Plan, scan: bool) -> Result<Report> {
-    let identity = drive.controller.identity();
-    let (most_bytes, most_depth) = (identity.max_transfer_bytes, drive.controller.depth());
+    let identity = drive.host.identity();
+    let (most_bytes, most_depth) = (identity.max_transfer_bytes, drive.host.depth());
     ensure!(plan.command_bytes <= most_bytes, "the target takes a --block-size of at most {most_bytes} bytes");
     ensure!(plan.depth <= most_depth, "the target takes a --depth of at most {most_depth}");
     if scan {
@@ -60,14 +63,15 @@ pub(super) async fn run(drive: &Drive, plan: &Plan, scan: bool) -> Result<Report
 
     drive.progress.enter(Phase::Running);
     let load = Load::new(drive, plan);
-    let cpu_before = cpu_time()?;
+    let (cpu_before, switches_before) = (cpu_time()?, drive.host.switches());
     let seconds = load.run().await?.as_secs_f64();
     let cpu_seconds = (cpu_time()? - cpu_before).as_secs_f64();
+    let path_switches = drive.host.switches() - switches_before;
 
     drive.progress.enter(Phase::Verifying);
     load.read_back().await?;
 
-    let (latencies_ns, verified_blocks) = load.finish();
+    let Tally { latencies_ns, longest_pause, verified_blocks } = load.finish();
     let ops = latencies_ns.len();
     let bytes = ops * u64::from(plan.command_bytes);
     let quantile = |quantile| latencies_ns.value_at_quantile(quantile) as f64 / 1e3;
@@ -84,6 +88,8 @@ pub(super) async fn run(drive: &Drive, plan: &Plan, scan: bool) -> Result<Report
             p999: quantile(0.999),
             max: quantile(1.0),
         },
+        longest_pause_ms: longest_pause.as_secs_f64() * 1e3,
+        path_switches,
         cpu_seconds,
         verified_blocks,
         seed: plan.seed,

@@ -94,8 +94,15 @@ struct State {
     /// These two are kept only while versions are tracked.
     busy: BTreeSet<u64>,
     versions: BTreeMap<u64, u64>,
-    latencies_ns: Histogram<u64>,
-    verified_blocks: u64,
+    last_completion: Time,
+    tally: Tally,
+}
+
+pub(super) struct Tally {
+    /// These two are of the timed phase.
+    pub(super) latencies_ns: Histogram<u64>,
+    pub(super) longest_pause: Duration,
+    pub(super) verified_blocks: u64,
 }
 
 struct Operation {
@@ -112,8 +119,12 @@ impl<'a> Load<'a> {
             next_slot: 0,
             busy: BTreeSet::new(),
             versions: BTreeMap::new(),
-            latencies_ns: Histogram::new(3).expect("three significant digits are allowed"),
-            verified_blocks: 0,
+            last_completion: drive.runtime.now(),
+            tally: Tally {
+                latencies_ns: Histogram::new(3).expect("three significant digits are allowed"),
+                longest_pause: Duration::ZERO,
+                verified_blocks: 0,
+            },
         };
         Self { drive, plan, run: drive.runtime.random(), state: RefCell::new(state) }
     }
@@ -144,10 +155,8 @@ impl<'a> Load<'a> {
         try_join_all((0..self.plan.depth).map(check)).await.map(drop)
     }
 
-    /// The latency of each command of the timed phase, and the number of block checks.
-    pub(super) fn finish(self) -> (Histogram<u64>, u64) {
-        let State { latencies_ns, verified_blocks, .. } = self.state.into_inner();
-        (latencies_ns, verified_blocks)
+    pub(super) fn finish(self) -> Tally {
+        self.state.into_inner().tally
     }
 
     async fn work(&self, started: Time) -> Result<()> {
@@ -161,12 +170,18 @@ impl<'a> Load<'a> {
                 None => Some(self.drive.read(offset, self.plan.command_bytes).await?),
             };
             now = self.drive.runtime.now();
-            self.state.borrow_mut().latencies_ns.record((now - sent).as_nanos().try_into()?)?;
+            self.time(sent, now)?;
             if self.plan.verify {
                 self.account(slot, version, incoming)?;
             }
         }
         Ok(())
+    }
+
+    fn time(&self, sent: Time, completed: Time) -> Result<()> {
+        let State { last_completion, tally, .. } = &mut *self.state.borrow_mut();
+        tally.longest_pause = tally.longest_pause.max(completed - std::mem::replace(last_completion, completed));
+        Ok(tally.latencies_ns.record((completed - sent).as_nanos().try_into()?)?)
     }
 
     fn next(&self, elapsed: Duration) -> Option<Operation> {
@@ -230,7 +245,7 @@ impl<'a> Load<'a> {
                 None => Stamp::read(block, offset).map(drop),
             };
             checked.map_err(|defect| Mismatch { offset, defect })?;
-            self.state.borrow_mut().verified_blocks += 1;
+            self.state.borrow_mut().tally.verified_blocks += 1;
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use varve_nvme::{Export, Limits, Target, host::Options};
 use varve_sim::{Process, Sim};
 
 use super::{
-    drive::Drive,
+    drive::{Access, Drive},
     job::{self, Report},
     load::{Length, Mismatch, Pattern, Plan},
     stamp::{BLOCK_BYTES, Defect, Stamp},
@@ -116,7 +116,8 @@ impl Lab {
             // Nothing listens on the second path.
             let paths = [Self::PATH, SocketAddr::new(Self::PATH.ip(), 4421)];
             let (runtime, network) = (self.node.runtime(), self.node.network());
-            let drive = Drive::connect(runtime, &*network, &paths, NQN, &Options::new(HOST), Rc::default()).await?;
+            let access = Access { options: Options::new(HOST), patience: Duration::from_secs(30) };
+            let drive = Drive::connect(runtime, network, &paths, NQN, &access, Rc::default()).await?;
             job::run(&drive, plan, scan).await
         })
     }
@@ -227,6 +228,17 @@ fn a_pause_is_waited_out_and_shows_as_latency() {
     lab.after(5, |_, device| device.failure.set(None));
     let report = lab.run(&plan(Pattern::Write, 100), false).unwrap();
     assert!((2.8e6..3.2e6).contains(&report.latency_us.max), "{report:?}");
+    assert!((2800.0..3200.0).contains(&report.longest_pause_ms) && report.path_switches == 0, "{report:?}");
+}
+
+#[test]
+fn a_verified_run_survives_the_loss_of_its_connections() {
+    let lab = Lab::new();
+    lab.after(1, |target, _| target.set_device(NQN, None));
+    lab.after(5, |target, device| target.set_device(NQN, Some(device)));
+    let timed = Plan { length: Length::Time(Duration::from_secs(6)), depth: 4, ..plan(Pattern::Randrw, 0) };
+    let report = lab.run(&timed, false).unwrap();
+    assert!((3900.0..4100.0).contains(&report.longest_pause_ms) && report.path_switches == 1, "{report:?}");
 }
 
 #[test]
@@ -236,7 +248,7 @@ fn failures_end_the_run_with_their_cause() {
     lab.device.failure.set(Some(BlockError::CapacityExceeded));
     assert!(cause().contains("Write failed: Capacity Exceeded"));
     lab.device.failure.set(Some(BlockError::NotServing));
-    assert!(cause().contains("Write failed: Asymmetric Access Inaccessible"));
+    assert!(cause().contains("at offset") && cause().to_lowercase().contains("inaccessible"));
     lab.target.set_device(NQN, None);
     assert!(cause().contains("127.0.0.1:4420 is inaccessible"));
 }

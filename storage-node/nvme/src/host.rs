@@ -1,10 +1,13 @@
 //! An NVMe/TCP host, for benchmarks and tests.
 //!
-//! It uses one path and the first namespace, and neither retries nor reconnects: every error reaches the caller.
+//! A [`Controller`] uses one path and the first namespace, and neither retries nor reconnects: every error reaches the
+//! caller. A [`Multipath`] keeps one on each path, and carries commands through failures.
 
 mod admin;
 mod discovery;
 mod error;
+mod multipath;
+mod path;
 mod queue;
 
 use std::{cell::Cell, net::SocketAddr, ops::Range, rc::Rc, time::Duration};
@@ -17,6 +20,8 @@ pub use self::{
     admin::Identity,
     discovery::{DiscoveredPath, discover},
     error::Error,
+    multipath::{Multipath, Persistence},
+    path::PathState,
 };
 use self::{admin::Session, queue::Queue};
 use crate::wire::{
@@ -94,7 +99,7 @@ impl Controller {
 
     /// Waits for an asynchronous event, and clears it so that the next of its kind is reported too.
     pub async fn next_notice(&self) -> Result<Notice, Error> {
-        self.session.next_notice().await
+        self.session.next_notice(&[Notice::NamespaceChanged, Notice::AnaChanged]).await
     }
 
     /// Reads at most [`Identity::max_transfer_bytes`].
@@ -134,6 +139,11 @@ impl Controller {
 
     pub async fn flush(&self) -> Result<(), Error> {
         self.queue().submit("Flush", Command::new(nvm::FLUSH, NAMESPACE, &[]), Bytes::new()).await.map(drop)
+    }
+
+    /// Closes all its connections, and ends every command with `cause`.
+    fn close(&self, cause: &Error) {
+        self.session.close(cause);
     }
 
     fn block_bytes(&self) -> u64 {

@@ -6,6 +6,7 @@ mod device;
 mod host;
 mod io;
 mod limits;
+mod multipath;
 mod protocol;
 mod raw;
 

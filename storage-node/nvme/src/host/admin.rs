@@ -141,9 +141,14 @@ impl Session {
         Ok([Ana::OPTIMIZED, NON_OPTIMIZED].contains(&(log.state & 0xf)))
     }
 
-    pub(super) async fn next_notice(&self) -> Result<Notice, Error> {
+    pub(super) fn close(&self, cause: &Error) {
+        fail_all(&self.queues, cause);
+    }
+
+    /// The first call settles which are `wanted`.
+    pub(super) async fn next_notice(&self, wanted: &[Notice]) -> Result<Notice, Error> {
         if !self.notices_enabled.get() {
-            let wanted = Notice::NamespaceChanged.bit() | Notice::AnaChanged.bit();
+            let wanted = wanted.iter().fold(0, |mask, notice| mask | notice.bit());
             self.set_feature(feature::EVENT_CONFIGURATION, wanted).await?;
             self.notices_enabled.set(true);
         }
@@ -205,7 +210,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        fail_all(&self.queues, &Error::Disconnected(io::ErrorKind::ConnectionAborted));
+        self.close(&Error::Disconnected(io::ErrorKind::ConnectionAborted));
     }
 }
 
@@ -218,7 +223,7 @@ fn low_word(value: u64) -> u16 {
     halves((value & 0xffff_ffff) as u32).0
 }
 
-fn nqn_field(nqn: &str) -> Result<[u8; 256], Error> {
+pub(super) fn nqn_field(nqn: &str) -> Result<[u8; 256], Error> {
     let valid = (1..=MAX_NQN_BYTES).contains(&nqn.len()) && !nqn.contains('\0');
     if valid { Ok(padded(nqn, 0)) } else { Err(Error::BadNqn(nqn.to_owned())) }
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::wire::{
     DISCOVERY_NQN,
-    log::{DISCOVERY_RECORD_BYTES, DiscoveryEntry, DiscoveryHeader, TRANSPORT_TCP, page},
+    log::{DISCOVERY_RECORD_BYTES, DiscoveryEntry, DiscoveryHeader, Notice, TRANSPORT_TCP, page},
     trimmed,
 };
 
@@ -33,18 +33,39 @@ pub async fn discover(
     address: SocketAddr,
     options: &Options,
 ) -> Result<Vec<DiscoveredPath>, Error> {
-    let session = Session::open(runtime, network, address, DISCOVERY_NQN, options).await?;
-    let mut before = header(&session).await?;
-    for _ in 0..ATTEMPTS {
-        // A read past the end of a log that has shrunk fails, so an error counts only if the log is unchanged.
-        let paths = entries(&session, &before).await;
-        let after = header(&session).await?;
-        if after.generation == before.generation {
-            return paths;
-        }
-        before = after;
+    Discovery::open(runtime, network, address, options).await?.paths().await
+}
+
+/// A discovery controller.
+pub(super) struct Discovery(Session);
+
+impl Discovery {
+    pub(super) async fn open(
+        runtime: Rc<dyn Runtime>,
+        network: &dyn Network,
+        address: SocketAddr,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        Session::open(runtime, network, address, DISCOVERY_NQN, options).await.map(Self)
     }
-    Err(Error::Unusable("its discovery log keeps changing"))
+
+    pub(super) async fn paths(&self) -> Result<Vec<DiscoveredPath>, Error> {
+        let mut before = header(&self.0).await?;
+        for _ in 0..ATTEMPTS {
+            // A read past the end of a log that has shrunk fails, so an error counts only if the log is unchanged.
+            let paths = entries(&self.0, &before).await;
+            let after = header(&self.0).await?;
+            if after.generation == before.generation {
+                return paths;
+            }
+            before = after;
+        }
+        Err(Error::Unusable("its discovery log keeps changing"))
+    }
+
+    pub(super) async fn changed(&self) -> Result<(), Error> {
+        self.0.next_notice(&[Notice::DiscoveryChanged]).await.map(drop)
+    }
 }
 
 async fn header(session: &Session) -> Result<DiscoveryHeader, Error> {

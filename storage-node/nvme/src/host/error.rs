@@ -1,7 +1,8 @@
 //! What can go wrong for a host.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, io, net::SocketAddr, time::Duration};
 
+use super::PathState;
 use crate::{
     transport::Broken,
     wire::{pdu::Violation, status::Status},
@@ -33,6 +34,19 @@ pub enum Error {
         "{len} bytes at offset {offset} are not whole blocks of {block_bytes} bytes, from one block to {max_len} bytes"
     )]
     BadRange { offset: u64, len: u64, block_bytes: u64, max_len: u64 },
+    #[error("no path served the volume within {patience:?}{}", obstacles(paths))]
+    NoPath { patience: Duration, paths: BTreeMap<SocketAddr, PathState> },
+}
+
+impl Error {
+    /// If so, the target may still hold the command that met this error.
+    pub(super) fn ends_connection(&self) -> bool {
+        matches!(self, Self::Disconnected(_) | Self::TimedOut(_) | Self::Protocol(_) | Self::Terminated(_))
+    }
+}
+
+fn obstacles(paths: &BTreeMap<SocketAddr, PathState>) -> String {
+    paths.iter().map(|(address, state)| format!("; {address} {state}")).collect()
 }
 
 fn refusal(status: Status) -> String {

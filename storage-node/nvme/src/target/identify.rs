@@ -1,4 +1,5 @@
-//! The Identify command. Every node that exports a volume gives the same answers, apart from the controller id.
+//! The Identify command. Every node that exports a volume gives the same answers, apart from the controller id
+//! and the utilization.
 
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -130,10 +131,12 @@ fn describe_namespace(subsystem: &Subsystem) -> IdentifyNamespace {
     const SHARED: u8 = 1;
     const READS_ZEROS_AND_WRITE_ZEROES_DEALLOCATES: u8 = 1 | 1 << 3;
     let blocks = subsystem.blocks();
+    // A standby knows nothing of the volume's contents, and the specification asks for zero on an inaccessible path.
+    let used_bytes = subsystem.device().map_or(0, |_| subsystem.used_bytes.get());
     let mut namespace = IdentifyNamespace {
         nsze: blocks.into(),
         ncap: blocks.into(),
-        nuse: subsystem.used_bytes.get().div_ceil(BLOCK_BYTES.into()).min(blocks).into(),
+        nuse: used_bytes.div_ceil(BLOCK_BYTES.into()).min(blocks).into(),
         nsfeat: THIN_WITH_IDS_NEVER_REUSED,
         nmic: SHARED,
         dlfeat: READS_ZEROS_AND_WRITE_ZEROES_DEALLOCATES,
