@@ -20,10 +20,10 @@ test:
 	@scripts/setup lab
 	$(CARGO) test --workspace --locked
 
-# Speed, and the figures for the budgets.
+# Speed, and the figures for the budgets. BENCH="pauses repair" picks parts, and BENCH=--help lists the options.
 bench:
 	@scripts/setup
-	$(CARGO) bench --locked -p varve --bench budgets
+	$(CARGO) bench --locked -p varve --bench budgets -- $(BENCH)
 
 # rustfmt, clippy and shellcheck.
 lint:

@@ -1,45 +1,28 @@
-//! Speed, and the figures for the budgets, from a four-node 2+1 cluster on this machine.
-//!
-//! The devices are files in `VARVE_BENCH_DIR`, by default /dev/shm, and take 8 GiB there. It reports and never
-//! judges by its exit status, since a busy machine is no fault of the code.
-
-#[path = "../tests/harness/mod.rs"]
-mod harness;
+//! Speed, memory and write amplification of a healthy cluster.
 
 use std::{
     fs,
-    path::PathBuf,
+    path::Path,
     thread,
     time::{Duration, Instant},
 };
 
-use comfy_table::{Table, presets};
-use harness::{Cluster, MIB, number};
+use comfy_table::Table;
 use serde_json::Value;
+
+use crate::{
+    harness::{Cluster, MIB, number},
+    report::{Bound, Budgets, real, table},
+};
 
 const VOLUME_BYTES: u64 = 1024 * MIB;
 const MEMORY_CAP_BYTES: u64 = 512 * MIB;
 const IDLE_SPAN: Duration = Duration::from_secs(10);
 
-fn real(value: &Value) -> f64 {
-    value.as_f64().unwrap()
-}
-
-fn table(header: &[&str]) -> Table {
-    let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(header);
-    table
-}
-
-enum Bound {
-    AtMost(f64),
-    AtLeast(f64),
-}
-
 struct Bench {
     cluster: Cluster,
     speeds: Table,
-    budgets: Table,
+    budgets: Budgets,
     /// What clients have written to the volume `main`.
     written_bytes: u64,
 }
@@ -64,15 +47,6 @@ impl Bench {
 
     fn device_bytes(&self) -> u64 {
         self.cluster.json("device list").as_array().unwrap().iter().map(|device| number(&device["written_bytes"])).sum()
-    }
-
-    fn budget(&mut self, what: &str, figure: f64, bound: Bound) {
-        let (text, met) = match bound {
-            Bound::AtMost(most) => (format!("at most {most}"), figure <= most),
-            Bound::AtLeast(least) => (format!("at least {least}"), figure >= least),
-        };
-        let figure = format!("{figure:.*}", if figure < 100.0 { 2 } else { 0 });
-        self.budgets.add_row([what, &figure, &text, if met { "met" } else { "MISSED" }]);
     }
 
     fn speed(&mut self, what: &str, volume: &str, flags: &str) -> Value {
@@ -114,14 +88,18 @@ impl Bench {
         thread::sleep(IDLE_SPAN);
         let busiest = cpu().iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
         let percent = 100.0 * busiest / started.elapsed().as_secs_f64();
-        self.budget(&format!("Idle node {when}, % of a core"), percent, Bound::AtMost(1.0));
-        self.budget(&format!("Idle node {when}, resident MiB"), self.most_memory_mib("VmRSS"), Bound::AtMost(64.0));
+        self.budgets.add(&format!("Idle node {when}, % of a core"), percent, Bound::AtMost(1.0));
+        self.budgets.add(
+            &format!("Idle node {when}, resident MiB"),
+            self.most_memory_mib("VmRSS"),
+            Bound::AtMost(64.0),
+        );
     }
 
     fn full_volume(&mut self) {
         let sequential = format!("--pattern write --block-size 128k --depth 16 --bytes {}", 4 * VOLUME_BYTES);
         let (_, ratio) = self.write_main(Some("128 KiB sequential write, depth 16"), &sequential);
-        self.budget("Device bytes per client byte, sequential", ratio, Bound::AtMost(1.7));
+        self.budgets.add("Device bytes per client byte, sequential", ratio, Bound::AtMost(1.7));
         self.speed(
             "128 KiB sequential read, depth 16",
             "main",
@@ -132,13 +110,17 @@ impl Bench {
         eprintln!("reaching the steady state");
         self.write_main(None, &random);
         let (report, ratio) = self.write_main(Some("4 KiB random write, depth 32, steady state"), &random);
-        self.budget("4 KiB random writes a second, steady state", real(&report["iops"]), Bound::AtLeast(25_000.0));
-        self.budget("Device bytes per client byte, random, steady state", ratio, Bound::AtMost(7.0));
+        self.budgets.add("4 KiB random writes a second, steady state", real(&report["iops"]), Bound::AtLeast(25_000.0));
+        self.budgets.add("Device bytes per client byte, random, steady state", ratio, Bound::AtMost(7.0));
         let allocated = real(&self.cluster.json("volume show main")["allocated_bytes"]);
-        self.budget("Dead space, % of allocated", 100.0 * (1.0 - VOLUME_BYTES as f64 / allocated), Bound::AtMost(25.0));
+        self.budgets.add(
+            "Dead space, % of allocated",
+            100.0 * (1.0 - VOLUME_BYTES as f64 / allocated),
+            Bound::AtMost(25.0),
+        );
 
         let report = self.speed("4 KiB random read, depth 32", "main", "--pattern randread --seconds 10");
-        self.budget("4 KiB random reads a second", real(&report["iops"]), Bound::AtLeast(40_000.0));
+        self.budgets.add("4 KiB random reads a second", real(&report["iops"]), Bound::AtLeast(40_000.0));
         self.speed("4 KiB random read, depth 1", "main", "--pattern randread --depth 1 --seconds 5");
         self.write_main(Some("4 KiB random write, depth 1"), "--pattern randwrite --depth 1 --seconds 5");
         self.cluster.json("volume delete main --force");
@@ -155,9 +137,9 @@ impl Bench {
         );
         let map_bytes = real(&self.cluster.settled("thin", bytes)["map_written_bytes"]);
         let ratio = (self.device_bytes() - before) as f64 / bytes as f64;
-        self.budget("Device bytes per client byte, random, before cleaning", ratio, Bound::AtMost(4.0));
+        self.budgets.add("Device bytes per client byte, random, before cleaning", ratio, Bound::AtMost(4.0));
         let percent = 100.0 * 1.5 * map_bytes / bytes as f64;
-        self.budget("Map bytes with parity, % of the first 3 GiB written to 1 TiB", percent, Bound::AtMost(15.0));
+        self.budgets.add("Map bytes with parity, % of the first 3 GiB written to 1 TiB", percent, Bound::AtMost(15.0));
         self.cluster.json("volume delete thin --force");
     }
 
@@ -180,10 +162,9 @@ impl Bench {
     }
 }
 
-fn main() {
-    let dir = std::env::var_os("VARVE_BENCH_DIR").map_or_else(|| PathBuf::from("/dev/shm"), PathBuf::from);
+pub(crate) fn run(dir: &Path) {
     let mut bench = Bench {
-        cluster: Cluster::start(&dir, None, &format!("--memory-cap {MEMORY_CAP_BYTES}")),
+        cluster: Cluster::start(dir, None, &format!("--memory-cap {MEMORY_CAP_BYTES}")),
         speeds: table(&[
             "Work",
             "IOPS",
@@ -194,7 +175,7 @@ fn main() {
             "Cluster CPU µs per I/O",
             "Client's",
         ]),
-        budgets: table(&["Figure", "Measured", "Budget", ""]),
+        budgets: Budgets::new(),
         written_bytes: 0,
     };
     bench.cluster.volume("main", &VOLUME_BYTES.to_string());
@@ -202,7 +183,7 @@ fn main() {
     bench.idle("before any load");
     bench.full_volume();
     bench.thin_volume();
-    bench.budget(
+    bench.budgets.add(
         "Peak resident MiB of a node",
         bench.most_memory_mib("VmHWM"),
         Bound::AtMost((MEMORY_CAP_BYTES / MIB) as f64),
@@ -210,8 +191,6 @@ fn main() {
     bench.idle("after the load");
     let (small, huge) = (bench.opening_ms("1G", "256M"), bench.opening_ms("10T", "2G"));
 
-    let cores = thread::available_parallelism().map_or(0, usize::from);
-    println!("Four nodes, 2+1, devices in {}; cluster and client share {cores} cores.\n", dir.display());
     println!("{}\n\n{}\n", bench.speeds, bench.budgets);
-    println!("Opening after kill -9, without the lease wait: {small:.1} ms at 1 GiB, {huge:.1} ms at 10 TiB.");
+    println!("Opening after kill -9, without the lease wait: {small:.1} ms at 1 GiB, {huge:.1} ms at 10 TiB.\n");
 }

@@ -1,0 +1,56 @@
+//! Speed, and the figures for the budgets, from four-node 2+1 clusters on this machine.
+//!
+//! It reports and never judges by its exit status, since a busy machine is no fault of the code.
+
+#[path = "../tests/harness/mod.rs"]
+mod harness;
+mod pauses;
+mod probe;
+mod repair;
+mod report;
+mod speed;
+
+use std::{path::PathBuf, thread};
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// IOPS, throughput, memory and write amplification
+    Speed,
+    /// How long I/O stands still when a node fails or a volume moves
+    Pauses,
+    /// How fast repair is, and what it costs a client
+    Repair,
+}
+
+#[derive(Parser)]
+struct Args {
+    /// What to measure [default: all]
+    parts: Vec<Part>,
+    /// Where the devices go; they take 8 GiB
+    #[arg(long, env = "VARVE_BENCH_DIR", default_value = "/dev/shm")]
+    dir: PathBuf,
+    /// The numbers of volumes on the head, for the pauses
+    #[arg(long, value_delimiter = ',', default_value = "1,100")]
+    volumes: Vec<usize>,
+    /// How much data the cluster holds when it repairs
+    #[arg(long, default_value_t = 3072)]
+    repair_mib: u64,
+    /// Cargo passes it.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() {
+    let Args { parts, dir, volumes, repair_mib, .. } = Args::parse();
+    let cores = thread::available_parallelism().map_or(0, usize::from);
+    println!("Four nodes, 2+1, devices in {}; cluster and client share {cores} cores.\n", dir.display());
+    for part in if parts.is_empty() { Part::value_variants() } else { &parts } {
+        match part {
+            Part::Speed => speed::run(&dir),
+            Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
+            Part::Repair => repair::run(&dir, repair_mib * harness::MIB),
+        }
+    }
+}
