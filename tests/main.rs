@@ -1,6 +1,7 @@
 //! End-to-end tests: the real `varve` executable, real processes and real devices. One binary, to link once.
 
 mod commands;
+mod dev;
 mod devices;
 mod endurance;
 mod harness;

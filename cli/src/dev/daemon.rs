@@ -53,13 +53,14 @@ impl Daemon {
             let folder = dir.join(&name);
             let data = folder.join("device-0.img");
             let (peer, nvme) = (settings.peer_address(number), settings.nvme_address(number));
-            let flags = vec![
+            let mut flags = vec![
                 ("--control-plane", settings.control_plane_url().into()),
                 ("--peer-address", peer.to_string().into()),
                 ("--nvme-address", nvme.to_string().into()),
                 ("--device", data.clone().into()),
                 ("--memory-cap", settings.memory_cap_bytes.to_string().into()),
             ];
+            flags.extend(settings.failure_domain(number).map(|rack| ("--failure-domain", rack.into())));
             Self { name, data, folder, subcommand: "storage-node", flags, addresses: vec![peer, nvme] }
         };
         (1..=settings.nodes).map(node).collect()

@@ -1,7 +1,8 @@
-//! The certificates, devices and client configuration of a new dev cluster.
+//! The certificates, devices and client configuration of a dev cluster.
 
 use std::{
-    fs::{self, OpenOptions},
+    fs::{self, File, OpenOptions},
+    io::{self, Read},
     os::unix::fs::OpenOptionsExt,
     path::Path,
 };
@@ -15,31 +16,45 @@ use crate::config::{self, ClientConfig};
 
 const AUTHORITY_DIR: &str = "ca";
 const ADMIN_DIR: &str = "admin";
+/// A device's label and the start of its table, which no device in use has all zero.
+const HEAD_BYTES: u64 = 64 << 10;
+
+/// What a new cluster puts in its folder, besides a folder for each daemon.
+pub(super) const SHARED: [&str; 3] = [AUTHORITY_DIR, ADMIN_DIR, config::FILE_NAME];
 
 /// A folder may hold other things, as long as none is where the cluster's files go.
-pub(super) fn check_vacant<'a>(dir: &Path, daemons: impl Iterator<Item = &'a Daemon>) -> Result<()> {
-    let names = daemons.map(|daemon| daemon.name.as_str()).chain([AUTHORITY_DIR, ADMIN_DIR, config::FILE_NAME]);
-    match names.map(|name| dir.join(name)).find(|path| path.symlink_metadata().is_ok()) {
-        Some(path) => bail!("{} is in the way of a new cluster: use another folder", path.display()),
+pub(super) fn check_vacant<'a>(dir: &Path, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    match names.into_iter().map(|name| dir.join(name)).find(|path| path.symlink_metadata().is_ok()) {
+        Some(path) => bail!("{} is in the way of the cluster: move it, or use another folder", path.display()),
         None => Ok(()),
     }
 }
 
 /// Makes what is not there yet, so it can finish what an interrupted run began.
-pub(super) fn create(dir: &Path, settings: &Settings, control_plane: &Daemon, nodes: &[Daemon]) -> Result<()> {
-    let (authority, _) = Authority::ensure(&dir.join(AUTHORITY_DIR))?;
-    let issue = |identity, tls_dir: &Path| match tls_dir.join(CERTIFICATE_FILE).exists() {
-        true => Ok(()),
-        false => authority.issue(&identity, DEFAULT_VALID_DAYS, tls_dir),
-    };
-    issue(Identity::Admin { name: "admin".into() }, &dir.join(ADMIN_DIR))?;
-    issue(Identity::ControlPlane, &control_plane.tls_dir())?;
-    for node in nodes {
-        issue(Identity::Node { cluster: CLUSTER_NAME.into(), name: node.name.clone() }, &node.tls_dir())?;
-        if !node.data.exists() {
-            create_sparse(&node.data, settings.device_bytes)
-                .with_context(|| format!("cannot create {}", node.data.display()))?;
+pub(super) fn create(dir: &Path, control_plane: &Daemon) -> Result<()> {
+    Authority::ensure(&dir.join(AUTHORITY_DIR))?;
+    ensure_identity(dir, &Identity::Admin { name: "admin".into() }, &dir.join(ADMIN_DIR))?;
+    ensure_identity(dir, &Identity::ControlPlane, &control_plane.tls_dir())
+}
+
+/// Gives a node its certificate and a blank device, if it lacks them. Returns whether its device is blank.
+pub(super) fn equip(dir: &Path, settings: &Settings, node: &Daemon) -> Result<bool> {
+    ensure_identity(dir, &Identity::Node { cluster: CLUSTER_NAME.into(), name: node.name.clone() }, &node.tls_dir())?;
+    let mut head = Vec::new();
+    match File::open(&node.data).and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            return Err(error).with_context(|| format!("cannot read {}", node.data.display()));
         }
+        _ if head.is_empty() => create_sparse(&node.data, settings.device_bytes)
+            .with_context(|| format!("cannot create {}", node.data.display()))?,
+        _ => {}
+    }
+    Ok(head.iter().all(|byte| *byte == 0))
+}
+
+fn ensure_identity(dir: &Path, identity: &Identity, tls_dir: &Path) -> Result<()> {
+    if !tls_dir.join(CERTIFICATE_FILE).exists() {
+        Authority::open(&dir.join(AUTHORITY_DIR))?.issue(identity, DEFAULT_VALID_DAYS, tls_dir)?;
     }
     Ok(())
 }
@@ -55,11 +70,11 @@ pub(super) fn ensure_client_config(dir: &Path, settings: &Settings) -> Result<Cl
     Ok(ClientConfig { tls_dir: dir.join(ADMIN_DIR), ..config })
 }
 
-fn create_sparse(path: &Path, bytes: u64) -> std::io::Result<()> {
+fn create_sparse(path: &Path, bytes: u64) -> io::Result<()> {
     let draft = path.with_added_extension("new");
     let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     file.set_len(bytes)?;
     file.sync_all()?;
     fs::rename(draft, path)?;
-    path.parent().map_or(Ok(()), |folder| fs::File::open(folder)?.sync_all())
+    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
 }

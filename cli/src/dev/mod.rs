@@ -49,10 +49,10 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
         Command::Down { dir } => {
             let (dir, _lock) = lock(&dir)?;
             let settings = Settings::load(&dir)?.with_context(|| format!("{} holds no dev cluster", dir.display()))?;
-            // Nodes may have last words for the control plane.
-            let (nodes, nodes_killed) = stop_all(&Daemon::nodes(&dir, &settings))?;
+            // With the control plane gone first, no node hands its volumes to another that is about to stop.
             let (plane, plane_killed) = stop_all(&[Daemon::control_plane(&dir, &settings)])?;
-            let (stopped, killed) = ([nodes, plane].concat(), [nodes_killed, plane_killed].concat());
+            let (nodes, nodes_killed) = stop_all(&Daemon::nodes(&dir, &settings))?;
+            let (stopped, killed) = ([plane, nodes].concat(), [plane_killed, nodes_killed].concat());
             let mut text = match stopped.len() {
                 0 => "nothing was running".to_owned(),
                 _ => format!("stopped {}", stopped.join(", ")),

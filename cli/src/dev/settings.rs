@@ -20,9 +20,12 @@ const MIN_DEVICE_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args, Default)]
 pub(crate) struct Flags {
-    /// How many storage nodes [default: 4]
+    /// How many storage nodes; a larger number grows an existing cluster [default: 4]
     #[arg(long, value_name = "N")]
     nodes: Option<u16>,
+    /// Deal the nodes out to this many racks, rack-1 and so on [default: each node fails by itself]
+    #[arg(long, value_name = "N")]
+    failure_domains: Option<u16>,
     /// The scheme: data+parity strips to a row [default: 2+1]
     #[arg(long, visible_alias = "scheme", value_name = "K+M")]
     stripe: Option<Scheme>,
@@ -48,13 +51,14 @@ pub(crate) struct Flags {
 pub(super) struct Settings {
     version: u32,
     pub(super) nodes: u16,
+    failure_domains: Option<u16>,
     pub(super) stripe: Scheme,
     pub(super) strip_bytes: StripSize,
     pub(super) device_bytes: u64,
     base_port: u16,
     address: IpAddr,
     pub(super) memory_cap_bytes: u64,
-    /// Whether the cluster has been created. From then on its files may hold data, and none is made afresh.
+    /// Whether the cluster has been created. From then on its store and authority are never made afresh.
     pub(super) created: bool,
 }
 
@@ -63,6 +67,7 @@ impl Settings {
         let settings = Self {
             version: VERSION,
             nodes: flags.nodes.unwrap_or(4),
+            failure_domains: flags.failure_domains,
             stripe: flags.stripe.map_or_else(|| Scheme::new(2, 1), Ok)?,
             strip_bytes: flags.strip_size.unwrap_or_default(),
             device_bytes: flags.device_size.map_or(2 << 30, whole_blocks),
@@ -100,6 +105,12 @@ impl Settings {
         ensure!((1..=MAX_NODES).contains(&nodes), "a dev cluster has 1 to {MAX_NODES} nodes, not {nodes}");
         let needed = if stripe.parity() == 0 { 1 } else { stripe.width().into() };
         ensure!(nodes >= needed, "scheme {stripe} needs {needed} nodes, not {nodes}: change --nodes or --stripe");
+        if let Some(racks) = self.failure_domains {
+            ensure!(
+                racks >= needed,
+                "scheme {stripe} needs {needed} failure domain(s), not {racks}: change --failure-domains or --stripe"
+            );
+        }
         let device_size = size::human(device_bytes);
         ensure!(device_bytes >= MIN_DEVICE_BYTES, "a device needs at least 64 MiB, not {device_size}");
         ensure!(i64::try_from(device_bytes).is_ok(), "no file can have {device_size}");
@@ -114,7 +125,14 @@ impl Settings {
         Ok(())
     }
 
-    pub(super) fn check_agrees_with(&self, flags: &Flags) -> Result<()> {
+    /// Takes on a larger `--nodes`. Any other flag has to agree with the record.
+    pub(super) fn grow(&mut self, flags: &Flags) -> Result<()> {
+        self.nodes = self.nodes.max(flags.nodes.unwrap_or(0));
+        self.check_agrees_with(flags)?;
+        self.check()
+    }
+
+    fn check_agrees_with(&self, flags: &Flags) -> Result<()> {
         fn same<T: PartialEq + Display>(flag: &str, recorded: T, asked: Option<T>) -> Result<()> {
             match asked {
                 Some(asked) if asked != recorded => bail!(
@@ -124,6 +142,7 @@ impl Settings {
             }
         }
         same("nodes", self.nodes, flags.nodes)?;
+        same("failure-domains", self.failure_domains.unwrap_or(0), flags.failure_domains)?;
         same("stripe", self.stripe, flags.stripe)?;
         same("strip-size", self.strip_bytes.bytes(), flags.strip_size.map(StripSize::bytes))?;
         same("device-size", self.device_bytes, flags.device_size.map(whole_blocks))?;
@@ -143,6 +162,10 @@ impl Settings {
     /// Nodes count from 1.
     pub(super) fn peer_address(&self, node: u16) -> SocketAddr {
         (Ipv4Addr::LOCALHOST, self.base_port + 2 * node - 1).into()
+    }
+
+    pub(super) fn failure_domain(&self, node: u16) -> Option<String> {
+        self.failure_domains.map(|racks| format!("rack-{}", (node - 1) % racks + 1))
     }
 
     pub(super) fn nvme_address(&self, node: u16) -> SocketAddr {
@@ -172,10 +195,20 @@ mod tests {
     }
 
     #[test]
+    fn new_nodes_go_on_round_the_racks() {
+        let mut settings = Settings::new(&Flags { failure_domains: Some(3), ..Flags::default() }).unwrap();
+        settings.grow(&Flags { nodes: Some(5), ..Flags::default() }).unwrap();
+        let racks: Vec<_> = (1..=settings.nodes).filter_map(|node| settings.failure_domain(node)).collect();
+        assert_eq!(racks, ["rack-1", "rack-2", "rack-3", "rack-1", "rack-2"]);
+        assert!(settings.grow(&Flags { nodes: Some(MAX_NODES + 1), ..Flags::default() }).is_err());
+    }
+
+    #[test]
     fn impossible_clusters_are_refused() {
         for (flags, expected) in [
             (Flags { nodes: Some(0), ..Flags::default() }, "1 to 48 nodes"),
             (Flags { nodes: Some(2), ..Flags::default() }, "needs 3 nodes"),
+            (Flags { failure_domains: Some(0), ..Flags::default() }, "needs 3 failure domain(s)"),
             (Flags { device_size: Some(1 << 20), ..Flags::default() }, "at least 64 MiB"),
             (Flags { base_port: Some(65530), ..Flags::default() }, "1 to 65527"),
             (Flags { address: Some(Ipv4Addr::UNSPECIFIED.into()), ..Flags::default() }, "cannot be 0.0.0.0"),

@@ -3,7 +3,7 @@
 use std::{
     io,
     path::Path,
-    thread,
+    slice, thread,
     time::{Duration, Instant},
 };
 
@@ -13,7 +13,7 @@ use varve_proto::{dial::Credentials, v1};
 
 use super::{
     CLUSTER_NAME, POLL,
-    daemon::{Daemon, Started},
+    daemon::{Daemon, Started, stop_all},
     files,
     settings::{Flags, Settings},
 };
@@ -32,22 +32,26 @@ const STILL_HELD: [&str; 3] = ["already in use", "by another process", "temporar
 
 pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
     let recorded = Settings::load(dir)?;
-    let is_new = recorded.is_none();
+    let (is_new, old_nodes) = (recorded.is_none(), recorded.as_ref().map_or(0, |settings| settings.nodes));
     let mut settings = recorded.map_or_else(|| Settings::new(flags), Ok)?;
-    settings.check_agrees_with(flags)?;
+    settings.grow(flags)?;
     let (control_plane, nodes) = (Daemon::control_plane(dir, &settings), Daemon::nodes(dir, &settings));
+    let mut newcomers: Vec<_> = nodes.iter().skip(old_nodes.into()).collect();
     if is_new {
+        files::check_vacant(dir, files::SHARED)?;
+        newcomers.insert(0, &control_plane);
+    }
+    if !newcomers.is_empty() {
         // Nothing is recorded until the flags are known to work, so that others can be tried.
-        let daemons = || [&control_plane].into_iter().chain(&nodes);
-        files::check_vacant(dir, daemons())?;
-        daemons().try_for_each(Daemon::check_ports)?;
+        files::check_vacant(dir, newcomers.iter().map(|daemon| daemon.name.as_str()))?;
+        newcomers.into_iter().try_for_each(Daemon::check_ports)?;
         settings.save(dir)?;
     }
     if settings.created {
         let store = &control_plane.data;
         ensure!(store.join("CURRENT").exists(), "the control plane's store {} is gone: put it back", store.display());
     } else {
-        files::create(dir, &settings, &control_plane, &nodes)?;
+        files::create(dir, &control_plane)?;
     }
     let config = files::ensure_client_config(dir, &settings)?;
     Credentials::load(&config.tls_dir)?;
@@ -62,20 +66,16 @@ pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
         settings.save(dir)?;
     }
 
-    let (equipped, bare): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| node.data.exists());
-    supervisor.watched.extend(equipped.iter().copied().map(Watched::new));
-    supervisor.wait_until(|client| check_nodes(client, &equipped))?;
-    if let Some(node) = bare.first() {
-        let path = shell_word(&node.data.to_string_lossy());
-        bail!(
-            "the device {path} is missing; the nodes that have theirs are running. Put it back, or give {} a blank one \
-             with: truncate -s {} {path}",
-            node.name,
-            settings.device_bytes
-        );
+    for node in &nodes {
+        if files::equip(dir, &settings, node)? {
+            // If it runs, it still holds the device that was deleted or wiped.
+            stop_all(slice::from_ref(node))?;
+        }
     }
+    supervisor.watched.extend(nodes.iter().map(Watched::new));
+    supervisor.wait_until(|client| check_nodes(client, &nodes))?;
     // Once more for the nodes, in case the first answer came from the session of one that was just killed.
-    supervisor.wait_until(|client| check_nodes(client, &equipped).and_then(|()| check_volumes(client)))?;
+    supervisor.wait_until(|client| check_nodes(client, &nodes).and_then(|()| check_volumes(client)))?;
     report(dir, &settings, &mut supervisor, output)
 }
 
@@ -102,7 +102,7 @@ fn report(dir: &Path, settings: &Settings, supervisor: &mut Supervisor<'_>, outp
     output.print(&value, &text)
 }
 
-fn check_nodes(client: &Client, daemons: &[&Daemon]) -> Result<()> {
+fn check_nodes(client: &Client, daemons: &[Daemon]) -> Result<()> {
     let nodes = client.nodes()?;
     for daemon in daemons {
         let (name, log) = (&daemon.name, daemon.log());
