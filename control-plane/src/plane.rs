@@ -5,7 +5,6 @@
 //!   with liveness too, which is never stored, and still rises across restarts.
 
 use std::{
-    mem,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
@@ -237,8 +236,8 @@ impl Plane {
         *writer = Writer { guard: loaded.guard, guard_revision: loaded.guard_revision, in_step: true };
         self.update(|current| {
             for (id, mut cluster) in loaded.state.clusters {
-                if let Some(old) = current.state.clusters.get_mut(&id) {
-                    cluster.presence = mem::take(&mut old.presence);
+                if let Some(old) = current.state.clusters.remove(&id) {
+                    cluster.inherit(old);
                 }
                 current.state.clusters.insert(id, cluster);
             }

@@ -23,19 +23,51 @@ pub(crate) enum Command {
         /// The default bytes that one device holds of a row [default: 16Ki]
         #[arg(long, value_name = "SIZE", value_parser = parse::strip_size)]
         strip_size: Option<StripSize>,
+        #[command(flatten)]
+        settings: Settings,
     },
+    /// Change the cluster's settings, and show them
+    Set(Settings),
     /// List the clusters
     List,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Settings {
+    /// How long a device may be away before its data is rebuilt elsewhere [at first: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse::seconds)]
+    repair_grace: Option<u32>,
+    /// The time between scrubs, or 0 for none [at first: 7d]
+    #[arg(long, value_name = "TIME", value_parser = parse::seconds)]
+    scrub_interval: Option<u32>,
+    /// How full a device may be before the status warns [at first: 80]
+    #[arg(long, value_name = "PERCENT")]
+    warning_percent: Option<u32>,
+    /// How full a device may be before the status calls it critical [at first: 90]
+    #[arg(long, value_name = "PERCENT")]
+    critical_percent: Option<u32>,
+}
+
+impl From<Settings> for v1::ClusterSettings {
+    fn from(Settings { repair_grace, scrub_interval, warning_percent, critical_percent }: Settings) -> Self {
+        Self {
+            repair_grace_seconds: repair_grace,
+            scrub_interval_seconds: scrub_interval,
+            warning_percent,
+            critical_percent,
+        }
+    }
 }
 
 pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     match command {
-        Command::Create { name, stripe, strip_size } => {
+        Command::Create { name, stripe, strip_size, settings } => {
             let request = v1::CreateClusterRequest {
                 name,
                 scheme: stripe.map(Into::into),
                 strip_bytes: strip_size.map(Into::into),
+                settings: Some(settings.into()),
             };
             let response = client.call(Admin::create_cluster, request)?;
             let cluster = present(response.cluster)?;
@@ -43,6 +75,10 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             value["created"] = response.created.into();
             let details = format!("scheme {}", present(scheme(cluster.layout))?);
             globals.output.print(&value, &created_text("cluster", &cluster.name, response.created, &details))
+        }
+        Command::Set(settings) => {
+            let request = v1::UpdateClusterRequest { cluster: client.cluster(), settings: Some(settings.into()) };
+            globals.output.object(&to_json(&client.call(Admin::update_cluster, request)?))
         }
         Command::List => {
             let clusters = client.call(Admin::list_clusters, v1::ListClustersRequest {})?.clusters;
@@ -71,10 +107,15 @@ pub(crate) fn status(globals: &Globals) -> Result<()> {
 }
 
 fn to_json(cluster: &v1::Cluster) -> Value {
+    let settings = cluster.settings.unwrap_or_default();
     json!({
         "name": cluster.name,
         "id": cluster.id,
         "scheme": scheme(cluster.layout),
         "strip_bytes": strip_bytes(cluster.layout),
+        "repair_grace_seconds": settings.repair_grace_seconds,
+        "scrub_interval_seconds": settings.scrub_interval_seconds,
+        "warning_percent": settings.warning_percent,
+        "critical_percent": settings.critical_percent,
     })
 }

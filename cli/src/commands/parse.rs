@@ -17,3 +17,15 @@ pub(crate) fn nqn(text: &str) -> Result<String, NameError> {
 pub(crate) fn strip_size(text: &str) -> Result<StripSize, String> {
     StripSize::new(size::parse(text)?).map_err(|error| error.to_string())
 }
+
+/// A length of time in whole seconds: `90`, `90s`, `10m`, `1h30m` or `7d`.
+pub(crate) fn seconds(text: &str) -> Result<u32, String> {
+    let seconds = match text.trim().parse() {
+        Ok(seconds) => seconds,
+        Err(_) => match humantime::parse_duration(text) {
+            Ok(time) if time.subsec_nanos() == 0 => time.as_secs(),
+            _ => return Err("write whole seconds, minutes, hours or days, such as 90s, 10m, 1h30m or 7d".into()),
+        },
+    };
+    seconds.try_into().map_err(|_| "that is more than a century".into())
+}

@@ -60,7 +60,7 @@ pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
     supervisor.wait_until(|client| client.call(Admin::list_clusters, v1::ListClustersRequest {}).map(drop))?;
     if !settings.created {
         let (scheme, strip_bytes) = (Some(settings.stripe.into()), Some(settings.strip_bytes.into()));
-        let request = v1::CreateClusterRequest { name: CLUSTER_NAME.into(), scheme, strip_bytes };
+        let request = v1::CreateClusterRequest { name: CLUSTER_NAME.into(), scheme, strip_bytes, settings: None };
         supervisor.client()?.call(Admin::create_cluster, request)?;
         settings.created = true;
         settings.save(dir)?;

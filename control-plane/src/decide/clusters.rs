@@ -7,7 +7,7 @@ use varve_proto::{
 use varve_types::{ClusterId, Layout, PoolId};
 
 use super::{Decision, Ensured, Refusal, check_room};
-use crate::model::{Change, Cluster, ClusterSpec, Pool, Record, State};
+use crate::model::{Change, Cluster, ClusterSpec, Pool, Record, Settings, State};
 
 pub const DEFAULT_POOL: &str = "default";
 
@@ -29,8 +29,10 @@ pub fn find_pool<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Pool, Refus
     cluster.pool_named(name).ok_or(Refusal::NotFound { kind: "pool", name: name.into() })
 }
 
+/// Settings can be changed later, so those of a cluster that exists are neither compared nor touched.
 pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<Decision<Ensured<ClusterId>>, Refusal> {
     check_name("cluster", &spec.name)?;
+    check_settings(spec.settings)?;
     if let Ok(existing) = find(state, &spec.name) {
         check_same_layout("cluster", &spec.name, existing.spec.layout, spec.layout)?;
         return Ok(Decision::unchanged(existing, Ensured { id: existing.spec.id, created: false }));
@@ -42,6 +44,22 @@ pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<
         outcome: Ensured { id: spec.id, created: true },
         changes: vec![Change::Put(Record::Cluster(spec)), Change::Put(Record::Pool(pool))],
     })
+}
+
+pub fn configure(cluster: &Cluster, settings: Settings) -> Result<Decision<()>, Refusal> {
+    check_settings(settings)?;
+    if settings == cluster.spec.settings {
+        return Ok(Decision::unchanged(cluster, ()));
+    }
+    Ok(Decision::put(cluster, Record::Cluster(ClusterSpec { settings, ..cluster.spec.clone() }), ()))
+}
+
+fn check_settings(settings: Settings) -> Result<(), Refusal> {
+    if settings.repair_grace.as_secs() == 0 {
+        return Err(Refusal::NoGrace);
+    }
+    let in_order = [1, settings.warning_percent, settings.critical_percent, 100].is_sorted();
+    if in_order { Ok(()) } else { Err(Refusal::Thresholds) }
 }
 
 pub fn create_pool(cluster: &Cluster, pool: Pool) -> Result<Decision<Ensured<PoolId>>, Refusal> {

@@ -10,6 +10,7 @@ pub mod groups;
 pub mod health;
 pub mod members;
 mod spread;
+pub mod steer;
 pub mod volumes;
 
 use varve_proto::{limits::MIN_VOLUME_BYTES, names::NameError};
@@ -57,6 +58,10 @@ pub enum Refusal {
     Name(#[from] NameError),
     #[error("a volume has {} MiB to 1 PiB, not {bytes} bytes", MIN_VOLUME_BYTES >> 20)]
     Size { bytes: u64 },
+    #[error("the repair grace is at least one second")]
+    NoGrace,
+    #[error("the thresholds are from 1 to 100 percent, the warning no higher than the critical one")]
+    Thresholds,
 
     #[error("there is no {kind} named {name}")]
     NotFound { kind: &'static str, name: String },

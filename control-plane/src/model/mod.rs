@@ -5,11 +5,16 @@
 
 mod presence;
 mod records;
+mod settings;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 pub use presence::{News, Presence, Stage};
 pub use records::{Activated, ClusterSpec, Device, Export, Group, Node, Pool, Record, Tenure, Volume};
+pub use settings::Settings;
 use varve_types::{ClusterId, DeviceId, DeviceReport, DeviceState, GroupId, Layout, NodeId, PoolId, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +41,8 @@ pub struct Cluster {
     pub volume_names: BTreeMap<String, VolumeId>,
     pub tombstones: BTreeSet<VolumeId>,
     pub presence: BTreeMap<NodeId, Presence>,
+    /// When it was last observed.
+    pub now: Duration,
 }
 
 /// What fails together. A label never equals an unlabelled node, whatever their names.
@@ -82,7 +89,18 @@ impl Cluster {
             volume_names: BTreeMap::new(),
             tombstones: BTreeSet::new(),
             presence: BTreeMap::new(),
+            now: Duration::ZERO,
         }
+    }
+
+    /// Notes since when things have been as they are. `now` counts from an origin that outlasts restarts.
+    pub fn observe(&mut self, now: Duration) {
+        self.now = self.now.max(now);
+    }
+
+    /// Takes over what is kept in memory only, from the copy that this one replaces.
+    pub fn inherit(&mut self, old: Self) {
+        (self.presence, self.now) = (old.presence, old.now);
     }
 
     fn apply(&mut self, change: Change) {

@@ -7,6 +7,8 @@ use varve_types::{
     ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, VolumeId,
 };
 
+use super::Settings;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
     Cluster(ClusterSpec),
@@ -26,6 +28,7 @@ pub struct ClusterSpec {
     pub layout: Layout,
     #[serde(with = "StoredPeerKey")]
     pub peer_key: PeerKey,
+    pub settings: Settings,
 }
 
 #[derive(Serialize, Deserialize)]

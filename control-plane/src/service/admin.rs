@@ -1,6 +1,6 @@
 //! The service that people and their tools call.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tonic::{Request, Response, Status};
 use tracing::info;
@@ -18,7 +18,7 @@ use crate::{
         clusters::{self, DEFAULT_POOL},
         volumes::{self, NewVolume},
     },
-    model::{Cluster, ClusterSpec, Pool},
+    model::{Cluster, ClusterSpec, Pool, Settings},
     plane::Plane,
 };
 
@@ -53,20 +53,44 @@ fn layout_or(base: Layout, scheme: Option<v1::Scheme>, strip_bytes: Option<u64>)
     })
 }
 
+fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) -> Settings {
+    let asked = asked.unwrap_or_default();
+    let seconds = |asked: Option<u32>, base| asked.map_or(base, |seconds| Duration::from_secs(seconds.into()));
+    let percent = |asked: Option<u32>, base| asked.map_or(base, |percent| percent.try_into().unwrap_or(u8::MAX));
+    Settings {
+        repair_grace: seconds(asked.repair_grace_seconds, base.repair_grace),
+        scrub_interval: seconds(asked.scrub_interval_seconds, base.scrub_interval),
+        warning_percent: percent(asked.warning_percent, base.warning_percent),
+        critical_percent: percent(asked.critical_percent, base.critical_percent),
+    }
+}
+
 #[tonic::async_trait]
 impl AdminService for AdminApi {
     async fn create_cluster(&self, request: Request<v1::CreateClusterRequest>) -> Reply<v1::CreateClusterResponse> {
         authorize_admin(&request, Access::Write)?;
-        let v1::CreateClusterRequest { name, scheme, strip_bytes } = request.into_inner();
+        let v1::CreateClusterRequest { name, scheme, strip_bytes, settings } = request.into_inner();
+        let settings = settings_or(Settings::default(), settings);
         let usual = Layout { scheme: Scheme::new(2, 1).expect("a valid scheme"), strip: StripSize::default() };
         let layout = layout_or(usual, scheme, strip_bytes)?;
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| Status::internal(format!("no entropy for a key: {error}")))?;
-        let (spec, pool) =
-            (ClusterSpec { id: ClusterId::random(), name, layout, peer_key: PeerKey(secret) }, PoolId::random());
+        let (spec, pool) = (
+            ClusterSpec { id: ClusterId::random(), name, layout, peer_key: PeerKey(secret), settings },
+            PoolId::random(),
+        );
         let Ensured { id, created } =
             self.plane.change_state(move |state| clusters::create(state, spec.clone(), pool)).await?;
         Ok(Response::new(v1::CreateClusterResponse { cluster: Some(self.plane.read(id, describe::cluster)), created }))
+    }
+
+    async fn update_cluster(&self, request: Request<v1::UpdateClusterRequest>) -> Reply<v1::Cluster> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let asked = request.into_inner().settings;
+        let configure =
+            move |cluster: &Cluster| clusters::configure(cluster, settings_or(cluster.spec.settings, asked));
+        self.plane.change(cluster, configure).await?;
+        Ok(Response::new(self.plane.read(cluster, describe::cluster)))
     }
 
     async fn list_clusters(&self, request: Request<v1::ListClustersRequest>) -> Reply<v1::ListClustersResponse> {

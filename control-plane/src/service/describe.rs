@@ -33,7 +33,13 @@ fn total(bytes: impl Iterator<Item = u64>) -> u64 {
 
 pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
     let spec = &cluster.spec;
-    v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()) }
+    let settings = Some(v1::ClusterSettings {
+        repair_grace_seconds: spec.settings.repair_grace.as_secs().try_into().ok(),
+        scrub_interval_seconds: spec.settings.scrub_interval.as_secs().try_into().ok(),
+        warning_percent: Some(spec.settings.warning_percent.into()),
+        critical_percent: Some(spec.settings.critical_percent.into()),
+    });
+    v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()), settings }
 }
 
 pub(super) fn status(cluster: &Cluster) -> v1::ClusterStatus {

@@ -48,7 +48,9 @@ impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         use Refusal::*;
         let code = match refusal {
-            Name(_) | Size { .. } | RootTooLarge { .. } | AmbiguousCluster(_) => Code::InvalidArgument,
+            Name(_) | Size { .. } | NoGrace | Thresholds | RootTooLarge { .. } | AmbiguousCluster(_) => {
+                Code::InvalidArgument
+            }
             NotFound { .. } | UnknownVolume(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
             Limit { .. }

@@ -18,7 +18,13 @@ fn records() -> Vec<Record> {
     let tenure =
         |epoch| Tenure { epoch: Epoch(epoch), node, journal: JournalSet { members: vec![device], write_quorum: 1 } };
     vec![
-        Record::Cluster(ClusterSpec { id: CLUSTER, name: "c".into(), layout, peer_key: PeerKey([7; 32]) }),
+        Record::Cluster(ClusterSpec {
+            id: CLUSTER,
+            name: "c".into(),
+            layout,
+            peer_key: PeerKey([7; 32]),
+            settings: Default::default(),
+        }),
         Record::Device(Device { id: device, node, path: "/d".into(), size_bytes: 1 << 30 }),
         Record::Group(Group { id: GroupId(1), generation: Generation(2), layout, slots: vec![device] }),
         Record::Node(Node {

@@ -3,7 +3,7 @@
 use varve_types::*;
 
 use crate::{
-    decide::{Decision, MAX_CHANGES, Refusal, clusters, groups, members, volumes},
+    decide::{Decision, MAX_CHANGES, Refusal, clusters, members, steer, volumes},
     model::{Cluster, ClusterSpec, Node, Stage, State, Volume},
 };
 
@@ -28,7 +28,13 @@ impl Model {
     pub(super) fn new(scheme: &str, seed: u64) -> Self {
         let mut model = Self { state: State::default(), rng: fastrand::Rng::with_seed(seed) };
         let id = ClusterId::from_bytes(model.id());
-        let spec = ClusterSpec { id, name: "c".into(), layout: layout(scheme), peer_key: PeerKey([1; 32]) };
+        let spec = ClusterSpec {
+            id,
+            name: "c".into(),
+            layout: layout(scheme),
+            peer_key: PeerKey([1; 32]),
+            settings: Default::default(),
+        };
         model.apply(clusters::create(&State::default(), spec, PoolId::from_bytes([1; 16])).unwrap());
         model
     }
@@ -67,12 +73,10 @@ impl Model {
     }
 
     pub(super) fn reconcile(&mut self) {
-        for step in [members::adopt_devices, groups::extend] {
-            while let decision = step(self.cluster())
-                && !decision.changes.is_empty()
-            {
-                self.apply(decision);
-            }
+        while let decision = steer::next(self.cluster())
+            && !decision.changes.is_empty()
+        {
+            self.apply(decision);
         }
     }
 

@@ -83,6 +83,7 @@ async fn a_plane_that_fell_behind_decides_again(backend: impl Backend) {
             name: "c".into(),
             layout: layout("2+1"),
             peer_key: PeerKey([0; 32]),
+            settings: Default::default(),
         };
         let pool = PoolId::random();
         outcomes.push(plane.change_state(move |state| clusters::create(state, spec.clone(), pool)).await.unwrap());
