@@ -12,6 +12,11 @@ elif ! command -v cargo >/dev/null && [[ -x ${CARGO_HOME:-$HOME/.cargo}/bin/carg
     export PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 fi
 
+# Likewise etcd, which only tests and `varve dev up --control-planes` need.
+if [[ -x $VARVE_CACHE/etcd/bin/etcd ]]; then
+    export PATH=$PATH:$VARVE_CACHE/etcd/bin
+fi
+
 # A prebuilt RocksDB of the version that the crate binds saves a 20-minute C++ build. Failing that, scripts/setup builds
 # the crate's own copy once and keeps the library, where cargo would build it again for clippy and for each profile.
 export VARVE_ROCKSDB_VERSION=11.8.1

@@ -17,7 +17,9 @@ fn online_devices(cluster: &Cluster, node: &str) -> Vec<String> {
 #[test]
 fn a_dev_cluster_grows_over_its_racks_and_replaces_lost_devices() {
     let cluster = Cluster::start(&std::env::temp_dir(), None, "--device-size 64Mi --nodes 3 --failure-domains 3");
-    stdout(cluster.command("dev up --nodes 4").arg(cluster.dir()));
+    assert_eq!(cluster.json("cluster list")[0]["repair_grace_seconds"], 60);
+    stdout(cluster.command("dev up --nodes 4 --repair-grace 1h").arg(cluster.dir()));
+    assert_eq!(cluster.json("cluster list")[0]["repair_grace_seconds"], 3600);
     let racks = cluster.nodes().into_iter().map(|node| cluster.json(&format!("node show {node}")));
     assert!(racks.map(|node| node["failure_domain"].clone()).eq(["rack-1", "rack-2", "rack-3", "rack-1"]));
 

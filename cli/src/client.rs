@@ -1,12 +1,21 @@
-//! A blocking client of the admin service.
+//! A blocking client of the admin service, which follows the leader from replica to replica.
 
-use std::{error::Error, time::Duration};
+use std::{
+    error::Error,
+    ops::ControlFlow,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow, bail};
-use tokio::runtime::Runtime;
-use tonic::{Response, Status, transport::Channel};
+use tokio::{runtime::Runtime, time::timeout};
+use tonic::{
+    Code, Response, Status,
+    transport::{Channel, Endpoint},
+};
 use varve_proto::{
-    dial::{Credentials, explain, root_cause},
+    dial::explain,
+    leader::{self, Miss},
     limits::MAX_RESPONSE_BYTES,
     v1::{self, admin_service_client::AdminServiceClient},
 };
@@ -17,9 +26,15 @@ pub(crate) type Admin = AdminServiceClient<Channel>;
 
 /// On top of the time that a call is asked to wait for a head. A dead control plane is noticed sooner, by keep-alive.
 const CALL_DEADLINE: Duration = Duration::from_secs(60);
+/// Time for etcd to elect its leader and then for the replicas to elect theirs, several times over.
+const ELECTION_DEADLINE: Duration = Duration::from_secs(20);
+/// How often a call is sent again after its control plane failed under it. The API makes every call safe to repeat.
+const REPEATS: usize = 4;
 
 pub(crate) struct Client {
-    admin: Admin,
+    replicas: Vec<Endpoint>,
+    /// The connection to the leader.
+    admin: Mutex<Admin>,
     /// It has a thread of its own, which answers the control plane's pings between calls.
     runtime: Runtime,
     /// Empty for the only cluster.
@@ -34,19 +49,10 @@ impl Client {
     }
 
     pub(crate) fn with_config(config: &ClientConfig) -> Result<Self> {
-        let credentials = Credentials::load(&config.tls_dir)?;
+        let replicas = config.endpoints()?;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let mut failures = Vec::new();
-        for url in &config.control_plane {
-            match runtime.block_on(credentials.endpoint(url)?.connect()) {
-                Ok(channel) => {
-                    let admin = Admin::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
-                    return Ok(Self { admin, runtime, cluster: config.cluster.clone().unwrap_or_default() });
-                }
-                Err(error) => failures.push(format!("{url}: {}", root_cause(&error))),
-            }
-        }
-        bail!("cannot reach the control plane at {}", failures.join("; nor at "))
+        let admin = Mutex::new(runtime.block_on(find_leader(&replicas))?);
+        Ok(Self { replicas, admin, runtime, cluster: config.cluster.clone().unwrap_or_default() })
     }
 
     /// For the `cluster` field of a request.
@@ -55,31 +61,39 @@ impl Client {
     }
 
     /// Makes one call, as in `client.call(Admin::get_status, request)`.
-    pub(crate) fn call<Q, R>(
+    pub(crate) fn call<Q: Clone, R>(
         &self,
-        method: impl AsyncFnOnce(&mut Admin, Q) -> Result<Response<R>, Status>,
+        method: impl AsyncFn(&mut Admin, Q) -> Result<Response<R>, Status>,
         request: Q,
     ) -> Result<R> {
         self.call_waiting(Duration::ZERO, method, request)
     }
 
-    fn call_waiting<Q, R>(
+    fn call_waiting<Q: Clone, R>(
         &self,
         wait: Duration,
-        method: impl AsyncFnOnce(&mut Admin, Q) -> Result<Response<R>, Status>,
+        method: impl AsyncFn(&mut Admin, Q) -> Result<Response<R>, Status>,
         request: Q,
     ) -> Result<R> {
-        let call = async { tokio::time::timeout(wait + CALL_DEADLINE, method(&mut self.admin.clone(), request)).await };
-        match self.runtime.block_on(call) {
-            Ok(Ok(response)) => Ok(response.into_inner()),
-            Ok(Err(status)) if status.source().is_none() => Err(anyhow!(explain(&status))),
-            // TLS 1.3 refuses a client's certificate only after the handshake, and its reason is often lost.
-            Ok(Err(status)) => bail!(
-                "the connection to the control plane broke ({}): it has stopped, or our certificate is expired or not \
-                 from its authority",
-                explain(&status)
-            ),
-            Err(_) => bail!("the control plane did not answer in time; the command is safe to repeat"),
+        let mut repeats = 0;
+        let mut admin = self.admin.lock().expect("no call panics");
+        loop {
+            let call = async { timeout(wait + CALL_DEADLINE, method(&mut admin, request.clone())).await };
+            let status = match self.runtime.block_on(call) {
+                Ok(Ok(response)) => return Ok(response.into_inner()),
+                Ok(Err(status)) => status,
+                Err(_) => bail!("the control plane did not answer in time; the command is safe to repeat"),
+            };
+            let failure = match status.source() {
+                Some(_) => format!("the connection to the control plane broke ({})", explain(&status)),
+                None if status.code() == Code::Unavailable => explain(&status),
+                None => bail!(explain(&status)),
+            };
+            if repeats == REPEATS {
+                bail!("{failure}; the command is safe to repeat");
+            }
+            repeats += 1;
+            *admin = self.runtime.block_on(find_leader(&self.replicas)).context(failure)?;
         }
     }
 
@@ -122,6 +136,21 @@ impl Client {
         let request = v1::UnpublishVolumeRequest { cluster, name: name.into(), host_nqn: host_nqn.into(), timeout_ms };
         self.call_waiting(wait, Admin::unpublish_volume, request)
     }
+}
+
+/// Gives up once every replica has failed, unless one has spoken up as a follower: then an election may be under way.
+async fn find_leader(replicas: &[Endpoint]) -> Result<Admin> {
+    let (began, mut misses, mut has_follower) = (Instant::now(), vec![None; replicas.len()], false);
+    let found = leader::find(replicas, |index, miss| {
+        has_follower |= matches!(miss, Miss::Follower(_));
+        misses[index] = Some(format!("{}: {miss}", replicas[index].uri().to_string().trim_end_matches('/')));
+        if misses.contains(&None) || (has_follower && began.elapsed() < ELECTION_DEADLINE) {
+            return ControlFlow::Continue(());
+        }
+        let misses: Vec<_> = misses.iter().flatten().map(String::as_str).collect();
+        ControlFlow::Break(anyhow!("cannot reach the control plane at {}", misses.join("; nor at ")))
+    });
+    Ok(Admin::new(found.await?.1).max_decoding_message_size(MAX_RESPONSE_BYTES))
 }
 
 /// A part of an answer that protobuf makes optional and the API does not.

@@ -9,6 +9,8 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
+use tonic::transport::Endpoint;
+use varve_proto::dial::Credentials;
 
 pub(crate) const FILE_NAME: &str = "client.toml";
 const MAX_FILE_BYTES: u64 = 64 << 10;
@@ -16,7 +18,7 @@ const MAX_FILE_BYTES: u64 = 64 << 10;
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ClientConfig {
-    /// URLs, tried in turn.
+    /// The URL of each replica.
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) control_plane: Vec<String>,
     /// In the file, a relative path starts at the file's folder.
@@ -44,6 +46,11 @@ impl ClientConfig {
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         config.tls_dir = real.parent().unwrap_or(Path::new("")).join(&config.tls_dir);
         Ok(config)
+    }
+
+    pub(crate) fn endpoints(&self) -> Result<Vec<Endpoint>> {
+        let credentials = Credentials::load(&self.tls_dir)?;
+        self.control_plane.iter().map(|url| Ok(credentials.endpoint(url)?)).collect()
     }
 }
 

@@ -17,7 +17,7 @@ use std::{
 use clap::{Args, Parser, Subcommand, error::ErrorKind};
 
 use crate::{
-    commands::{cert, cluster, inventory, parse, pool, run, volume},
+    commands::{cert, cluster, inventory, parse, pool, replica, run, volume},
     output::Format,
 };
 
@@ -71,6 +71,9 @@ enum Command {
     /// Create and list clusters
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Show the control plane's replicas
+    #[command(subcommand)]
+    Replica(replica::Command),
     /// Make a certificate authority and issue identities
     #[command(subcommand)]
     Cert(cert::Command),
@@ -95,6 +98,7 @@ fn main() -> ExitCode {
         Command::Device(command) => inventory::device(command, &globals),
         Command::Group(command) => inventory::group(command, &globals),
         Command::Cluster(command) => cluster::run(command, &globals),
+        Command::Replica(command) => replica::run(command, &globals),
         Command::Cert(command) => cert::run(command, &globals),
         Command::Dev(command) => dev::run(command, &globals),
         Command::Run(args) => run::run(args, &globals),

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, Write},
+    net::IpAddr,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -92,6 +93,24 @@ impl Authority {
         } else {
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         }
+        self.sign(&params, dir)
+    }
+
+    /// A certificate for either end of a connection to etcd, which names no Varve identity. etcd admits whomever its
+    /// authority vouches for, so this must not be the authority of the nodes and users.
+    pub fn issue_for_etcd(&self, addresses: &[IpAddr], valid_days: u16, dir: &Path) -> Result<(), PkiError> {
+        let mut params = params("Varve", valid_days);
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.subject_alt_names = addresses.iter().copied().map(SanType::IpAddress).collect();
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        if !addresses.is_empty() {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        }
+        self.sign(&params, dir)
+    }
+
+    fn sign(&self, params: &CertificateParams, dir: &Path) -> Result<(), PkiError> {
         let key = KeyPair::generate()?;
         let certificate = params.signed_by(&key, &self.issuer)?;
         write(dir, CA_FILE, &self.certificate_pem, 0o644)?;

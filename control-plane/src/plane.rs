@@ -2,7 +2,7 @@
 //!
 //! - One decision at a time is made, stored and then applied. Readers see only what is durable.
 //! - The revision of desired states has the count of starts in its upper bits and a count of changes below. So it rises
-//!   with liveness too, which is never stored, and still rises across restarts.
+//!   with liveness too, which is never stored, and still rises across restarts and leaders.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -210,6 +210,8 @@ impl Plane {
     ) -> Result<T, PlaneError> {
         if !writer.in_step {
             self.reload(writer).await?;
+            // A commit that timed out may still be on its way to etcd. Moving the guard makes sure that it fails.
+            self.commit(writer, Vec::new()).await?;
         }
         let Decision { cluster, changes, outcome } = decide(&self.current().state)?;
         if !changes.is_empty() {

@@ -1,26 +1,31 @@
-//! The daemon: a store, a port and the two services.
+//! The daemon: a store, a port and the services.
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
 
-use tokio::signal::unix::{SignalKind, signal};
-use tonic::transport::server::{Router, TcpIncoming};
+use tokio::{
+    runtime::{Builder, Runtime},
+    signal::unix::{SignalKind, signal},
+};
+use tonic::{Request, Response, Status, service::Routes};
 use tracing::info;
 use varve_proto::{
-    dial::{Credentials, DialError, KEEP_ALIVE_INTERVAL, KEEP_ALIVE_TIMEOUT, root_cause},
+    dial::{DialError, root_cause},
     limits::{MAX_ADMIN_REQUEST_BYTES, MAX_NODE_REQUEST_BYTES},
-    v1::{admin_service_server::AdminServiceServer, node_service_server::NodeServiceServer},
+    v1::{
+        self,
+        admin_service_server::AdminServiceServer,
+        node_service_server::NodeServiceServer,
+        replica_service_server::{ReplicaService, ReplicaServiceServer},
+    },
 };
 
 use crate::{
-    Identity, PlaneError,
-    pki::identity_in,
+    PlaneError, Replica, ReplicaConfig,
     plane::Plane,
+    port::Port,
     service::{AdminApi, NodeApi},
-    store::RocksStore,
+    store::{EtcdConfigError, RocksStore},
 };
-
-/// Calls in flight on one connection. More wait at the caller.
-const MAX_STREAMS: u32 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -40,68 +45,92 @@ pub enum ServerError {
     Listen { address: SocketAddr, cause: io::Error },
     #[error("cannot open {}: {cause}", dir.display())]
     Open { dir: PathBuf, cause: PlaneError },
+    #[error(transparent)]
+    Etcd(#[from] EtcdConfigError),
+    #[error("cannot use the state in etcd: {0}")]
+    Load(PlaneError),
     #[error("the server failed: {}", root_cause(.0))]
     Serve(tonic::transport::Error),
     #[error("cannot start the runtime: {0}")]
     Runtime(io::Error),
 }
 
+/// A control plane by itself, on the embedded store.
 pub struct Server {
-    router: Router,
-    incoming: TcpIncoming,
-    address: SocketAddr,
+    port: Port,
+    plane: Arc<Plane>,
 }
 
 impl Server {
     pub async fn bind(config: &Config) -> Result<Self, ServerError> {
-        let credentials = Credentials::load(&config.tls_dir)?;
-        if identity_in(&config.tls_dir) != Some(Identity::ControlPlane) {
-            return Err(ServerError::WrongIdentity(config.tls_dir.clone()));
-        }
-        let mut builder = tonic::transport::Server::builder()
-            .http2_keepalive_interval(Some(KEEP_ALIVE_INTERVAL))
-            .http2_keepalive_timeout(Some(KEEP_ALIVE_TIMEOUT))
-            .max_concurrent_streams(MAX_STREAMS)
-            .tls_config(credentials.server_config())
-            .map_err(|error| DialError::Tls { dir: config.tls_dir.clone(), cause: root_cause(&error) })?;
-
-        let listen_error = |cause| ServerError::Listen { address: config.listen, cause };
-        let incoming = TcpIncoming::bind(config.listen).map_err(listen_error)?.with_nodelay(Some(true));
-        let address = incoming.local_addr().map_err(listen_error)?;
-
+        let port = Port::bind(config.listen, &config.tls_dir)?;
         let open = async { Plane::open(Arc::new(RocksStore::open(&config.store_dir)?)).await };
         let plane = open.await.map_err(|cause| ServerError::Open { dir: config.store_dir.clone(), cause })?;
-        let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane) });
-        let router = builder
-            .add_service(admin.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
-            .add_service(NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES));
-        Ok(Self { router, incoming, address })
+        Ok(Self { port, plane })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.port.address()
     }
 
     /// Serves until the runtime is dropped. Every answer is durable first, so there is nothing to wind down.
     pub async fn serve(self) -> Result<(), ServerError> {
-        self.router.serve_with_incoming(self.incoming).await.map_err(ServerError::Serve)
+        match self.port.serve(routes(self.plane), || Ok(())).await? {}
     }
+}
+
+pub(crate) fn routes(plane: Arc<Plane>) -> Routes {
+    let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane) });
+    Routes::new(admin.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
+        .add_service(NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES))
+        .add_service(ReplicaServiceServer::new(Leading).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
+}
+
+/// Only a leader has routes, so a probe that gets this far has its answer.
+struct Leading;
+
+#[tonic::async_trait]
+impl ReplicaService for Leading {
+    async fn probe(&self, _: Request<v1::ProbeRequest>) -> Result<Response<v1::ProbeResponse>, Status> {
+        Ok(Response::new(v1::ProbeResponse {}))
+    }
+}
+
+pub(crate) fn runtime() -> Result<Runtime, ServerError> {
+    Builder::new_multi_thread().worker_threads(2).enable_all().build().map_err(ServerError::Runtime)
 }
 
 /// Blocks until SIGTERM or SIGINT. Call it with no tokio runtime running.
 pub fn run(config: &Config) -> Result<(), ServerError> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    runtime.map_err(ServerError::Runtime)?.block_on(async {
-        let mut terminate = signal(SignalKind::terminate()).map_err(ServerError::Runtime)?;
-        let mut interrupt = signal(SignalKind::interrupt()).map_err(ServerError::Runtime)?;
+    runtime()?.block_on(async {
+        let stop = stop_signal()?;
         let server = Server::bind(config).await?;
         info!("the control plane listens on {}", server.address());
         tokio::select! {
-            result = server.serve() => return result,
+            result = server.serve() => result,
+            () = stop => Ok(()),
+        }
+    })
+}
+
+/// Like [`run`], as one of several replicas.
+pub fn run_replica(config: &ReplicaConfig) -> Result<(), ServerError> {
+    Builder::new_current_thread().enable_all().build().map_err(ServerError::Runtime)?.block_on(async {
+        let stop = stop_signal()?;
+        let replica = Replica::bind(config).await?;
+        info!("the replica listens on {}", replica.address());
+        replica.serve(stop).await
+    })
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>, ServerError> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(ServerError::Runtime)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(ServerError::Runtime)?;
+    Ok(async move {
+        tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
         info!("stopping");
-        Ok(())
     })
 }

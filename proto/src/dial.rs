@@ -17,9 +17,17 @@ pub const CA_FILE: &str = "ca.crt";
 pub const CERTIFICATE_FILE: &str = "tls.crt";
 pub const KEY_FILE: &str = "tls.key";
 
-/// With [`KEEP_ALIVE_TIMEOUT`], either end notices a silent peer within four seconds.
-pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
-pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A peer that has been quiet for `interval` is pinged, and given up if it has not answered after `timeout`.
+pub struct Pings {
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+/// A silent node is noticed within 1.5 s, which leaves half of a failover's 3 s for the takeover. A live one answers
+/// from a thread that does nothing else, and would have to be kept off the processor for a whole second.
+pub const SERVER_PINGS: Pings = Pings { interval: Duration::from_millis(500), timeout: Duration::from_secs(1) };
+/// A silent control plane is noticed within 2.5 s, which is as long as it may take to elect another.
+pub const CLIENT_PINGS: Pings = Pings { interval: Duration::from_secs(1), timeout: Duration::from_millis(1500) };
 /// For the TCP connection, and again for the TLS handshake.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -62,17 +70,20 @@ impl Credentials {
 
     /// `url` is `https://HOST:PORT`, or just `HOST:PORT`.
     pub fn endpoint(&self, url: &str) -> Result<Endpoint, DialError> {
-        let tls = ClientTlsConfig::new()
-            .domain_name(SERVER_NAME)
-            .ca_certificate(self.authority.clone())
-            .identity(self.identity.clone())
-            .timeout(CONNECT_TIMEOUT);
         Endpoint::from(parse_url(url)?)
             .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
-            .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)
-            .tls_config(tls)
+            .http2_keep_alive_interval(CLIENT_PINGS.interval)
+            .keep_alive_timeout(CLIENT_PINGS.timeout)
+            .tls_config(self.client_config().domain_name(SERVER_NAME))
             .map_err(|error| DialError::Tls { dir: self.dir.clone(), cause: root_cause(&error) })
+    }
+
+    /// Trusts only servers with a certificate from the same authority.
+    pub fn client_config(&self) -> ClientTlsConfig {
+        ClientTlsConfig::new()
+            .ca_certificate(self.authority.clone())
+            .identity(self.identity.clone())
+            .timeout(CONNECT_TIMEOUT)
     }
 
     /// Admits only callers with a certificate from the same authority.

@@ -4,6 +4,7 @@
 
 mod convert;
 pub mod dial;
+pub mod leader;
 pub mod limits;
 pub mod names;
 

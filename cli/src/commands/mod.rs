@@ -5,6 +5,7 @@ pub(crate) mod cluster;
 pub(crate) mod inventory;
 pub(crate) mod parse;
 pub(crate) mod pool;
+pub(crate) mod replica;
 pub(crate) mod run;
 pub(crate) mod volume;
 

@@ -1,15 +1,19 @@
 //! `varve run`: the daemons.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
     io::{self, IsTerminal},
     net::SocketAddr,
-    os::fd::RawFd,
+    os::{fd::RawFd, unix::process::CommandExt},
     path::PathBuf,
+    process::Command,
 };
 
 use anyhow::{Context, Result};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use varve_control_plane::{ReplicaConfig, store::EtcdConfig};
 
 use super::parse;
 use crate::{Globals, output::Format, size};
@@ -30,17 +34,26 @@ enum Daemon {
         /// The address to serve on
         #[arg(long, value_name = "IP:PORT")]
         listen: SocketAddr,
-        /// The folder of the store; created if missing
-        #[arg(long, value_name = "DIR")]
-        store_dir: PathBuf,
+        /// The folder of the embedded store; created if missing
+        #[arg(long, value_name = "DIR", required_unless_present = "etcd", conflicts_with = "etcd")]
+        store_dir: Option<PathBuf>,
+        /// Keep the store in etcd, as one of several replicas: the client URL of each member; repeatable
+        #[arg(long, value_name = "URL", value_delimiter = ',')]
+        etcd: Vec<String>,
+        /// The folder with etcd's ca.crt, and the tls.crt and tls.key to show to etcd
+        #[arg(long, value_name = "DIR", conflicts_with = "store_dir")]
+        etcd_tls_dir: Option<PathBuf>,
+        /// Allow http:// to an etcd on another host, though the store holds the clusters' keys
+        #[arg(long, conflicts_with_all = ["store_dir", "etcd_tls_dir"])]
+        etcd_allow_plaintext: bool,
         /// The folder with the control plane's ca.crt, tls.crt and tls.key
         #[arg(long, value_name = "DIR")]
         tls_dir: PathBuf,
     },
     /// Store data on devices and serve volumes over NVMe/TCP
     StorageNode {
-        /// Where the control plane is; repeatable, and tried in turn
-        #[arg(long, value_name = "URL", required = true)]
+        /// Where the control plane is; repeat it for each replica
+        #[arg(long, value_name = "URL", required = true, value_delimiter = ',')]
         control_plane: Vec<String>,
         /// The folder with the node's ca.crt, tls.crt and tls.key, which name it and its cluster
         #[arg(long, value_name = "DIR")]
@@ -64,6 +77,12 @@ enum Daemon {
         #[arg(long, value_name = "SIZE", default_value = "512Mi", value_parser = size::parse)]
         memory_cap: u64,
     },
+    /// Become etcd, so that `dev up` can detach it like the others
+    #[command(hide = true)]
+    Etcd {
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()> {
@@ -72,9 +91,14 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
     }
     start_logging(globals.output)?;
     match daemon {
-        Daemon::ControlPlane { listen, store_dir, tls_dir } => {
+        Daemon::ControlPlane { listen, store_dir: Some(store_dir), tls_dir, .. } => {
             Ok(varve_control_plane::run(&varve_control_plane::Config { listen, store_dir, tls_dir })?)
         }
+        Daemon::ControlPlane { listen, store_dir: None, etcd, etcd_tls_dir, etcd_allow_plaintext, tls_dir } => {
+            let etcd = EtcdConfig { urls: etcd, tls_dir: etcd_tls_dir, allow_plaintext: etcd_allow_plaintext };
+            Ok(varve_control_plane::run_replica(&ReplicaConfig { listen, tls_dir, etcd })?)
+        }
+        Daemon::Etcd { arguments } => Err(Command::new("etcd").args(arguments).exec()).context("cannot run etcd"),
         Daemon::StorageNode {
             control_plane,
             tls_dir,

@@ -22,54 +22,24 @@ use nix::{
     unistd::Pid,
 };
 
-use super::{POLL, settings::Settings};
+use super::POLL;
 use crate::config::replace_file;
 
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
 const LOG_TAIL_BYTES: u64 = 8 << 10;
+pub(super) const ETCD: &str = "etcd";
 
 pub(super) struct Daemon {
     pub(super) name: String,
-    /// What it cannot do without: a node's device, or the control plane's store.
-    pub(super) data: PathBuf,
-    folder: PathBuf,
-    subcommand: &'static str,
-    flags: Vec<(&'static str, OsString)>,
-    addresses: Vec<SocketAddr>,
+    pub(super) folder: PathBuf,
+    /// What follows `varve run`.
+    pub(super) subcommand: &'static str,
+    pub(super) arguments: Vec<OsString>,
+    /// Where it listens.
+    pub(super) addresses: Vec<SocketAddr>,
 }
 
 impl Daemon {
-    pub(super) fn control_plane(dir: &Path, settings: &Settings) -> Self {
-        let name = "control-plane".to_owned();
-        let (folder, address) = (dir.join(&name), settings.control_plane_address());
-        let data = folder.join("store");
-        let flags = vec![("--listen", address.to_string().into()), ("--store-dir", data.clone().into())];
-        Self { name, data, folder, subcommand: "control-plane", flags, addresses: vec![address] }
-    }
-
-    pub(super) fn nodes(dir: &Path, settings: &Settings) -> Vec<Self> {
-        let node = |number| {
-            let name = format!("node-{number}");
-            let folder = dir.join(&name);
-            let data = folder.join("device-0.img");
-            let (peer, nvme) = (settings.peer_address(number), settings.nvme_address(number));
-            let mut flags = vec![
-                ("--control-plane", settings.control_plane_url().into()),
-                ("--peer-address", peer.to_string().into()),
-                ("--nvme-address", nvme.to_string().into()),
-                ("--device", data.clone().into()),
-                ("--memory-cap", settings.memory_cap_bytes.to_string().into()),
-            ];
-            flags.extend(settings.failure_domain(number).map(|rack| ("--failure-domain", rack.into())));
-            Self { name, data, folder, subcommand: "storage-node", flags, addresses: vec![peer, nvme] }
-        };
-        (1..=settings.nodes).map(node).collect()
-    }
-
-    pub(super) fn tls_dir(&self) -> PathBuf {
-        self.folder.join("tls")
-    }
-
     pub(super) fn log(&self) -> PathBuf {
         self.folder.join("log")
     }
@@ -82,7 +52,10 @@ impl Daemon {
         let pid = Pid::from_raw(fs::read_to_string(self.pid_file()).ok()?.trim().parse().ok().filter(|pid| *pid > 0)?);
         // A zombie has neither a command line nor a working folder.
         let command_line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-        let ours = command_line.split(|byte| *byte == 0).skip(1).take(2).eq([b"run", self.subcommand.as_bytes()]);
+        let words = || command_line.split(|byte| *byte == 0);
+        // `varve run etcd` turns into etcd itself.
+        let ours = words().skip(1).take(2).eq([b"run", self.subcommand.as_bytes()])
+            || (self.subcommand == ETCD && words().next() == Some(ETCD.as_bytes()));
         let inode = |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
         let here = inode(format!("/proc/{pid}/cwd").as_ref())? == inode(&self.folder)?;
         (ours && here && !is_being_killed(pid)).then_some(pid)
@@ -102,10 +75,7 @@ impl Daemon {
         let log = OpenOptions::new().create(true).append(true).open(self.log()).with_context(context)?;
         let log_start = log.metadata()?.len();
         let mut command = Command::new(env::current_exe()?);
-        command.args(["run", self.subcommand, "--detach", "--tls-dir"]).arg(self.tls_dir());
-        for (flag, value) in &self.flags {
-            command.arg(flag).arg(value);
-        }
+        command.args(["run", self.subcommand, "--detach"]).args(&self.arguments);
         command.current_dir(&self.folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let mut child = command.spawn().with_context(context)?;
         if let Err(error) = replace_file(&self.pid_file(), &format!("{}\n", child.id())) {
@@ -191,7 +161,13 @@ fn has_exited(pid: Pid) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::settings::Flags, *};
+    use super::{
+        super::{
+            layout::Layout,
+            settings::{Flags, Settings},
+        },
+        *,
+    };
 
     /// A shell that looks like `varve run control-plane`, and waits for its stdin to close.
     fn lookalike(folder: &Path) -> Child {
@@ -207,7 +183,7 @@ mod tests {
     #[test]
     fn a_pid_file_is_trusted_only_for_our_own_live_daemon() {
         let dir = tempfile::tempdir().unwrap();
-        let daemon = Daemon::control_plane(dir.path(), &Settings::new(&Flags::default()).unwrap());
+        let daemon = Layout::new(dir.path(), &Settings::new(&Flags::default()).unwrap()).control_planes.remove(0);
         let (mut ours, mut other) = (lookalike(&daemon.folder), lookalike(&dir.path().join("other")));
         let trusts = |text: String| {
             fs::write(daemon.pid_file(), text).unwrap();

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::{self, Read},
+    net::SocketAddr,
     os::unix::fs::OpenOptionsExt,
     path::Path,
 };
@@ -11,7 +12,12 @@ use anyhow::{Context, Result, bail};
 use varve_control_plane::{Authority, DEFAULT_VALID_DAYS, Identity};
 use varve_proto::dial::CERTIFICATE_FILE;
 
-use super::{CLUSTER_NAME, daemon::Daemon, settings::Settings};
+use super::{
+    CLUSTER_NAME,
+    daemon::Daemon,
+    layout::{DEVICE_FILE, ETCD_TLS_DIR, Layout, TLS_DIR},
+    settings::Settings,
+};
 use crate::config::{self, ClientConfig};
 
 const AUTHORITY_DIR: &str = "ca";
@@ -31,22 +37,37 @@ pub(super) fn check_vacant<'a>(dir: &Path, names: impl IntoIterator<Item = &'a s
 }
 
 /// Makes what is not there yet, so it can finish what an interrupted run began.
-pub(super) fn create(dir: &Path, control_plane: &Daemon) -> Result<()> {
+pub(super) fn create(dir: &Path, layout: &Layout) -> Result<()> {
     Authority::ensure(&dir.join(AUTHORITY_DIR))?;
     ensure_identity(dir, &Identity::Admin { name: "admin".into() }, &dir.join(ADMIN_DIR))?;
-    ensure_identity(dir, &Identity::ControlPlane, &control_plane.tls_dir())
+    for control_plane in &layout.control_planes {
+        ensure_identity(dir, &Identity::ControlPlane, &control_plane.folder.join(TLS_DIR))?;
+    }
+    if let Some(etcd) = &layout.etcd {
+        let (authority, _) = Authority::ensure(&etcd.folder.join(AUTHORITY_DIR))?;
+        let server = (etcd.addresses.iter().map(SocketAddr::ip).collect(), etcd.folder.join(TLS_DIR));
+        let clients = layout.control_planes.iter().map(|daemon| (Vec::new(), daemon.folder.join(ETCD_TLS_DIR)));
+        for (addresses, tls_dir) in clients.chain([server]).filter(|(_, dir)| !dir.join(CERTIFICATE_FILE).exists()) {
+            authority.issue_for_etcd(&addresses, DEFAULT_VALID_DAYS, &tls_dir)?;
+        }
+    }
+    Ok(())
 }
 
 /// Gives a node its certificate and a blank device, if it lacks them. Returns whether its device is blank.
 pub(super) fn equip(dir: &Path, settings: &Settings, node: &Daemon) -> Result<bool> {
-    ensure_identity(dir, &Identity::Node { cluster: CLUSTER_NAME.into(), name: node.name.clone() }, &node.tls_dir())?;
-    let mut head = Vec::new();
-    match File::open(&node.data).and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head)) {
+    ensure_identity(
+        dir,
+        &Identity::Node { cluster: CLUSTER_NAME.into(), name: node.name.clone() },
+        &node.folder.join(TLS_DIR),
+    )?;
+    let (device, mut head) = (node.folder.join(DEVICE_FILE), Vec::new());
+    match File::open(&device).and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            return Err(error).with_context(|| format!("cannot read {}", node.data.display()));
+            return Err(error).with_context(|| format!("cannot read {}", device.display()));
         }
-        _ if head.is_empty() => create_sparse(&node.data, settings.device_bytes)
-            .with_context(|| format!("cannot create {}", node.data.display()))?,
+        _ if head.is_empty() => create_sparse(&device, settings.device_bytes)
+            .with_context(|| format!("cannot create {}", device.display()))?,
         _ => {}
     }
     Ok(head.iter().all(|byte| *byte == 0))
@@ -61,7 +82,7 @@ fn ensure_identity(dir: &Path, identity: &Identity, tls_dir: &Path) -> Result<()
 
 /// Unlike the rest, this holds nothing that could be lost, so a missing one is written again.
 pub(super) fn ensure_client_config(dir: &Path, settings: &Settings) -> Result<ClientConfig> {
-    let control_plane = vec![settings.control_plane_url()];
+    let control_plane = settings.control_plane_urls();
     let config = ClientConfig { control_plane, tls_dir: ADMIN_DIR.into(), cluster: Some(CLUSTER_NAME.into()) };
     let path = dir.join(config::FILE_NAME);
     if !path.exists() {

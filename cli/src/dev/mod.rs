@@ -2,6 +2,7 @@
 
 mod daemon;
 mod files;
+mod layout;
 mod settings;
 mod up;
 
@@ -15,7 +16,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use self::{
-    daemon::{Daemon, stop_all},
+    daemon::stop_all,
+    layout::Layout,
     settings::{Flags, Settings},
 };
 use crate::Globals;
@@ -49,10 +51,14 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
         Command::Down { dir } => {
             let (dir, _lock) = lock(&dir)?;
             let settings = Settings::load(&dir)?.with_context(|| format!("{} holds no dev cluster", dir.display()))?;
+            let Layout { etcd, control_planes, nodes } = Layout::new(&dir, &settings);
+            let (mut stopped, mut killed) = (Vec::new(), Vec::new());
             // With the control plane gone first, no node hands its volumes to another that is about to stop.
-            let (plane, plane_killed) = stop_all(&[Daemon::control_plane(&dir, &settings)])?;
-            let (nodes, nodes_killed) = stop_all(&Daemon::nodes(&dir, &settings))?;
-            let (stopped, killed) = ([plane, nodes].concat(), [plane_killed, nodes_killed].concat());
+            for daemons in [&control_planes, &nodes, etcd.as_slice()] {
+                let (running, stubborn) = stop_all(daemons)?;
+                stopped.extend(running);
+                killed.extend(stubborn);
+            }
             let mut text = match stopped.len() {
                 0 => "nothing was running".to_owned(),
                 _ => format!("stopped {}", stopped.join(", ")),

@@ -16,6 +16,7 @@ use crate::{commands::parse, config, size};
 const FILE_NAME: &str = "dev.toml";
 const VERSION: u32 = 1;
 const MAX_NODES: u16 = 48;
+const MAX_CONTROL_PLANES: u8 = 7;
 const MIN_DEVICE_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args, Default)]
@@ -26,6 +27,9 @@ pub(crate) struct Flags {
     /// Deal the nodes out to this many racks, rack-1 and so on [default: each node fails by itself]
     #[arg(long, value_name = "N")]
     failure_domains: Option<u16>,
+    /// How many control planes; more than one share an etcd, which has to be installed [default: 1]
+    #[arg(long, value_name = "N")]
+    control_planes: Option<u8>,
     /// The scheme: data+parity strips to a row [default: 2+1]
     #[arg(long, visible_alias = "scheme", value_name = "K+M")]
     stripe: Option<Scheme>,
@@ -44,6 +48,9 @@ pub(crate) struct Flags {
     /// Each node's memory cap [default: 512Mi]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     memory_cap: Option<u64>,
+    /// How long a device may be away before its data is rebuilt elsewhere; may be changed later [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = parse::seconds)]
+    pub(super) repair_grace: Option<u32>,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +59,7 @@ pub(super) struct Settings {
     version: u32,
     pub(super) nodes: u16,
     failure_domains: Option<u16>,
+    pub(super) control_planes: u8,
     pub(super) stripe: Scheme,
     pub(super) strip_bytes: StripSize,
     pub(super) device_bytes: u64,
@@ -68,6 +76,7 @@ impl Settings {
             version: VERSION,
             nodes: flags.nodes.unwrap_or(4),
             failure_domains: flags.failure_domains,
+            control_planes: flags.control_planes.unwrap_or(1),
             stripe: flags.stripe.map_or_else(|| Scheme::new(2, 1), Ok)?,
             strip_bytes: flags.strip_size.unwrap_or_default(),
             device_bytes: flags.device_size.map_or(2 << 30, whole_blocks),
@@ -103,6 +112,11 @@ impl Settings {
     fn check(&self) -> Result<()> {
         let Self { nodes, stripe, device_bytes, base_port, address, .. } = *self;
         ensure!((1..=MAX_NODES).contains(&nodes), "a dev cluster has 1 to {MAX_NODES} nodes, not {nodes}");
+        let planes = self.control_planes;
+        ensure!(
+            (1..=MAX_CONTROL_PLANES).contains(&planes),
+            "a dev cluster has 1 to {MAX_CONTROL_PLANES} control planes, not {planes}"
+        );
         let needed = if stripe.parity() == 0 { 1 } else { stripe.width().into() };
         ensure!(nodes >= needed, "scheme {stripe} needs {needed} nodes, not {nodes}: change --nodes or --stripe");
         if let Some(racks) = self.failure_domains {
@@ -143,6 +157,7 @@ impl Settings {
         }
         same("nodes", self.nodes, flags.nodes)?;
         same("failure-domains", self.failure_domains.unwrap_or(0), flags.failure_domains)?;
+        same("control-planes", self.control_planes, flags.control_planes)?;
         same("stripe", self.stripe, flags.stripe)?;
         same("strip-size", self.strip_bytes.bytes(), flags.strip_size.map(StripSize::bytes))?;
         same("device-size", self.device_bytes, flags.device_size.map(whole_blocks))?;
@@ -151,12 +166,19 @@ impl Settings {
         same("memory-cap", self.memory_cap_bytes, flags.memory_cap)
     }
 
-    pub(super) fn control_plane_address(&self) -> SocketAddr {
-        (Ipv4Addr::LOCALHOST, self.base_port).into()
+    /// Control planes count from 1. They and etcd differ in their loopback address and share the base port, which
+    /// leaves the ports after it to the nodes.
+    pub(super) fn control_plane_address(&self, number: u8) -> SocketAddr {
+        (Ipv4Addr::new(127, 0, 0, number), self.base_port).into()
     }
 
-    pub(super) fn control_plane_url(&self) -> String {
-        format!("https://{}", self.control_plane_address())
+    pub(super) fn control_plane_urls(&self) -> Vec<String> {
+        (1..=self.control_planes).map(|number| format!("https://{}", self.control_plane_address(number))).collect()
+    }
+
+    /// For its clients and for its peers, if there is an etcd.
+    pub(super) fn etcd_addresses(&self) -> Option<[SocketAddr; 2]> {
+        (self.control_planes > 1).then(|| [1, 2].map(|host| (Ipv4Addr::new(127, 0, 1, host), self.base_port).into()))
     }
 
     /// Nodes count from 1.
@@ -209,6 +231,7 @@ mod tests {
             (Flags { nodes: Some(0), ..Flags::default() }, "1 to 48 nodes"),
             (Flags { nodes: Some(2), ..Flags::default() }, "needs 3 nodes"),
             (Flags { failure_domains: Some(0), ..Flags::default() }, "needs 3 failure domain(s)"),
+            (Flags { control_planes: Some(0), ..Flags::default() }, "1 to 7 control planes"),
             (Flags { device_size: Some(1 << 20), ..Flags::default() }, "at least 64 MiB"),
             (Flags { base_port: Some(65530), ..Flags::default() }, "1 to 65527"),
             (Flags { address: Some(Ipv4Addr::UNSPECIFIED.into()), ..Flags::default() }, "cannot be 0.0.0.0"),

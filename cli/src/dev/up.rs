@@ -1,7 +1,7 @@
 //! `varve dev up`: start what is not running, and watch it until the cluster serves.
 
 use std::{
-    io,
+    env, io,
     path::Path,
     slice, thread,
     time::{Duration, Instant},
@@ -13,8 +13,9 @@ use varve_proto::{dial::Credentials, v1};
 
 use super::{
     CLUSTER_NAME, POLL,
-    daemon::{Daemon, Started, stop_all},
+    daemon::{Daemon, ETCD, Started, stop_all},
     files,
+    layout::Layout,
     settings::{Flags, Settings},
 };
 use crate::{
@@ -24,6 +25,8 @@ use crate::{
     output::{Format, shell_word},
 };
 
+/// Short enough to watch a repair begin.
+const REPAIR_GRACE_SECONDS: u32 = 60;
 const READY_DEADLINE: Duration = Duration::from_secs(60);
 /// The kernel may hold a killed process's ports and locks for a moment, while it tears down its io_uring.
 const RELEASE_DEADLINE: Duration = Duration::from_secs(5);
@@ -35,11 +38,17 @@ pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
     let (is_new, old_nodes) = (recorded.is_none(), recorded.as_ref().map_or(0, |settings| settings.nodes));
     let mut settings = recorded.map_or_else(|| Settings::new(flags), Ok)?;
     settings.grow(flags)?;
-    let (control_plane, nodes) = (Daemon::control_plane(dir, &settings), Daemon::nodes(dir, &settings));
+    let layout = Layout::new(dir, &settings);
+    let nodes = &layout.nodes;
+    if layout.etcd.as_ref().is_some_and(|etcd| etcd.running_pid().is_none()) {
+        let is_installed =
+            env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(ETCD).is_file());
+        ensure!(is_installed, "several control planes need etcd 3.4 or newer, and there is none on the PATH");
+    }
     let mut newcomers: Vec<_> = nodes.iter().skip(old_nodes.into()).collect();
     if is_new {
         files::check_vacant(dir, files::SHARED)?;
-        newcomers.insert(0, &control_plane);
+        newcomers.splice(..0, layout.control());
     }
     if !newcomers.is_empty() {
         // Nothing is recorded until the flags are known to work, so that others can be tried.
@@ -48,34 +57,44 @@ pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
         settings.save(dir)?;
     }
     if settings.created {
-        let store = &control_plane.data;
-        ensure!(store.join("CURRENT").exists(), "the control plane's store {} is gone: put it back", store.display());
+        let (store, sign_of_use) = layout.store();
+        ensure!(store.join(sign_of_use).exists(), "the control plane's store {} is gone: put it back", store.display());
     } else {
-        files::create(dir, &control_plane)?;
+        files::create(dir, &layout)?;
     }
     let config = files::ensure_client_config(dir, &settings)?;
     Credentials::load(&config.tls_dir)?;
 
-    let mut supervisor = Supervisor { config, client: None, watched: vec![Watched::new(&control_plane)] };
+    let mut supervisor = Supervisor { config, client: None, watched: layout.control().map(Watched::new).collect() };
     supervisor.wait_until(|client| client.call(Admin::list_clusters, v1::ListClustersRequest {}).map(drop))?;
+    let with_grace = |seconds| Some(v1::ClusterSettings { repair_grace_seconds: Some(seconds), ..Default::default() });
     if !settings.created {
         let (scheme, strip_bytes) = (Some(settings.stripe.into()), Some(settings.strip_bytes.into()));
-        let request = v1::CreateClusterRequest { name: CLUSTER_NAME.into(), scheme, strip_bytes, settings: None };
+        let request = v1::CreateClusterRequest {
+            name: CLUSTER_NAME.into(),
+            scheme,
+            strip_bytes,
+            settings: with_grace(REPAIR_GRACE_SECONDS),
+        };
         supervisor.client()?.call(Admin::create_cluster, request)?;
         settings.created = true;
         settings.save(dir)?;
     }
+    if let Some(seconds) = flags.repair_grace {
+        let request = v1::UpdateClusterRequest { cluster: CLUSTER_NAME.into(), settings: with_grace(seconds) };
+        supervisor.client()?.call(Admin::update_cluster, request)?;
+    }
 
-    for node in &nodes {
+    for node in nodes {
         if files::equip(dir, &settings, node)? {
             // If it runs, it still holds the device that was deleted or wiped.
             stop_all(slice::from_ref(node))?;
         }
     }
     supervisor.watched.extend(nodes.iter().map(Watched::new));
-    supervisor.wait_until(|client| check_nodes(client, &nodes))?;
+    supervisor.wait_until(|client| check_nodes(client, nodes))?;
     // Once more for the nodes, in case the first answer came from the session of one that was just killed.
-    supervisor.wait_until(|client| check_nodes(client, &nodes).and_then(|()| check_volumes(client)))?;
+    supervisor.wait_until(|client| check_nodes(client, nodes).and_then(|()| check_volumes(client)))?;
     report(dir, &settings, &mut supervisor, output)
 }
 

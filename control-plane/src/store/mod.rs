@@ -1,10 +1,14 @@
-//! A transactional key-value store, in the terms that etcd offers too.
+//! A transactional key-value store, on an embedded RocksDB or on etcd.
 
+mod etcd;
 mod rocks;
 
+use std::collections::BTreeSet;
+
+pub use etcd::{Etcd, EtcdConfig, EtcdConfigError, EtcdStore, Lease, Term};
 pub use rocks::RocksStore;
 
-/// etcd's default limit, which applies to conditions and to operations.
+/// etcd's default limit, which applies to conditions and to operations. One condition is the store's own.
 pub const MAX_OPERATIONS: usize = 128;
 /// Keys and values of one transaction. It stays under etcd's default limit on a request.
 pub const MAX_TRANSACTION_BYTES: usize = 1 << 20;
@@ -53,6 +57,9 @@ pub enum StoreError {
     /// Nothing was written.
     #[error("the store was changed by another writer")]
     Conflict,
+    /// Nothing was written, and nothing ever will be through this store.
+    #[error("this replica no longer leads")]
+    Deposed,
     /// Nothing was written.
     #[error(
         "a transaction has 1 to {MAX_OPERATIONS} operations on distinct keys, within {MAX_TRANSACTION_BYTES} bytes"
@@ -78,20 +85,26 @@ pub trait Store: Send + Sync {
 impl Transaction {
     /// Every back end enforces the same limits, so that what works on one works on all.
     pub fn check(&self) -> Result<(), StoreError> {
-        let mut keys = std::collections::BTreeSet::new();
-        let mut bytes: usize = self.conditions.iter().map(|condition| condition.key.len()).sum();
-        for operation in &self.operations {
-            let (key, value_bytes) = match operation {
-                Operation::Put { key, value } => (key, value.len()),
-                Operation::Delete { key } => (key, 0),
-            };
-            keys.insert(key);
-            bytes += key.len() + value_bytes;
-        }
+        let keys: BTreeSet<_> = self.operations.iter().map(Operation::key).collect();
         let valid = (1..=MAX_OPERATIONS).contains(&keys.len())
             && keys.len() == self.operations.len()
-            && self.conditions.len() <= MAX_OPERATIONS
-            && bytes <= MAX_TRANSACTION_BYTES;
+            && self.conditions.len() < MAX_OPERATIONS
+            && self.bytes() <= MAX_TRANSACTION_BYTES;
         if valid { Ok(()) } else { Err(StoreError::Malformed) }
+    }
+
+    fn bytes(&self) -> usize {
+        let operations = self.operations.iter().map(|operation| match operation {
+            Operation::Put { key, value } => key.len() + value.len(),
+            Operation::Delete { key } => key.len(),
+        });
+        self.conditions.iter().map(|condition| condition.key.len()).chain(operations).sum()
+    }
+}
+
+impl Operation {
+    fn key(&self) -> &str {
+        let (Self::Put { key, .. } | Self::Delete { key }) = self;
+        key
     }
 }

@@ -3,9 +3,12 @@
 
 mod access;
 mod decisions;
+mod etcd;
+mod etcd_lab;
 mod format;
 mod model;
 mod placement;
+mod replicas;
 mod rig;
 mod sessions;
 mod store_suite;

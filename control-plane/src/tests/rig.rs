@@ -35,6 +35,10 @@ pub(super) async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> b
     timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("never happened: {what}"));
 }
 
+pub(super) async fn within_patience<T>(work: impl Future<Output = T>) -> T {
+    timeout(PATIENCE, work).await.expect("it never finished")
+}
+
 pub(super) struct Rig {
     authority: Authority,
     pub(super) config: Config,

@@ -1,24 +1,26 @@
 //! What every back end must do. A new one gets a `Backend` and a line at the bottom.
 
-use std::sync::Arc;
+use std::{cell::RefCell, sync::Arc};
 
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 use varve_types::{ClusterId, PeerKey, PoolId};
 
-use super::model::layout;
+use super::{etcd::lasting_store, etcd_lab::EtcdLab, model::layout};
 use crate::{decide::clusters, model::ClusterSpec, plane::Plane, store::*};
 
 /// Starts out empty, and keeps its data from one `open` to the next.
-trait Backend: Default {
+trait Backend: Sized {
+    /// `None` if this machine cannot run it.
+    fn start() -> Option<Self>;
     async fn open(&self) -> Arc<dyn Store>;
 }
 
-fn put(key: &str, value: &[u8]) -> Operation {
+pub(super) fn put(key: &str, value: &[u8]) -> Operation {
     Operation::Put { key: key.into(), value: value.into() }
 }
 
-fn when(conditions: &[(&str, Option<Revision>)], operations: Vec<Operation>) -> Transaction {
+pub(super) fn when(conditions: &[(&str, Option<Revision>)], operations: Vec<Operation>) -> Transaction {
     let conditions = conditions.iter().map(|&(key, revision)| Condition { key: key.into(), revision }).collect();
     Transaction { conditions, operations }
 }
@@ -30,14 +32,18 @@ async fn commits_outlive_the_store(backend: impl Backend) {
     let first = store.commit(when(&[], vec![put("revision", b""), put("b", b"1"), put("a", b"2")])).await.unwrap();
     let second = store.commit(when(&[], vec![put("a", b"3")])).await.unwrap();
     let third = store.commit(when(&[], vec![Operation::Delete { key: "b".into() }])).await.unwrap();
+    assert_eq!(store.snapshot().await.unwrap().revision, third);
     drop(store);
 
     let store = backend.open().await;
     let entry = |key: &str, value: &[u8], revision| Entry { key: key.into(), value: value.into(), revision };
     let entries = vec![entry("a", b"3", second), entry("revision", b"", first)];
-    assert_eq!(store.snapshot().await.unwrap(), Snapshot { revision: third, entries });
+    let reopened = store.snapshot().await.unwrap();
+    assert_eq!(reopened.entries, entries);
     let fourth = store.commit(when(&[], vec![put("c", b"")])).await.unwrap();
     assert!([empty.revision, first, second, third, fourth].is_sorted_by(|a, b| a < b));
+    // An election takes revisions too.
+    assert!((third..fourth).contains(&reopened.revision));
 }
 
 async fn a_failed_condition_writes_nothing(backend: impl Backend) {
@@ -59,7 +65,11 @@ async fn limits_are_enforced(backend: impl Backend) {
     for operations in [many(0), many(MAX_OPERATIONS + 1), vec![put("a", b"1"), put("a", b"2")], huge] {
         assert!(matches!(store.commit(when(&[], operations)).await, Err(StoreError::Malformed)));
     }
-    store.commit(when(&[], many(MAX_OPERATIONS))).await.unwrap();
+    let absent = [("absent", None); MAX_OPERATIONS];
+    assert!(matches!(store.commit(when(&absent, many(1))).await, Err(StoreError::Malformed)));
+    let share = vec![0; MAX_TRANSACTION_BYTES / MAX_OPERATIONS - "absent123".len()];
+    let largest = (0..MAX_OPERATIONS).map(|key| put(&key.to_string(), &share)).collect();
+    store.commit(when(&absent[1..], largest)).await.unwrap();
     assert_eq!(store.snapshot().await.unwrap().entries.len(), MAX_OPERATIONS);
 }
 
@@ -100,7 +110,9 @@ macro_rules! suite {
         mod $module {
             $(#[tokio::test]
             async fn $case() {
-                super::$case(super::$backend::default()).await
+                if let Some(backend) = <super::$backend as super::Backend>::start() {
+                    super::$case(backend).await
+                }
             })*
         }
     };
@@ -108,16 +120,34 @@ macro_rules! suite {
 
 struct Rocks(TempDir);
 
-impl Default for Rocks {
-    fn default() -> Self {
-        Self(TempDir::new().unwrap())
-    }
-}
-
 impl Backend for Rocks {
+    fn start() -> Option<Self> {
+        Some(Self(TempDir::new().unwrap()))
+    }
+
     async fn open(&self) -> Arc<dyn Store> {
         Arc::new(RocksStore::open(self.0.path()).unwrap())
     }
 }
 
+struct RealEtcd {
+    /// Renews the lease of the store that was opened last.
+    term: RefCell<JoinSet<String>>,
+    lab: EtcdLab,
+}
+
+impl Backend for RealEtcd {
+    fn start() -> Option<Self> {
+        Some(Self { term: RefCell::default(), lab: EtcdLab::start(1)? })
+    }
+
+    async fn open(&self) -> Arc<dyn Store> {
+        drop(self.term.take());
+        let (store, term) = lasting_store(&self.lab).await;
+        self.term.replace(term);
+        store
+    }
+}
+
 suite!(rocksdb, Rocks);
+suite!(etcd, RealEtcd);

@@ -25,7 +25,7 @@ const CALL_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct AgentConfig {
-    /// URLs, tried in turn.
+    /// The URL of each replica.
     pub control_plane: Vec<String>,
     /// Holds `ca.crt`, `tls.crt` and `tls.key`. The certificate names the node and its cluster.
     pub tls_dir: PathBuf,

@@ -1,6 +1,6 @@
-//! Keeps one session with the control plane up, for ever.
+//! Keeps one session with the control plane up, for ever, with whichever replica leads.
 
-use std::{convert::Infallible, error::Error, future, sync::Arc, time::Duration};
+use std::{convert::Infallible, future, ops::ControlFlow, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
@@ -14,7 +14,8 @@ use tonic::{
 use tracing::{info, warn};
 use varve_proto::{
     ConvertError,
-    dial::{explain, root_cause},
+    dial::explain,
+    leader,
     limits::MAX_RESPONSE_BYTES,
     v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
 };
@@ -29,18 +30,13 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Two processes with one name take the session from each other. This keeps them from spinning.
 const PAUSE_WHEN_REPLACED: Duration = Duration::from_secs(5);
-/// A control plane that answers pings and sends no state is passed over for the next.
+/// A control plane that answers pings and sends no state is dialled afresh.
 const GREETING_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 enum Ended {
-    #[error("{}", root_cause(.0))]
-    Dial(#[from] tonic::transport::Error),
     #[error("{}", explain(.0))]
     Status(#[from] Status),
-    /// TLS 1.3 refuses a client's certificate only after the handshake, and its reason is often lost.
-    #[error("it hung up at once: it is stopping, or this node's certificate is expired or not from its authority")]
-    TurnedAway,
     #[error("it sent an unreadable state: {0}")]
     Unreadable(#[from] ConvertError),
     #[error("it sent no state")]
@@ -71,37 +67,41 @@ impl Dialer {
         let mut pause = FIRST_PAUSE;
         let mut logged = vec![String::new(); self.endpoints.len()];
         loop {
-            for (endpoint, logged) in self.endpoints.iter().zip(&mut logged) {
-                let Err(ended) = self.session(endpoint).await;
-                if self.client.send_replace(None).is_some() {
-                    pause = FIRST_PAUSE;
-                    logged.clear();
-                }
-                let reason = ended.to_string();
-                if *logged != reason {
-                    warn!("no session with the control plane at {}: {reason}; redialling", endpoint.uri());
-                    *logged = reason;
-                }
-                if matches!(ended, Ended::Status(status) if status.code() == Code::Aborted) {
-                    sleep(PAUSE_WHEN_REPLACED).await;
-                }
+            let Ok((leader, channel)) = leader::find::<Infallible>(&self.endpoints, |index, miss| {
+                self.log_once(index, &mut logged[index], &miss);
+                ControlFlow::Continue(())
+            })
+            .await;
+            let Err(ended) = self.session(&self.endpoints[leader], channel).await;
+            if self.client.send_replace(None).is_some() {
+                pause = FIRST_PAUSE;
+                logged[leader].clear();
+            }
+            self.log_once(leader, &mut logged[leader], &ended);
+            if matches!(ended, Ended::Status(status) if status.code() == Code::Aborted) {
+                sleep(PAUSE_WHEN_REPLACED).await;
             }
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
-    async fn session(&self, endpoint: &Endpoint) -> Result<Infallible, Ended> {
-        let mut client = Client::new(endpoint.connect().await?).max_decoding_message_size(MAX_RESPONSE_BYTES);
+    fn log_once(&self, index: usize, logged: &mut String, reason: &impl ToString) {
+        let reason = reason.to_string();
+        if *logged != reason {
+            warn!("no session with the control plane at {}: {reason}; redialling", self.endpoints[index].uri());
+            *logged = reason;
+        }
+    }
+
+    async fn session(&self, endpoint: &Endpoint, channel: Channel) -> Result<Infallible, Ended> {
+        let mut client = Client::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
         let (outbox, reports) = mpsc::channel(1);
         let requests = tokio_stream::once(Message::Hello(self.hello.clone()))
             .chain(ReceiverStream::new(reports))
             .map(|message| v1::FollowRequest { message: Some(message) });
         let greeting = async {
-            let mut states = match client.follow(requests).await {
-                Err(status) if status.source().is_some() => return Err(Ended::TurnedAway),
-                answer => answer?.into_inner(),
-            };
+            let mut states = client.follow(requests).await?.into_inner();
             next_state(&mut states).await.map(|first| (states, first))
         };
         let (states, first) = timeout(GREETING_DEADLINE, greeting).await.map_err(|_| Ended::Silent)??;
