@@ -87,7 +87,7 @@ impl Candidate {
 
     /// The superblock if the device is ours already, and `None` if it may be formatted.
     ///
-    /// `--wipe` never erases a device of this cluster, so it does no harm when it is left on the command line.
+    /// `--wipe` never erases a device whose label names this cluster, so it does no harm when it is left on the command line.
     fn judge(&self, ours: Option<ClusterId>) -> Result<Option<Superblock>, NodeError> {
         let may_be_ours = |cluster: &ClusterId| ours.is_none_or(|ours| ours == *cluster);
         let refusal = match &self.found {

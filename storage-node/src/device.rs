@@ -1,9 +1,10 @@
 //! One of this cluster's devices, as the control plane hears of it.
 
-use std::rc::Rc;
+use std::{collections::BTreeMap, rc::Rc};
 
 use varve_device::{DeviceStore, OpenError};
 use varve_io::{Disk, Runtime};
+use varve_repair::Keeper;
 use varve_types::{DeviceId, DeviceReport, DeviceState};
 
 /// One that cannot be opened is reported as failed, and the others serve on.
@@ -27,18 +28,22 @@ impl Device {
         self.store.as_ref().ok()
     }
 
-    pub(crate) fn report(&self) -> DeviceReport {
+    pub(crate) fn report(&self, keepers: &BTreeMap<DeviceId, Rc<Keeper>>) -> DeviceReport {
         let bare = |state, size_bytes| DeviceReport::bare(self.id, self.path.clone(), state, size_bytes);
         let usage = match &self.store {
             Ok(store) => store.usage(),
             Err(error) => return bare(DeviceState::Failed { reason: error.to_string() }, self.size_bytes),
         };
-        let state = usage.failure.map_or(DeviceState::Online, |reason| DeviceState::Failed { reason });
+        let keeper = keepers.get(&self.id);
         DeviceReport {
             used_bytes: usage.used_bytes,
             written_bytes: usage.written_bytes,
             volumes: usage.volumes,
-            ..bare(state, usage.size_bytes)
+            room_bytes: usage.room_bytes,
+            group_bytes: usage.group_bytes,
+            copies: keeper.map(|keeper| keeper.copies()).unwrap_or_default(),
+            scrub: keeper.and_then(|keeper| keeper.scrub()),
+            ..bare(usage.state, usage.size_bytes)
         }
     }
 }

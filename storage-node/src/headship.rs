@@ -1,4 +1,5 @@
-//! Heading one volume: open it, serve it for as long as it has hosts, close it, and start again after a failure.
+//! Heading one volume: open it, serve it for as long as that is wanted, then close it or resign, and start again
+//! after a failure.
 
 use std::{
     cell::{Cell, RefCell},
@@ -8,21 +9,25 @@ use std::{
 };
 
 use futures_util::future::{Either, select};
-use varve_io::Signal;
+use tokio::sync::SemaphorePermit;
+use varve_io::{BlockDevice, Signal};
 use varve_nvme::Target;
-use varve_types::{HeadReport, HeadState, VolumeAssignment, VolumeSpec};
-use varve_volume::Volume;
+use varve_types::{Epoch, HeadReport, HeadState, Role, VolumeAssignment, VolumeSpec};
+use varve_volume::{Candidacy, Volume};
 
-use crate::node::Node;
+use crate::{gate::Gate, node::Node};
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
 /// Each attempt uses up an epoch and a write at the control plane.
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
+/// Long enough for a successor to be chosen and to open the volume, unless the cluster is in trouble.
+const SUCCESSION_DEADLINE: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wanted {
     Served,
     Closed,
+    Resigned,
     /// It has moved, or is closed or deleted.
     NotHere,
 }
@@ -31,10 +36,19 @@ pub(crate) struct Headship {
     nqn: String,
     spec: Cell<VolumeSpec>,
     wanted: Cell<Wanted>,
+    rejournal: Cell<Option<Epoch>>,
     changed: Signal,
     /// `None` once it is closed.
     state: RefCell<Option<HeadState>>,
-    volume: RefCell<Option<Rc<Volume>>>,
+    gate: RefCell<Option<Rc<Gate>>>,
+}
+
+/// `None` if `interruption` came first.
+async fn unless<T>(work: impl Future<Output = T>, interruption: impl Future) -> Option<T> {
+    match select(pin!(interruption), pin!(work)).await {
+        Either::Left(_) => None,
+        Either::Right((value, _)) => Some(value),
+    }
 }
 
 impl Headship {
@@ -43,100 +57,214 @@ impl Headship {
             nqn: assignment.nqn.clone(),
             spec: Cell::new(assignment.spec),
             wanted: Cell::new(Wanted::NotHere),
+            rejournal: Cell::new(None),
             changed: Signal::default(),
             state: RefCell::default(),
-            volume: RefCell::default(),
+            gate: RefCell::default(),
         });
         node.runtime.spawn(headship.clone().run(node.clone()));
         headship
     }
 
-    pub(crate) fn assign(&self, assignment: Option<&VolumeAssignment>) {
+    /// `giving_up` if the node is about to stop, whether or not another takes over.
+    pub(crate) fn assign(&self, assignment: Option<&VolumeAssignment>, giving_up: bool) {
         self.wanted.set(match assignment {
+            Some(assignment) if giving_up || assignment.role == Role::Leaving => Wanted::Resigned,
             Some(assignment) if assignment.hosts.is_empty() => Wanted::Closed,
             Some(_) => Wanted::Served,
             None => Wanted::NotHere,
         });
-        if let Some(VolumeAssignment { spec, .. }) = assignment {
+        if let Some(VolumeAssignment { spec, rejournal, .. }) = assignment {
             self.spec.set(*spec);
-            self.volume.borrow().iter().for_each(|volume| volume.grow(spec.size_bytes));
+            self.rejournal.set(*rejournal);
+            self.volume().inspect(|volume| volume.grow(spec.size_bytes));
         }
         self.changed.notify();
     }
 
+    /// Has it look at what changes with time alone.
+    pub(crate) fn review(&self) {
+        self.changed.notify();
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.gate.borrow().is_some()
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.wanted.get() == Wanted::Resigned
+    }
+
+    fn volume(&self) -> Option<Rc<Volume>> {
+        self.gate.borrow().as_ref().map(|gate| gate.volume())
+    }
+
     /// Also tells the target how much of the volume is in use.
     pub(crate) fn report(&self, target: &Target) -> Option<HeadReport> {
-        let stats = self.volume.borrow().as_ref().map(|volume| volume.stats());
+        let volume = self.volume();
+        let stats = volume.as_ref().map(|volume| volume.stats());
         stats.inspect(|stats| target.set_usage(&self.nqn, stats.live_bytes));
-        Some(HeadReport {
-            volume: self.spec.get().id,
-            state: self.state.borrow().clone()?,
-            stats: stats.unwrap_or_default(),
-        })
+        let state = match self.state.borrow().clone()? {
+            HeadState::Serving { epoch } if volume.is_some_and(|volume| volume.is_blocked()) => {
+                HeadState::Blocked { epoch }
+            }
+            state => state,
+        };
+        Some(HeadReport { volume: self.spec.get().id, state, stats: stats.unwrap_or_default() })
     }
 
     fn enter(&self, node: &Rc<Node>, state: Option<HeadState>) {
         self.state.replace(state);
-        node.report_soon();
+        node.note_headship();
     }
 
     async fn until(&self, condition: impl Fn(Wanted) -> bool) {
         self.changed.wait_until(|| condition(self.wanted.get())).await;
     }
 
+    async fn until_unwanted(&self) {
+        self.until(|wanted| matches!(wanted, Wanted::Resigned | Wanted::NotHere)).await;
+    }
+
     async fn run(self: Rc<Self>, node: Rc<Node>) {
         let (mut waiting_for, mut pause) = (String::new(), FIRST_RETRY);
         while self.wanted.get() != Wanted::NotHere {
+            if self.wanted.get() == Wanted::Resigned {
+                self.enter(&node, Some(HeadState::Resigned));
+                self.until(|wanted| wanted != Wanted::Resigned).await;
+                continue;
+            }
             self.enter(&node, Some(HeadState::Opening { waiting_for: waiting_for.clone() }));
-            let opening = pin!(Volume::open(&node.resources, &*node.control, self.spec.get()));
-            match select(opening, pin!(self.until(|wanted| wanted == Wanted::NotHere))).await {
-                Either::Left((Ok(volume), _)) => {
+            match unless(Volume::open(&node.resources, &*node.control, self.spec.get()), self.until_unwanted()).await {
+                Some(Ok(volume)) => {
                     (waiting_for, pause) = (String::new(), FIRST_RETRY);
-                    self.serve(&node, Rc::new(volume)).await;
+                    self.hold(&node, Gate::new(volume)).await;
                 }
-                Either::Left((Err(error), _)) => {
+                Some(Err(error)) => {
                     if std::mem::replace(&mut waiting_for, error.to_string()).is_empty() {
                         tracing::warn!(volume = %self.spec.get().id, %error, "a volume cannot be opened yet");
                     }
                     self.enter(&node, Some(HeadState::Opening { waiting_for: waiting_for.clone() }));
-                    node.runtime.sleep(pause).await;
+                    unless(node.runtime.sleep(pause), self.until_unwanted()).await;
                     pause = (pause * 2).min(LONGEST_RETRY);
                 }
-                Either::Right(_) => {}
+                None => {}
             }
         }
         node.headships.borrow_mut().remove(&self.spec.get().id);
-        node.report_soon();
+        node.note_headship();
     }
 
-    async fn serve(&self, node: &Rc<Node>, volume: Rc<Volume>) {
-        let (id, epoch) = (self.spec.get().id, volume.epoch());
-        volume.grow(self.spec.get().size_bytes);
-        self.volume.replace(Some(volume.clone()));
-        if self.wanted.get() == Wanted::Served {
-            tracing::info!(volume = %id, %epoch, "serving a volume");
-            node.target.set_device(&self.nqn, Some(volume.clone()));
-            self.enter(node, Some(HeadState::Serving { epoch }));
-            let unwanted = pin!(self.until(|wanted| wanted != Wanted::Served));
-            if let Either::Left((why, _)) = select(pin!(volume.stopped()), unwanted).await {
-                tracing::warn!(volume = %id, %epoch, %why, "a volume has stopped");
-            }
-            node.target.set_device(&self.nqn, None);
+    /// From when the volume is open until it is no longer.
+    async fn hold(&self, node: &Rc<Node>, gate: Rc<Gate>) {
+        self.gate.replace(Some(gate.clone()));
+        while self.serve(node, &gate).await {}
+        let (id, volume) = (self.spec.get().id, gate.volume());
+
+        // A few at a time, so that each volume pauses only for its own move.
+        let mut turn = None;
+        if self.wanted.get() == Wanted::Resigned {
+            turn = unless(node.switches.acquire(), self.until(|wanted| wanted == Wanted::NotHere)).await;
+            volume.slim().await;
+            gate.hold(&node.runtime).await;
         }
+        gate.shut();
+        node.target.set_device(&self.nqn, None);
         let mut closed = false;
         if self.wanted.get() == Wanted::Closed {
             self.enter(node, Some(HeadState::Closing));
-            let outcome = volume.close(&*node.control).await;
-            closed =
-                outcome.inspect_err(|error| tracing::warn!(volume = %id, %error, "a volume was not closed")).is_ok();
+            match unless(volume.close(&*node.control), self.until_unwanted()).await {
+                Some(Ok(())) => closed = true,
+                Some(Err(error)) => tracing::warn!(volume = %id, %error, "a volume was not closed"),
+                None => {}
+            }
         }
-        self.volume.take();
-        drop(volume);
+        if !closed {
+            volume.resign().await;
+        }
+        let epoch = volume.epoch();
+        drop((self.gate.take(), gate, volume));
         if closed {
             tracing::info!(volume = %id, %epoch, "closed a volume");
             self.enter(node, None);
             // The assignment that asked for this is stale now, and must not open the volume again.
             self.until(|wanted| wanted != Wanted::Closed).await;
+        } else if turn.is_some() {
+            tracing::info!(volume = %id, %epoch, "resigned from a volume");
+            self.enter(node, Some(HeadState::Resigned));
+            node.runtime.timeout(SUCCESSION_DEADLINE, self.until(|wanted| wanted != Wanted::Resigned)).await;
+        }
+    }
+
+    /// Serves one epoch. True if the gate now leads to the next.
+    async fn serve(&self, node: &Rc<Node>, gate: &Rc<Gate>) -> bool {
+        let (id, volume) = (self.spec.get().id, gate.volume());
+        let epoch = volume.epoch();
+        volume.grow(self.spec.get().size_bytes);
+        if self.wanted.get() != Wanted::Served {
+            return false;
+        }
+        tracing::info!(volume = %id, %epoch, "serving a volume");
+        self.enter(node, Some(HeadState::Serving { epoch }));
+
+        // A host keeps to a path for as long as that says it is optimized, even beside a successor's.
+        let follow_quorum = async {
+            loop {
+                let is_cut_off = volume.is_cut_off();
+                node.target.set_device(&self.nqn, (!is_cut_off).then(|| gate.clone() as Rc<dyn BlockDevice>));
+                if is_cut_off {
+                    tracing::warn!(volume = %id, %epoch, "a volume's journal has no quorum, and its hosts wait");
+                    while volume.is_cut_off() {
+                        node.runtime.sleep(FIRST_RETRY).await;
+                    }
+                } else {
+                    self.changed.wait_until(|| volume.is_cut_off()).await;
+                }
+            }
+        };
+        let stopped = async {
+            let why = volume.stopped().await;
+            tracing::warn!(volume = %id, %epoch, %why, "a volume has stopped");
+        };
+        let (unwanted, candidacy) =
+            (self.until(|wanted| wanted != Wanted::Served), self.await_candidacy(node, &volume));
+        let Some((candidacy, _turn)) =
+            unless(candidacy, select(select(pin!(unwanted), pin!(stopped)), pin!(follow_quorum))).await
+        else {
+            return false;
+        };
+
+        gate.hold(&node.runtime).await;
+        volume.resign().await;
+        let reopening = Volume::open_as(candidacy, &node.resources, &*node.control, self.spec.get());
+        match unless(reopening, self.until(|wanted| wanted == Wanted::NotHere)).await {
+            Some(Ok(next)) => {
+                gate.reopen(next);
+                return true;
+            }
+            Some(Err(error)) => tracing::warn!(volume = %id, %error, "a volume cannot change its journal"),
+            None => {}
+        }
+        false
+    }
+
+    /// Waits until a new journal is due, and gets one ready while the old one serves. So if the control plane or the
+    /// new members cannot be reached, nothing is lost.
+    async fn await_candidacy<'a>(&self, node: &'a Node, volume: &Volume) -> (Candidacy, Option<SemaphorePermit<'a>>) {
+        loop {
+            let is_due = || self.rejournal.get() == Some(volume.epoch()) || volume.needs_a_new_journal();
+            self.changed.wait_until(is_due).await;
+            let turn = node.switches.acquire().await.ok();
+            // Without a quorum the journal cannot be cut down.
+            if !volume.is_blocked() {
+                volume.slim().await;
+            }
+            match Volume::stand_for(&node.resources, &*node.control, self.spec.get()).await {
+                Ok(candidacy) => return (candidacy, turn),
+                Err(error) => tracing::debug!(volume = %self.spec.get().id, %error, "no new journal yet"),
+            }
+            drop(turn);
+            node.runtime.sleep(LONGEST_RETRY).await;
         }
     }
 }

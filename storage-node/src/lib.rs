@@ -6,6 +6,7 @@
 mod admission;
 mod control;
 mod device;
+mod gate;
 mod headship;
 mod node;
 
@@ -71,7 +72,7 @@ pub enum NodeError {
     IdentityChanged,
 }
 
-/// Runs until SIGTERM or SIGINT. All that was acknowledged is durable already, so stopping needs no flush.
+/// Runs until SIGTERM or SIGINT, and then hands its volumes over. All that was acknowledged is durable already.
 pub fn run(config: NodeConfig) -> Result<(), NodeError> {
     if config.memory_cap_bytes < MIN_MEMORY_CAP_BYTES {
         return Err(NodeError::MemoryCap(config.memory_cap_bytes));

@@ -3,22 +3,39 @@
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
-    rc::Rc,
+    rc::{Rc, Weak},
     sync::Arc,
     time::Duration,
 };
 
-use varve_io::{Listener, Network, Runtime};
+use tokio::sync::Semaphore;
+use varve_device::DeviceStore;
+use varve_io::{Listener, Network, Runtime, Signal};
 use varve_link::Identity;
 use varve_nvme::{Export, Target};
 use varve_peer::Peers;
-use varve_types::{DesiredState, NodeReport, Role, VolumeAssignment, VolumeId};
+use varve_repair::{Keeper, Throttle};
+use varve_types::{DesiredState, DeviceId, NodeReport, Role, VolumeAssignment, VolumeId};
 use varve_volume::{Resources, Tuning};
 
 use crate::{Control, Device, NodeError, headship::Headship};
 
 /// How often counters are looked at. A report is sent only if one has changed.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How many volumes may pause at once to move or to change their journal.
+const CONCURRENT_SWITCHES: usize = 4;
+/// How long a node that is stopping waits for the control plane to move one more of its heads.
+const HANDOVER_PATIENCE: Duration = Duration::from_millis(750);
+/// It then stops whatever is left. Less than the grace that systemd and Kubernetes give by default.
+const HANDOVER_DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Running,
+    HandingOver,
+    GivingUp,
+}
 
 /// What a node runs on.
 pub struct Parts {
@@ -39,10 +56,13 @@ pub struct Node {
     pub(crate) resources: Rc<Resources>,
     /// One for each task that heads a volume. A task that has nothing left to do removes its own.
     pub(crate) headships: RefCell<BTreeMap<VolumeId, Rc<Headship>>>,
+    pub(crate) switches: Semaphore,
     peers: Rc<Peers>,
     devices: Vec<Device>,
+    keepers: BTreeMap<DeviceId, Rc<Keeper>>,
     desired: RefCell<Arc<DesiredState>>,
-    stopping: Cell<bool>,
+    life: Cell<Life>,
+    headship_changed: Signal,
     report_is_queued: Cell<bool>,
 }
 
@@ -52,21 +72,32 @@ impl Node {
         let Parts { runtime, network, peer_listener, control, target, devices, volume_memory_bytes, tuning } = parts;
         let identity = Identity { cluster: first.cluster, node: first.node, key: first.peer_key.clone() };
         let peers = Peers::new(runtime.clone(), network, identity, devices.iter().filter_map(Device::store).cloned());
-        let node = Rc::new(Self {
+        let repair_bytes = volume_memory_bytes / 12;
+        let throttle = Throttle::new(runtime.clone(), repair_bytes);
+        let keep = |node: &Weak<Self>, store: &Rc<DeviceStore>| {
+            let node = node.clone();
+            let news = Rc::new(move || node.upgrade().iter().for_each(Self::report_soon));
+            (store.label().device, Keeper::start(peers.clone(), store.clone(), throttle.clone(), news))
+        };
+        let node = Rc::new_cyclic(|node| Self {
+            keepers: devices.iter().filter_map(Device::store).map(|store| keep(node, store)).collect(),
             runtime,
             control,
             target,
-            resources: Resources::new(peers.clone(), volume_memory_bytes, tuning),
+            resources: Resources::new(peers.clone(), volume_memory_bytes - repair_bytes, tuning),
             headships: RefCell::default(),
-            peers,
+            peers: peers.clone(),
             devices,
             desired: RefCell::new(first.clone()),
-            stopping: Cell::new(false),
+            switches: Semaphore::new(CONCURRENT_SWITCHES),
+            life: Cell::new(Life::Running),
+            headship_changed: Signal::default(),
             report_is_queued: Cell::new(false),
         });
         node.apply(first)?;
         node.target.set_ready();
         node.runtime.spawn(node.peers.clone().serve(peer_listener));
+        node.devices.iter().filter_map(Device::store).for_each(|store| node.runtime.spawn(store.clone().watch()));
         node.runtime.spawn(node.clone().report_counters());
         node.runtime.spawn(node.clone().purge_deleted());
         Ok(node)
@@ -76,9 +107,42 @@ impl Node {
         &self.devices
     }
 
-    /// Tells the control plane that the node is about to stop.
+    /// Has the control plane move the heads that it can, and resigns from the rest. States must still be applied.
     pub async fn hand_over(self: &Rc<Self>) {
-        self.stopping.set(true);
+        self.life.set(Life::HandingOver);
+        self.report_soon();
+        let count =
+            |which: fn(&Headship) -> bool| self.headships.borrow().values().filter(|headship| which(headship)).count();
+        let hand_over = async {
+            loop {
+                let left = count(|_| true);
+                let progress = self.headship_changed.wait_until(|| left == 0 || count(|_| true) < left);
+                let is_moving = || count(|headship| headship.is_leaving() && headship.is_open()) > 0;
+                if left == 0 || self.runtime.timeout(HANDOVER_PATIENCE, progress).await.is_none() && !is_moving() {
+                    break;
+                }
+            }
+            self.life.set(Life::GivingUp);
+            self.assign_heads();
+            self.headship_changed.wait_until(|| count(Headship::is_open) == 0).await;
+        };
+        self.runtime.timeout(HANDOVER_DEADLINE, hand_over).await;
+    }
+
+    fn assign_heads(self: &Rc<Self>) {
+        let desired = self.desired.borrow().clone();
+        let headed = desired.volumes.iter().filter(|volume| volume.role != Role::Standby);
+        let headed: BTreeMap<_, _> = headed.map(|volume| (volume.spec.id, volume)).collect();
+        for (id, assignment) in &headed {
+            self.headships.borrow_mut().entry(*id).or_insert_with(|| Headship::start(self, assignment));
+        }
+        for (id, headship) in self.headships.borrow().iter() {
+            headship.assign(headed.get(id).copied(), self.life.get() == Life::GivingUp);
+        }
+    }
+
+    pub(crate) fn note_headship(self: &Rc<Self>) {
+        self.headship_changed.notify();
         self.report_soon();
     }
 
@@ -88,20 +152,9 @@ impl Node {
             return Err(NodeError::IdentityChanged);
         }
         self.peers.set_map(desired.map.clone());
-
-        let headed: BTreeMap<_, _> = desired
-            .volumes
-            .iter()
-            .filter(|volume| volume.role == Role::Head)
-            .map(|volume| (volume.spec.id, volume))
-            .collect();
-        for (id, assignment) in &headed {
-            self.headships.borrow_mut().entry(*id).or_insert_with(|| Headship::start(self, assignment));
-        }
+        self.keepers.iter().for_each(|(device, keeper)| keeper.order_scrub(desired.scrubs.get(device).copied()));
         // Before the exports, so that a volume has grown by the time that hosts hear of it.
-        for (id, headship) in self.headships.borrow().iter() {
-            headship.assign(headed.get(id).copied());
-        }
+        self.assign_heads();
 
         let exported: BTreeSet<_> = desired.volumes.iter().map(|volume| &volume.nqn).collect();
         for gone in before.volumes.iter().filter(|volume| !exported.contains(&volume.nqn)) {
@@ -129,16 +182,17 @@ impl Node {
         let connected = desired.volumes.iter().map(|volume| (volume.spec.id, self.target.connected_hosts(&volume.nqn)));
         NodeReport {
             applied_revision: desired.revision,
-            devices: self.devices.iter().map(Device::report).collect(),
+            devices: self.devices.iter().map(|device| device.report(&self.keepers)).collect(),
             heads: self.headships.borrow().values().filter_map(|headship| headship.report(&self.target)).collect(),
             connected_hosts: connected.filter(|(_, hosts)| !hosts.is_empty()).collect(),
-            stopping: self.stopping.get(),
+            stopping: self.life.get() != Life::Running,
         }
     }
 
     async fn report_counters(self: Rc<Self>) {
         loop {
             self.runtime.sleep(REPORT_INTERVAL).await;
+            self.headships.borrow().values().for_each(|headship| headship.review());
             self.report_soon();
         }
     }

@@ -64,7 +64,6 @@ enum Tail {
         piece: usize,
         frame: u64,
     },
-    Damaged,
     Released,
 }
 
@@ -78,10 +77,19 @@ struct Journal {
     id: JournalId,
     index: EntryIndex,
     entry: Cell<JournalEntry>,
+    /// Not stored: forgetting it only costs a successor the wait for the lease.
+    resigned: Cell<bool>,
+    /// Found so by a scrub or an append. The head hears of it when it renews its lease.
+    damaged: Cell<bool>,
     log: Mutex<Log>,
 }
 
 impl Journal {
+    fn new(id: JournalId, index: EntryIndex, entry: JournalEntry, tail: Tail) -> Self {
+        let log = Mutex::new(Log { pieces: VecDeque::new(), tail });
+        Self { id, index, entry: Cell::new(entry), resigned: Cell::new(false), damaged: Cell::new(false), log }
+    }
+
     fn check_fence(&self) -> Result<(), DeviceError> {
         let fence = self.entry.get().fence;
         if fence > self.id.epoch { Err(DeviceError::Fenced(fence)) } else { Ok(()) }
@@ -124,8 +132,7 @@ impl Journals {
     pub(crate) async fn new(allocator: Rc<Allocator>, loaded: LoadedJournals) -> Result<Self, DeviceError> {
         let mut journals = BTreeMap::new();
         for (id, (index, entry)) in loaded.entries {
-            let log = Mutex::new(Log { pieces: VecDeque::new(), tail: Tail::Unknown });
-            journals.insert(id, Journal { id, index, entry: Cell::new(entry), log });
+            journals.insert(id, Journal::new(id, index, entry, Tail::Unknown));
         }
         let mut left_over = Vec::new();
         for ((id, number), piece) in loaded.pieces {
@@ -167,14 +174,47 @@ impl Journals {
             trimmed: Sequence(0),
         };
         let (index, ticket) = self.allocator.table.insert(table_entry(id, entry))?;
-        let log = Mutex::new(Log { pieces: VecDeque::new(), tail: Tail::At { piece: 0, frame: 0 } });
-        self.journals.borrow_mut().insert(id, Rc::new(Journal { id, index, entry: Cell::new(entry), log }));
+        self.journals.borrow_mut().insert(id, Rc::new(Journal::new(id, index, entry, Tail::At { piece: 0, frame: 0 })));
         self.allocator.table.commit(ticket).await?;
         Ok(Response::JournalCreated { journal_units: self.allocator.superblock.journal_units })
     }
 
     pub(crate) fn renew_lease(&self, id: JournalId) -> Result<Response, DeviceError> {
-        self.get(id)?.check_fence().map(|()| Response::Done)
+        let journal = self.get(id)?;
+        journal.check_fence()?;
+        if journal.damaged.get() { Err(DeviceError::JournalDamaged) } else { Ok(Response::Done) }
+    }
+
+    pub(crate) fn resign(&self, id: JournalId) -> Result<Response, DeviceError> {
+        self.get(id)?.resigned.set(true);
+        Ok(Response::Done)
+    }
+
+    /// Marks the journals that have lost a frame, so that their heads replace them. Says how many it newly found.
+    pub(crate) async fn scrub(&self) -> u64 {
+        let journals: Vec<_> = self.journals.borrow().values().cloned().collect();
+        let mut found = 0;
+        for journal in journals {
+            let mut cursor = None;
+            // One piece at a time, with a turn for appends in between. What a trim takes meanwhile needs no check.
+            while let Ok(mut log) = journal.lock().await
+                && !journal.damaged.get()
+            {
+                let Ok((tail, _)) = self.find_tail(&journal, &mut log).await else {
+                    found += 1;
+                    break;
+                };
+                let kept = cursor.filter(|cursor: &JournalCursor| cursor.piece >= journal.entry.get().first_piece);
+                let (scan, next) = self.read_piece(&journal, &log, kept).await;
+                journal.damaged.set(scan.damaged);
+                found += u64::from(scan.damaged);
+                cursor = next.filter(|next| log.pieces.get(tail).is_some_and(|last| next.piece <= last.number));
+                if cursor.is_none() {
+                    break;
+                }
+            }
+        }
+        found
     }
 
     pub(crate) async fn append(&self, id: JournalId, payload: Vec<Bytes>) -> Result<Response, DeviceError> {
@@ -254,10 +294,11 @@ impl Journals {
                 last = if scan.batches.is_empty() { last } else { position };
                 (frame, damaged) = (scan.next_frame, damaged || scan.damaged);
             }
-            log.tail = if damaged { Tail::Damaged } else { Tail::At { piece: last, frame } };
+            log.tail = Tail::At { piece: last, frame };
+            journal.damaged.update(|known| known || damaged);
         }
         match log.tail {
-            Tail::At { piece, frame } => Ok((piece, frame)),
+            Tail::At { piece, frame } if !journal.damaged.get() => Ok((piece, frame)),
             _ => Err(DeviceError::JournalDamaged),
         }
     }
@@ -296,29 +337,43 @@ impl Journals {
             return Err(DeviceError::Fenced(old.fence));
         }
         journal.entry.set(JournalEntry { fence: by, ..old });
-        let _drained = journal.lock().await?;
+        let log = journal.lock().await?;
         let (table, entry) = (&self.allocator.table, journal.entry.get());
         table.commit(table.replace(journal.index, table_entry(id, entry))).await?;
-        Ok(Response::Fenced { trimmed: entry.trimmed })
+        let held = |piece: &Piece| if log.tail == Tail::Unknown { piece.size_bytes() } else { piece.used_bytes } as u64;
+        let bytes = log.pieces.iter().map(held).sum();
+        Ok(Response::Fenced { trimmed: entry.trimmed, bytes, resigned: journal.resigned.get() })
     }
 
     pub(crate) async fn read(&self, id: JournalId, cursor: Option<JournalCursor>) -> Result<Reply, DeviceError> {
         let journal = self.get(id)?;
         require(journal.check_fence().is_err(), "only a fenced journal can be read")?;
-        let log = journal.lock().await?;
+        let (scan, next) = self.read_piece(&journal, &*journal.lock().await?, cursor).await;
+        let lengths = scan.batches.iter().map(|batch| u32::try_from(batch.len()).unwrap_or(u32::MAX)).collect();
+        let response = Response::Batches { lengths, damaged: scan.damaged || journal.damaged.get(), next };
+        Ok(Reply { response, payload: scan.batches.concat().into() })
+    }
+
+    async fn read_piece(
+        &self,
+        journal: &Journal,
+        log: &Log,
+        cursor: Option<JournalCursor>,
+    ) -> (PieceScan, Option<JournalCursor>) {
         let entry = journal.entry.get();
         let cursor = cursor.unwrap_or(JournalCursor { piece: entry.first_piece, frame: entry.first_frame });
         let mut pieces = log.pieces.iter().skip_while(|piece| piece.number < cursor.piece);
-        let scan = match pieces.next() {
+        let mut scan = match pieces.next() {
             Some(piece) => self.scan(piece, cursor.frame).await,
             None => PieceScan::default(),
         };
         let next = pieces.next().map(|piece| JournalCursor { piece: piece.number, frame: scan.next_frame });
         // While this process knows how many frames it wrote, rot in the last one cannot pass for a torn write.
-        let short = next.is_none() && matches!(log.tail, Tail::At { frame, .. } if frame > scan.next_frame);
-        let lengths = scan.batches.iter().map(|batch| u32::try_from(batch.len()).unwrap_or(u32::MAX)).collect();
-        let response = Response::Batches { lengths, damaged: scan.damaged || short, next };
-        Ok(Reply { response, payload: scan.batches.concat().into() })
+        if let Tail::At { piece, frame } = log.tail {
+            let is_last = log.pieces.get(piece).is_none_or(|last| last.number <= cursor.piece);
+            scan.damaged |= is_last && frame > scan.next_frame;
+        }
+        (scan, next)
     }
 
     pub(crate) async fn release_through(&self, id: JournalId) -> Result<Response, DeviceError> {

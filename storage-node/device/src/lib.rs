@@ -6,6 +6,7 @@
 //! - Units are handed out again only after the table durably says that they are free.
 //! - After one failed write the device refuses everything.
 
+mod index;
 mod journal;
 mod journal_scan;
 mod media;
@@ -14,11 +15,13 @@ mod shard;
 mod space;
 mod store;
 mod table;
+mod upkeep;
 
 pub use protocol::{
     DeviceError, JournalCursor, JournalId, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Request, Response, Room,
-    ShardId,
+    Seat, ShardId, ShardPage, StripCheck,
 };
+pub use shard::ShardDraft;
 pub use store::{DeviceStore, DeviceUsage, OpenError};
 
 #[cfg(test)]

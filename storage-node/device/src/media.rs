@@ -12,15 +12,61 @@ use varve_io::{AlignedBuf, Disk};
 
 use crate::{DeviceError, space::Units};
 
+/// Far beyond what a sound disk takes, also with a deep queue.
+const STALLED_AFTER_TICKS: u32 = 5;
+
 pub(crate) struct Media {
     disk: Rc<dyn Disk>,
     failure: OnceCell<String>,
     written_bytes: Cell<u64>,
+    /// Operations under way. New ones join `phase`, which flips only once the other has drained.
+    under_way: [Cell<u32>; 2],
+    phase: Cell<usize>,
+    overdue_ticks: Cell<u32>,
+}
+
+struct Operation<'a>(&'a Cell<u32>);
+
+impl Drop for Operation<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
 }
 
 impl Media {
     pub(crate) fn new(disk: Rc<dyn Disk>) -> Self {
-        Self { disk, failure: OnceCell::new(), written_bytes: Cell::new(0) }
+        let (failure, written_bytes, under_way, phase, overdue_ticks) = Default::default();
+        Self { disk, failure, written_bytes, under_way, phase, overdue_ticks }
+    }
+
+    fn begin(&self) -> Operation<'_> {
+        let count = &self.under_way[self.phase.get()];
+        count.update(|count| count + 1);
+        Operation(count)
+    }
+
+    /// Time is counted in ticks and not read from the clock, so that a frozen process does not blame its disk.
+    pub(crate) fn tick(&self) {
+        let older = 1 - self.phase.get();
+        if self.under_way[older].get() == 0 {
+            self.phase.set(older);
+            self.overdue_ticks.set(0);
+        } else {
+            self.overdue_ticks.update(|ticks| ticks.saturating_add(1));
+        }
+    }
+
+    /// Whether an operation has been under way for more than `ticks`.
+    pub(crate) fn lags_by(&self, ticks: u32) -> bool {
+        self.overdue_ticks.get() >= ticks && self.under_way[1 - self.phase.get()].get() > 0
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.lags_by(STALLED_AFTER_TICKS)
+    }
+
+    pub(crate) fn is_orphaned(&self) -> bool {
+        self.disk.is_orphaned()
     }
 
     pub(crate) fn written_bytes(&self) -> u64 {
@@ -40,6 +86,7 @@ impl Media {
     }
 
     pub(crate) async fn read(&self, offset: u64, len: usize) -> Result<Bytes, DeviceError> {
+        let _operation = self.begin();
         match self.disk.read(offset, len).await {
             Ok(buffer) => Ok(buffer.freeze()),
             Err(error) => Err(DeviceError::Unreadable(format!("{len} bytes at {offset}: {error}"))),
@@ -49,7 +96,7 @@ impl Media {
     /// What a failed write left on the disk is unknown, and a retry could not tell, so it fails the device.
     pub(crate) async fn write(&self, offset: u64, data: Bytes) -> Result<(), DeviceError> {
         self.check()?;
-        let len = data.len();
+        let (len, _operation) = (data.len(), self.begin());
         let written = self.disk.write_durable(offset, data).await;
         written.map_err(|error| self.fail(format!("writing {len} bytes at {offset}: {error}")))?;
         self.written_bytes.set(self.written_bytes.get() + len as u64);

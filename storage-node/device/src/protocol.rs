@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use varve_format::{SegmentNumber, Sequence, ShardEntry};
-use varve_types::{Epoch, Generation, VolumeId};
+use varve_types::{Epoch, Generation, GroupId, VolumeId};
 
 /// The most that one request reads from a shard.
 pub const MAX_READ_BYTES: u32 = 1 << 20;
@@ -22,6 +22,36 @@ pub struct ShardId {
 pub struct JournalId {
     pub volume: VolumeId,
     pub epoch: Epoch,
+}
+
+impl ShardId {
+    pub const FIRST: Self =
+        Self { volume: VolumeId::from_bytes([0; 16]), number: SegmentNumber { epoch: Epoch(0), sequence: 0 } };
+}
+
+/// A slot of a group, as the asker's map has it. A device answers only with shards of that slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub group: GroupId,
+    pub slot: u8,
+    pub generation: Generation,
+}
+
+/// What a device knows of one strip. Whoever receives the strip checks it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StripCheck {
+    Crc(u32),
+    /// Its checksum was lost in a restart, or it was never written.
+    Unknown,
+    /// Zeros stand in for it.
+    Unreadable,
+}
+
+/// One step of a walk over a device's shards, in ascending order. It may be empty and still go on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShardPage {
+    pub shards: Vec<(ShardId, ShardEntry)>,
+    pub next: Option<ShardId>,
 }
 
 /// How far into a device's reserves a new shard may reach.
@@ -68,7 +98,6 @@ pub enum Request {
     /// The payload is one strip for each checksum. Each row is written once.
     AppendShard {
         id: ShardId,
-        generation: Generation,
         first_row: u32,
         strip_crcs: Vec<u32>,
     },
@@ -80,6 +109,7 @@ pub enum Request {
     /// `offset` counts from the first strip. Both numbers are whole sectors.
     ReadShard {
         id: ShardId,
+        seat: Seat,
         offset: u32,
         len: u32,
     },
@@ -127,6 +157,49 @@ pub enum Request {
         id: JournalId,
     },
     Room,
+    /// Succeeds if the disk keeps up.
+    Probe,
+    /// The journal's head has stopped for good, so its successor need not wait for its lease.
+    ResignJournal {
+        id: JournalId,
+    },
+    /// Refuses writes to the group from before `seat.generation` from now on, and waits for those under way.
+    FenceGroup {
+        seat: Seat,
+    },
+    /// Answered by [`Response::Page`].
+    ListSeat {
+        seat: Seat,
+        from: ShardId,
+    },
+    /// Reads whole strips, fewer where the shard ends. Answered by [`Response::Strips`].
+    ReadStrips {
+        id: ShardId,
+        seat: Seat,
+        first_row: u32,
+        rows: u32,
+    },
+    /// A reader has found wrong bytes in the shard. The device checks that for itself.
+    SuspectShard {
+        id: ShardId,
+    },
+}
+
+impl Request {
+    /// Whether its success shows that the disk works, and not only its node.
+    pub fn touches_disk(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadShard { .. }
+                | Self::ReadStrips { .. }
+                | Self::AppendShard { .. }
+                | Self::AppendJournal { .. }
+                | Self::CreateShard { .. }
+                | Self::CreateJournal { .. }
+                | Self::FenceJournal { .. }
+                | Self::Probe
+        )
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,14 +216,28 @@ pub enum Response {
     Appended {
         crowded: bool,
     },
+    /// `bytes` is about how much the journal holds here.
     Fenced {
         trimmed: Sequence,
+        bytes: u64,
+        resigned: bool,
     },
     /// The payload is the batches. If `damaged`, some that were acknowledged may be missing.
     Batches {
         lengths: Vec<u32>,
         damaged: bool,
         next: Option<JournalCursor>,
+    },
+    /// `bytes` is the room that the slot's shards take here.
+    GroupFenced {
+        bytes: u64,
+    },
+    Page(ShardPage),
+    /// The payload is one strip for each check. `busy` if the device has lately served volumes.
+    Strips {
+        checks: Vec<StripCheck>,
+        sealed_rows: Option<u32>,
+        busy: bool,
     },
 }
 
@@ -192,6 +279,12 @@ pub enum DeviceError {
     /// The sender has a bug, or the bytes changed on the way.
     #[error("the request is invalid: {0}")]
     Invalid(String),
+    /// Wait for a newer map.
+    #[error("the group has moved on to generation {0}")]
+    Outdated(Generation),
+    /// Use other devices for now.
+    #[error("the device does not complete I/O")]
+    Stalled,
 }
 
 pub(crate) fn require(holds: bool, complaint: &str) -> Result<(), DeviceError> {

@@ -3,90 +3,113 @@
 //! A shard is created with all its room, takes each row once, and is sealed. One that was open when the process
 //! stopped takes no more rows, since nobody knows which of its rows were torn.
 
+mod draft;
+mod floors;
+mod strips;
+
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     rc::Rc,
 };
 
 use bytes::Bytes;
+pub use draft::ShardDraft;
 use varve_format::{EntryBody, SHARD_HEADER_BYTES, SegmentNumber, ShardEntry, ShardHeader, TableEntry, shard_units};
-use varve_io::{AlignedBuf, SECTOR_BYTES};
-use varve_types::{Epoch, Generation, VolumeId};
+use varve_io::{AlignedBuf, SECTOR_BYTES, Signal};
+use varve_types::{Epoch, Generation, GroupId, VolumeId};
 
 use crate::{
-    DeviceError, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Response, ShardId,
+    DeviceError, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Response, Seat, ShardId,
+    index::{ShardIndex, Stored},
     protocol::require,
     space::{Holder, Units},
-    store::{Allocator, nonce},
+    store::Allocator,
     table::EntryIndex,
 };
 
-/// All that is kept in memory of a sealed shard.
-struct Placement {
-    index: EntryIndex,
-    strip_bytes: u32,
-    units: Units,
-}
+/// Further ones wait for the next scrub.
+const MAX_SUSPECTS: usize = 4096;
 
 struct OpenShard {
-    entry: TableEntry,
-    shard: ShardEntry,
     takes_rows: Cell<bool>,
-    /// By row; known for those appended since the process started.
+    /// By row; known for those written since the process started.
     strip_crcs: RefCell<Vec<Option<u32>>>,
     /// Shared by appends. Whoever frees units holds it alone, so that no write can land in reused space.
-    writing: tokio::sync::RwLock<()>,
+    writing: std::sync::Arc<tokio::sync::RwLock<()>>,
 }
 
 #[derive(Default)]
-pub(crate) struct ShardIndex {
-    placements: BTreeMap<VolumeId, BTreeMap<SegmentNumber, Placement>>,
+pub(crate) struct Holdings {
+    pub(crate) index: ShardIndex,
     open: BTreeMap<ShardId, Rc<OpenShard>>,
+    floors: BTreeMap<GroupId, (EntryIndex, Generation)>,
+    /// Shards that want checking, and perhaps mending.
+    pub(crate) suspects: BTreeSet<ShardId>,
 }
 
-impl ShardIndex {
-    /// False if the shard is known already.
-    pub(crate) fn load(&mut self, index: EntryIndex, entry: TableEntry, shard: ShardEntry) -> bool {
+impl Holdings {
+    /// False if it conflicts with one that is known.
+    pub(crate) fn load(&mut self, index: EntryIndex, entry: &TableEntry, shard: ShardEntry) -> bool {
         let id = ShardId { volume: entry.volume, number: shard.key(entry.epoch).number };
-        let strip_bytes = shard.rows * shard.layout.strip.bytes();
-        let placement = Placement { index, strip_bytes, units: Units::new(&entry.units) };
-        if !shard.sealed {
-            let strip_crcs = RefCell::new(vec![None; shard.rows as usize]);
-            let open =
-                OpenShard { entry, shard, takes_rows: Cell::new(false), strip_crcs, writing: Default::default() };
-            self.open.insert(id, Rc::new(open));
+        let fits = self.index.accepts(id, &shard);
+        if fits {
+            self.insert(id, Stored { index, shard, units: Units::new(&entry.units) }, Vec::new());
         }
-        self.placements.entry(id.volume).or_default().insert(id.number, placement).is_none()
+        fits
     }
 
-    fn get(&self, id: ShardId) -> Result<&Placement, DeviceError> {
-        self.placements.get(&id.volume).and_then(|shards| shards.get(&id.number)).ok_or(DeviceError::Absent)
+    /// False if the group has a floor already.
+    pub(crate) fn load_floor(&mut self, index: EntryIndex, group: GroupId, generation: Generation) -> bool {
+        self.floors.insert(group, (index, generation)).is_none()
     }
 
-    fn remove(&mut self, id: ShardId) -> Option<Placement> {
+    fn insert(&mut self, id: ShardId, stored: Stored, mut strip_crcs: Vec<Option<u32>>) {
+        if !stored.shard.sealed {
+            strip_crcs.resize(stored.shard.rows as usize, None);
+            let (takes_rows, writing) = Default::default();
+            self.open.insert(id, Rc::new(OpenShard { takes_rows, strip_crcs: RefCell::new(strip_crcs), writing }));
+        }
+        if stored.shard.doubtful {
+            self.suspect(id);
+        }
+        self.index.insert(id, stored);
+    }
+
+    fn remove(&mut self, id: ShardId) -> Option<Stored> {
         self.open.remove(&id);
-        let shards = self.placements.get_mut(&id.volume)?;
-        let placement = shards.remove(&id.number);
-        if shards.is_empty() {
-            self.placements.remove(&id.volume);
+        self.suspects.remove(&id);
+        self.index.remove(id)
+    }
+
+    fn suspect(&mut self, id: ShardId) {
+        if self.suspects.len() < MAX_SUSPECTS {
+            self.suspects.insert(id);
         }
-        placement
+    }
+}
+
+fn table_entry(id: ShardId, shard: ShardEntry, units: Vec<u32>) -> TableEntry {
+    TableEntry { volume: id.volume, epoch: id.number.epoch, nonce: 0, units, body: EntryBody::Shard(shard) }
+}
+
+/// Without a copy, if it is in one aligned piece.
+fn aligned(payload: Vec<Bytes>) -> Bytes {
+    match &payload[..] {
+        [whole] if whole.as_ptr().addr().is_multiple_of(SECTOR_BYTES) => whole.clone(),
+        parts => AlignedBuf::gather(parts.iter().map(|part| &part[..])).freeze(),
     }
 }
 
 pub(crate) struct Shards {
     allocator: Rc<Allocator>,
-    index: RefCell<ShardIndex>,
+    pub(crate) holdings: RefCell<Holdings>,
+    pub(crate) suspected: Signal,
 }
 
 impl Shards {
-    pub(crate) fn new(allocator: Rc<Allocator>, index: ShardIndex) -> Self {
-        Self { allocator, index: RefCell::new(index) }
-    }
-
-    pub(crate) fn volumes(&self) -> Vec<VolumeId> {
-        self.index.borrow().placements.keys().copied().collect()
+    pub(crate) fn new(allocator: Rc<Allocator>, holdings: Holdings) -> Self {
+        Self { allocator, holdings: RefCell::new(holdings), suspected: Signal::default() }
     }
 
     pub(crate) fn room(&self) -> Response {
@@ -94,11 +117,31 @@ impl Shards {
     }
 
     fn open_shard(&self, id: ShardId) -> Option<Rc<OpenShard>> {
-        self.index.borrow().open.get(&id).cloned()
+        self.holdings.borrow().open.get(&id).cloned()
     }
 
-    fn units(&self, id: ShardId) -> Result<Units, DeviceError> {
-        Ok(self.index.borrow().get(id)?.units.clone())
+    pub(crate) fn stored(&self, id: ShardId) -> Result<Stored, DeviceError> {
+        self.holdings.borrow().index.get(id)
+    }
+
+    /// Ends an open shard's appends, and keeps all others from changing it for as long as the guard lives.
+    async fn hold(&self, id: ShardId) -> Option<(Rc<OpenShard>, tokio::sync::OwnedRwLockWriteGuard<()>)> {
+        loop {
+            let open = self.open_shard(id)?;
+            let alone = open.writing.clone().write_owned().await;
+            open.takes_rows.set(false);
+            // A copy may have taken its place meanwhile.
+            if self.open_shard(id).is_some_and(|current| Rc::ptr_eq(&current, &open)) {
+                return Some((open, alone));
+            }
+        }
+    }
+
+    pub(crate) fn suspect(&self, id: ShardId) -> Result<Response, DeviceError> {
+        self.stored(id)?;
+        self.holdings.borrow_mut().suspect(id);
+        self.suspected.notify();
+        Ok(Response::Done)
     }
 
     pub(crate) async fn create(
@@ -109,16 +152,15 @@ impl Shards {
         priority: Priority,
     ) -> Result<Response, DeviceError> {
         let id = ShardId { volume, number: shard.key(epoch).number };
-        require(shard.is_valid() && !shard.sealed, "the shard's slot or size is out of range")?;
-        require(self.index.borrow().get(id).is_err(), "the shard exists")?;
+        require(shard.is_valid() && !shard.sealed && !shard.doubtful, "the shard's slot or size is out of range")?;
+        self.check_floor(shard.group, shard.generation)?;
+        require(self.holdings.borrow().index.accepts(id, &shard), "the shard exists, or does not fit its group")?;
         let count = shard_units(shard.layout.strip, shard.rows);
         let units = self.allocator.space.borrow_mut().allocate_shard(count, priority)?;
-        let nonce = nonce(&*self.allocator.runtime);
-        let entry = TableEntry { volume, epoch, nonce, units, body: EntryBody::Shard(shard) };
+        let entry = table_entry(id, shard, units);
         let (index, ticket) = self.allocator.insert(&entry, Holder::Shard)?;
-        self.index.borrow_mut().load(index, entry, shard);
-        let open = self.open_shard(id).ok_or(DeviceError::Absent)?;
-        let _alone = open.writing.write().await;
+        self.holdings.borrow_mut().load(index, &entry, shard);
+        let (open, _alone) = self.hold(id).await.ok_or(DeviceError::Absent)?;
         open.takes_rows.set(true);
         self.allocator.table.commit(ticket).await?;
         Ok(self.room())
@@ -127,24 +169,21 @@ impl Shards {
     pub(crate) async fn append(
         &self,
         id: ShardId,
-        generation: Generation,
         first_row: u32,
         strip_crcs: &[u32],
         payload: Vec<Bytes>,
     ) -> Result<Response, DeviceError> {
         let open = self.open_shard(id).ok_or(DeviceError::Closed)?;
         let _shared = open.writing.read().await;
-        if !open.takes_rows.get() || generation < open.shard.generation {
+        if !open.takes_rows.get() {
             return Err(DeviceError::Closed);
         }
-        let strip = open.shard.layout.strip.bytes();
+        let Stored { shard, units, .. } = self.stored(id)?;
+        self.check_floor(shard.group, shard.generation)?;
+        let strip = shard.layout.strip.bytes();
         let len: usize = payload.iter().map(Bytes::len).sum();
         require(len > 0 && len == strip_crcs.len() * strip as usize, "the payload is not whole strips")?;
-        let data = match &payload[..] {
-            [whole] if whole.as_ptr().addr().is_multiple_of(SECTOR_BYTES) => whole.clone(),
-            parts => AlignedBuf::gather(parts.iter().map(|part| &part[..])).freeze(),
-        };
-        drop(payload);
+        let data = aligned(payload);
         let intact = data.chunks(strip as usize).map(crc32fast::hash).eq(strip_crcs.iter().copied());
         require(intact, "a strip does not match its checksum")?;
         {
@@ -154,86 +193,74 @@ impl Shards {
             let rows = rows.ok_or_else(|| DeviceError::Invalid("the rows are taken or out of range".into()))?;
             rows.iter_mut().zip(strip_crcs).for_each(|(row, crc)| *row = Some(*crc));
         }
-        let offset = SHARD_HEADER_BYTES + first_row * strip;
-        self.allocator.media.write_units(&self.units(id)?, offset, data).await?;
+        self.allocator.media.write_units(&units, SHARD_HEADER_BYTES + first_row * strip, data).await?;
         Ok(Response::Done)
     }
 
+    /// Rows whose checksums a restart has taken are sealed as unknown, and checked against the other shards later.
     pub(crate) async fn seal(&self, id: ShardId, rows: u32) -> Result<Response, DeviceError> {
-        let Allocator { media, table, space, .. } = &*self.allocator;
-        let Some(open) = self.open_shard(id) else {
-            return self.units(id).map(|_| self.room());
-        };
-        let _alone = open.writing.write().await;
-        let (units, strip) = (self.units(id)?, open.shard.layout.strip);
-        if self.open_shard(id).is_none() {
-            return Ok(self.room());
-        }
-        require((1..=open.shard.rows).contains(&rows), "the shard has no such row")?;
-        open.takes_rows.set(false);
+        let Allocator { table, space, .. } = &*self.allocator;
+        let held = self.hold(id).await;
+        let Stored { index, shard, units } = self.stored(id)?;
+        let Some((open, _alone)) = held else { return Ok(self.room()) };
+        require((1..=shard.rows).contains(&rows), "the shard has no such row")?;
 
-        let known = open.strip_crcs.borrow().clone();
-        let mut strip_crcs = Vec::new();
-        for (row, crc) in (0..rows).zip(known) {
-            let offset = SHARD_HEADER_BYTES + row * strip.bytes();
-            strip_crcs.push(match crc {
-                Some(crc) => crc,
-                None => crc32fast::hash(&media.read_units(&units, offset, strip.bytes() as usize).await?),
-            });
-        }
-        let shard = ShardEntry { sealed: true, rows, ..open.shard };
-        let mut entry = TableEntry { body: EntryBody::Shard(shard), ..open.entry.clone() };
-        let unused = entry.units.split_off(shard_units(strip, rows) as usize);
-        let header = ShardHeader { entry: entry.clone(), strip_crcs }.encode();
-        media.write_units(&units, 0, AlignedBuf::gather([&header[..]]).freeze()).await?;
-
-        let index = self.index.borrow().get(id)?.index;
+        let strip_crcs = open.strip_crcs.borrow()[..rows as usize].to_vec();
+        let shard = ShardEntry { sealed: true, doubtful: shard.doubtful || strip_crcs.contains(&None), rows, ..shard };
+        let mut entry = table_entry(id, shard, units.to_vec());
+        let unused = entry.units.split_off(shard_units(shard.layout.strip, rows) as usize);
+        self.write_header(&entry, &strip_crcs).await?;
         table.commit(table.replace(index, entry.clone())).await?;
-        let mut shards = self.index.borrow_mut();
-        shards.remove(id);
-        shards.load(index, entry, shard);
+
+        let mut holdings = self.holdings.borrow_mut();
+        holdings.open.remove(&id);
+        holdings.index.remove(id);
+        holdings.load(index, &entry, shard);
         space.borrow_mut().release(&unused, Holder::Shard);
+        if shard.doubtful {
+            self.suspected.notify();
+        }
         Ok(self.room())
     }
 
-    pub(crate) async fn read(&self, id: ShardId, offset: u32, len: u32) -> Result<Reply, DeviceError> {
+    async fn write_header(&self, entry: &TableEntry, strip_crcs: &[Option<u32>]) -> Result<(), DeviceError> {
+        let strip_crcs = strip_crcs.iter().map(|crc| crc.unwrap_or(ShardHeader::UNKNOWN_CRC)).collect();
+        let header = ShardHeader { entry: entry.clone(), strip_crcs }.encode();
+        self.allocator.media.write_units(&Units::new(&entry.units), 0, AlignedBuf::gather([&header[..]]).freeze()).await
+    }
+
+    fn locate(&self, id: ShardId, seat: Seat, end: u32) -> Result<Units, DeviceError> {
+        let units = self.holdings.borrow().index.locate(id, seat, end);
+        // The shard may have moved on to a device that the asker does not know of.
+        units.ok_or_else(|| self.check_floor(seat.group, seat.generation).err().unwrap_or(DeviceError::Absent))
+    }
+
+    pub(crate) async fn read(&self, id: ShardId, seat: Seat, offset: u32, len: u32) -> Result<Reply, DeviceError> {
         let aligned = ((offset | len) as usize).is_multiple_of(SECTOR_BYTES);
         require(aligned && (1..=MAX_READ_BYTES).contains(&len), "the read is unaligned or too long")?;
-        let locate = || {
-            let shards = self.index.borrow();
-            let placement = shards.get(id)?;
-            let inside = offset.checked_add(len).is_some_and(|end| end <= placement.strip_bytes);
-            if inside { Ok(placement.units.clone()) } else { Err(DeviceError::Absent) }
-        };
-        let payload = self.allocator.media.read_units(&locate()?, SHARD_HEADER_BYTES + offset, len as usize).await?;
-        // Had the units been freed meanwhile, these could be another volume's bytes.
-        locate()?;
-        Ok(Reply { response: Response::Done, payload })
+        let end = offset.saturating_add(len);
+        loop {
+            let units = self.locate(id, seat, end)?;
+            let read = self.allocator.media.read_units(&units, SHARD_HEADER_BYTES + offset, len as usize).await;
+            // Had the units been freed meanwhile, these could be another volume's bytes.
+            if self.locate(id, seat, end)? == units {
+                let payload = read.inspect_err(|_| drop(self.suspect(id)))?;
+                return Ok(Reply { response: Response::Done, payload });
+            }
+        }
     }
 
-    fn numbers(&self, volume: VolumeId, from: SegmentNumber) -> Vec<SegmentNumber> {
-        let shards = self.index.borrow();
-        let listed = shards.placements.get(&volume).into_iter().flat_map(|shards| shards.range(from..));
-        listed.map(|(number, _)| *number).take(MAX_LIST_SHARDS).collect()
+    pub(crate) fn list(&self, volume: VolumeId, from: SegmentNumber) -> Vec<(SegmentNumber, bool)> {
+        self.holdings.borrow().index.of_volume(volume, from).take(MAX_LIST_SHARDS).collect()
     }
 
-    pub(crate) fn list(&self, volume: VolumeId, from: SegmentNumber) -> Response {
-        let with_state = |number| (number, self.open_shard(ShardId { volume, number }).is_none());
-        Response::Shards(self.numbers(volume, from).into_iter().map(with_state).collect())
-    }
-
-    pub(crate) async fn delete(&self, volume: VolumeId, numbers: &[SegmentNumber]) -> Result<Response, DeviceError> {
-        require(numbers.len() <= MAX_LIST_SHARDS, "too many shards")?;
+    pub(crate) async fn delete(&self, ids: impl Iterator<Item = ShardId>) -> Result<Response, DeviceError> {
         let (mut entries, mut units) = (Vec::new(), Vec::new());
-        for id in numbers.iter().map(|number| ShardId { volume, number: *number }) {
-            let open = self.open_shard(id);
-            let _alone = match &open {
-                Some(open) => Some((open.writing.write().await, open.takes_rows.replace(false))),
-                None => None,
-            };
-            if let Some(placement) = self.index.borrow_mut().remove(id) {
-                entries.push(placement.index);
-                units.extend(placement.units.to_vec());
+        for id in ids {
+            let _alone = self.hold(id).await;
+            if let Some(stored) = self.holdings.borrow_mut().remove(id) {
+                entries.push(stored.index);
+                units.extend(stored.units.to_vec());
             }
         }
         self.allocator.free(&entries, &units, Holder::Shard).await?;
@@ -242,11 +269,11 @@ impl Shards {
 
     pub(crate) async fn purge(&self, volume: VolumeId) -> Result<(), DeviceError> {
         loop {
-            let numbers = self.numbers(volume, SegmentNumber::default());
-            if numbers.is_empty() {
+            let listed = self.list(volume, SegmentNumber::default());
+            if listed.is_empty() {
                 return Ok(());
             }
-            self.delete(volume, &numbers).await?;
+            self.delete(listed.into_iter().map(|(number, _)| ShardId { volume, number })).await?;
         }
     }
 }

@@ -4,8 +4,8 @@ use varve_format::Superblock;
 
 use crate::{DeviceError, Priority, Room};
 
-/// The units of one shard or journal piece, in order. There is one for each shard in memory, so it is compact.
-#[derive(Clone, Debug)]
+/// The units of one shard or journal piece, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Units {
     Run { first: u32, count: u32 },
     Scattered(Box<[u32]>),

@@ -1,6 +1,10 @@
 //! Formatting and opening a device, and handing each request to the shards or the journals.
 
-use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use bytes::Bytes;
 use varve_format::{
@@ -8,16 +12,20 @@ use varve_format::{
     TableEntry, UNIT_BYTES,
 };
 use varve_io::{AlignedBuf, Disk, Runtime};
-use varve_types::{Epoch, VolumeId};
+use varve_types::{DeviceState, Epoch, GroupId, VolumeId};
 
 use crate::{
-    DeviceError, JournalId, Reply, Request,
+    DeviceError, JournalId, MAX_LIST_SHARDS, Reply, Request, Response, ShardId,
     journal::{Journals, LoadedJournals},
     media::Media,
-    shard::{ShardIndex, Shards},
+    protocol::require,
+    shard::{Holdings, Shards},
     space::{Holder, Space},
     table::{EntryIndex, Table, Ticket, write_superblock},
 };
+
+/// Twice the volumes that a cluster may have.
+const MAX_ENDED_VOLUMES: usize = 32_768;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -41,7 +49,10 @@ pub struct DeviceUsage {
     pub used_bytes: u64,
     pub written_bytes: u64,
     pub volumes: BTreeSet<VolumeId>,
-    pub failure: Option<String>,
+    /// What new client data can still take.
+    pub room_bytes: u64,
+    pub group_bytes: BTreeMap<GroupId, u64>,
+    pub state: DeviceState,
 }
 
 /// What shards and journals share.
@@ -75,9 +86,13 @@ pub(crate) fn nonce(runtime: &dyn Runtime) -> u64 {
 }
 
 pub struct DeviceStore {
-    allocator: Rc<Allocator>,
-    shards: Shards,
-    journals: Journals,
+    pub(crate) allocator: Rc<Allocator>,
+    pub(crate) shards: Shards,
+    pub(crate) journals: Journals,
+    /// For how many more ticks it counts as serving volumes.
+    pub(crate) busy_ticks: Cell<u8>,
+    /// For each volume, the newest epoch that is known to be over. Not stored: it only spares the sweep some work.
+    ended: RefCell<BTreeMap<VolumeId, Epoch>>,
 }
 
 impl DeviceStore {
@@ -103,10 +118,13 @@ impl DeviceStore {
         }
 
         let (mut space, mut shards, mut journals) =
-            (Space::new(superblock), ShardIndex::default(), LoadedJournals::default());
+            (Space::new(superblock), Holdings::default(), LoadedJournals::default());
         let table = Table::load(media.clone(), superblock, |index, entry| {
             let fits = match entry.body {
-                EntryBody::Shard(shard) => space.claim(&entry.units, Holder::Shard) && shards.load(index, entry, shard),
+                EntryBody::Shard(shard) => {
+                    space.claim(&entry.units, Holder::Shard) && shards.load(index, &entry, shard)
+                }
+                EntryBody::GroupFloor { group, generation } => shards.load_floor(index, group, generation),
                 EntryBody::Journal(journal) => journals.load(index, &entry, journal),
                 EntryBody::JournalPiece { index: piece } => {
                     space.claim(&entry.units, Holder::Journal) && journals.load_piece(index, &entry, piece)
@@ -123,7 +141,8 @@ impl DeviceStore {
 
         let allocator = Rc::new(Allocator { runtime, superblock, media, table, space: RefCell::new(space) });
         let journals = Journals::new(allocator.clone(), journals).await?;
-        Ok(Rc::new(Self { shards: Shards::new(allocator.clone(), shards), journals, allocator }))
+        let (shards, (busy_ticks, ended)) = (Shards::new(allocator.clone(), shards), Default::default());
+        Ok(Rc::new(Self { shards, journals, allocator, busy_ticks, ended }))
     }
 
     pub fn label(&self) -> Label {
@@ -132,48 +151,109 @@ impl DeviceStore {
 
     pub fn usage(&self) -> DeviceUsage {
         let Allocator { superblock, media, space, .. } = &*self.allocator;
+        let (index, mut group_bytes) = (&self.shards.holdings.borrow().index, BTreeMap::new());
+        index.seat_bytes().for_each(|((group, _), bytes)| *group_bytes.entry(group).or_default() += bytes);
         DeviceUsage {
             size_bytes: superblock.size_bytes(),
             used_bytes: u64::from(space.borrow().used_units()) * u64::from(UNIT_BYTES),
             written_bytes: media.written_bytes(),
-            volumes: self.shards.volumes().into_iter().chain(self.journals.volumes()).collect(),
-            failure: media.failure().cloned(),
+            volumes: index.volumes().chain(self.journals.volumes()).collect(),
+            room_bytes: u64::from(space.borrow().room().client) * u64::from(UNIT_BYTES),
+            group_bytes,
+            state: match media.failure().cloned() {
+                Some(reason) => DeviceState::Failed { reason },
+                None if media.is_stalled() => DeviceState::Stalled,
+                None => DeviceState::Online,
+            },
         }
     }
 
     /// Unless the request only reads, the future must run to its end.
     pub async fn handle(&self, request: Request, payload: Vec<Bytes>) -> Result<Reply, DeviceError> {
-        self.allocator.media.check()?;
+        self.check()?;
         let Self { shards, journals, .. } = self;
+        if matches!(request, Request::ReadShard { .. } | Request::AppendShard { .. } | Request::AppendJournal { .. }) {
+            self.busy_ticks.set(2);
+        }
         // Boxing the rare, large futures keeps that of a read or an append small.
         let response = match request {
-            Request::ReadShard { id, offset, len } => return shards.read(id, offset, len).await,
+            Request::ReadShard { id, seat, offset, len } => return shards.read(id, seat, offset, len).await,
             Request::ReadJournal { id, cursor } => return Box::pin(journals.read(id, cursor)).await,
+            Request::ReadStrips { id, seat, first_row, rows } => {
+                let strips = Box::pin(shards.read_strips(id, seat, first_row, rows)).await?;
+                let response =
+                    Response::Strips { checks: strips.checks, sealed_rows: strips.sealed_rows, busy: self.is_busy() };
+                return Ok(Reply { response, payload: strips.data });
+            }
             Request::CreateShard { volume, epoch, shard, priority } => {
+                self.check_epoch(JournalId { volume, epoch })?;
                 Box::pin(shards.create(volume, epoch, shard, priority)).await
             }
-            Request::AppendShard { id, generation, first_row, strip_crcs } => {
-                shards.append(id, generation, first_row, &strip_crcs, payload).await
+            Request::AppendShard { id, first_row, strip_crcs } => {
+                shards.append(id, first_row, &strip_crcs, payload).await
             }
             Request::SealShard { id, rows } => Box::pin(shards.seal(id, rows)).await,
-            Request::ListShards { volume, from } => Ok(shards.list(volume, from)),
-            Request::DeleteShards { volume, numbers } => Box::pin(shards.delete(volume, &numbers)).await,
+            Request::ListShards { volume, from } => Ok(Response::Shards(shards.list(volume, from))),
+            Request::DeleteShards { volume, numbers } => {
+                require(numbers.len() <= MAX_LIST_SHARDS, "too many shards")?;
+                Box::pin(shards.delete(numbers.into_iter().map(|number| ShardId { volume, number }))).await
+            }
+            Request::FenceGroup { seat } => {
+                Box::pin(shards.raise_floor(seat.group, seat.generation)).await?;
+                Ok(Response::GroupFenced {
+                    bytes: self.seat_bytes().get(&(seat.group, seat.slot)).copied().unwrap_or(0),
+                })
+            }
+            Request::ListSeat { seat, from } => {
+                shards.check_floor(seat.group, seat.generation)?;
+                Ok(Response::Page(self.page(from, |group, slot| (group, slot) == (seat.group, seat.slot))))
+            }
+            Request::SuspectShard { id } => shards.suspect(id),
             Request::CreateJournal { id, recovered, members, write_quorum } => {
+                self.check_epoch(id)?;
                 Box::pin(journals.create(id, recovered, members, write_quorum)).await
             }
             Request::AppendJournal { id } => Box::pin(journals.append(id, payload)).await,
             Request::TrimJournal { id, below } => Box::pin(journals.trim(id, below)).await,
             Request::RenewLease { id } => journals.renew_lease(id),
+            Request::ResignJournal { id } => journals.resign(id),
             Request::FenceJournal { id, by } => Box::pin(journals.fence(id, by)).await,
-            Request::ReleaseJournals { id } => Box::pin(journals.release_through(id)).await,
+            Request::ReleaseJournals { id } => Box::pin(self.end_epochs(id)).await,
             Request::Room => Ok(shards.room()),
+            Request::Probe => Box::pin(self.probe()).await,
         };
         response.map(Reply::from)
     }
 
+    /// Refusing at once keeps requests from piling up behind a disk that hangs.
+    pub(crate) fn check(&self) -> Result<(), DeviceError> {
+        self.allocator.media.check()?;
+        if self.allocator.media.is_stalled() { Err(DeviceError::Stalled) } else { Ok(()) }
+    }
+
+    /// A deposed head that wakes after its successor's sweep would otherwise leave shards behind.
+    fn check_epoch(&self, id: JournalId) -> Result<(), DeviceError> {
+        match self.ended.borrow().get(&id.volume) {
+            Some(ended) if *ended >= id.epoch => Err(DeviceError::Fenced(Epoch(ended.0.saturating_add(1)))),
+            _ => Ok(()),
+        }
+    }
+
+    async fn end_epochs(&self, through: JournalId) -> Result<Response, DeviceError> {
+        {
+            let mut ended = self.ended.borrow_mut();
+            if ended.len() == MAX_ENDED_VOLUMES {
+                ended.clear();
+            }
+            ended.entry(through.volume).and_modify(|epoch| *epoch = through.epoch.max(*epoch)).or_insert(through.epoch);
+        }
+        self.journals.release_through(through).await
+    }
+
     /// Frees all that a volume has here. The caller has a positive record of its deletion.
     pub async fn purge(&self, volume: VolumeId) -> Result<(), DeviceError> {
-        self.journals.release_through(JournalId { volume, epoch: Epoch(u32::MAX) }).await?;
+        self.check()?;
+        self.end_epochs(JournalId { volume, epoch: Epoch(u32::MAX) }).await?;
         self.shards.purge(volume).await
     }
 }

@@ -188,16 +188,65 @@ impl Table {
         while page >= self.superblock.get().table_pages_used {
             self.grow().await?;
         }
+        Ok(self.read_copies(page).await?.0)
+    }
+
+    async fn read_copies(&self, page: u32) -> Result<(TablePage, Option<u32>), DeviceError> {
         let superblock = self.superblock.get();
         let read = async |copy| {
             let bytes = self.media.read(superblock.table_page_offset(copy, page), PAGE_BYTES).await;
             TablePage::decode(&bytes.unwrap_or_default(), superblock.nonce, page)
         };
         let (first, second) = futures_util::future::join(read(0), read(1)).await;
-        match newest([first, second]) {
-            Ok((page, _)) => Ok(page),
-            Err(error) => Err(self.media.fail(format!("both copies of table page {page} are damaged: {error}"))),
+        let fail = |error| self.media.fail(format!("both copies of table page {page} are damaged: {error}"));
+        newest([first, second]).map_err(fail)
+    }
+
+    /// Which copies of the superblock are as they should be.
+    async fn sound_labels(&self) -> [bool; 2] {
+        let is_sound = async |offset| {
+            let bytes = self.media.read(offset, PAGE_BYTES).await.unwrap_or_default();
+            Superblock::decode(&bytes) == Ok(self.superblock.get())
+        };
+        [is_sound(SUPERBLOCK_OFFSETS[0]).await, is_sound(SUPERBLOCK_OFFSETS[1]).await]
+    }
+
+    /// Fails the device if it has lost its label, as one that was pulled, zeroed or cut short has.
+    pub(crate) async fn check_label(&self) -> Result<(), DeviceError> {
+        if self.sound_labels().await.contains(&true) {
+            return Ok(());
         }
+        // It may have been in the middle of a rewrite.
+        let _alone = self.cache.lock().await;
+        if self.sound_labels().await.contains(&true) {
+            return Ok(());
+        }
+        Err(self.media.fail("its label cannot be read any more".into()))
+    }
+
+    /// Rewrites each copy of the superblock or of a page that has gone bad, and says how many had.
+    pub(crate) async fn scrub(&self) -> Result<u64, DeviceError> {
+        self.check_label().await?;
+        let mut mended = 0;
+        {
+            let _alone = self.cache.lock().await;
+            for (offset, sound) in SUPERBLOCK_OFFSETS.into_iter().zip(self.sound_labels().await) {
+                if !sound {
+                    self.media.write(offset, aligned(&self.superblock.get().encode())).await?;
+                    mended += 1;
+                }
+            }
+        }
+        for number in 0..self.superblock.get().table_pages_used {
+            let _alone = self.cache.lock().await;
+            if let (page, Some(copy)) = self.read_copies(number).await? {
+                let superblock = self.superblock.get();
+                let bytes = aligned(&page.encode(superblock.nonce, number));
+                self.media.write(superblock.table_page_offset(copy, number), bytes).await?;
+                mended += 1;
+            }
+        }
+        Ok(mended)
     }
 
     /// The empty pages are durable before the superblock counts them, so a counted page is never just unwritten.

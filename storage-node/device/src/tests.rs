@@ -11,6 +11,7 @@ use crate::*;
 
 const VOLUME: VolumeId = VolumeId::from_bytes([1; 16]);
 const JOURNAL: JournalId = JournalId { volume: VOLUME, epoch: Epoch(1) };
+const SEAT: Seat = Seat { group: GroupId(1), slot: 0, generation: Generation(2) };
 const STRIP: u32 = 16 << 10;
 
 struct Bench {
@@ -32,7 +33,8 @@ fn shard(sequence: u32) -> ShardId {
 fn create(sequence: u32, rows: u32, priority: Priority) -> Request {
     let layout = Layout { scheme: "2+1".parse().unwrap(), strip: StripSize::default() };
     let (group, generation, content) = (GroupId(1), Generation(2), Content::Blocks);
-    let shard = ShardEntry { group, sequence, generation, layout, slot: 0, content, sealed: false, rows };
+    let shard =
+        ShardEntry { group, sequence, generation, layout, slot: 0, content, sealed: false, doubtful: false, rows };
     Request::CreateShard { volume: VOLUME, epoch: Epoch(1), shard, priority }
 }
 
@@ -76,7 +78,7 @@ impl Bench {
 
     fn append(&self, sequence: u32, first_row: u32, data: &[u8]) -> Result<Reply, DeviceError> {
         let strip_crcs = data.chunks(STRIP as usize).map(crc32fast::hash).collect();
-        let request = Request::AppendShard { id: shard(sequence), generation: Generation(2), first_row, strip_crcs };
+        let request = Request::AppendShard { id: shard(sequence), first_row, strip_crcs };
         self.send(request, vec![Bytes::copy_from_slice(data)])
     }
 
@@ -129,12 +131,99 @@ fn a_shard_in_scattered_units_survives_a_restart_and_describes_itself() {
     bench.restart();
 
     assert_eq!(bench.store.usage().used_bytes, used + 4 * u64::from(UNIT_BYTES));
-    let read = |offset, len| bench.send(Request::ReadShard { id: shard(999), offset, len }, vec![]);
+    let read = |offset, len| bench.send(Request::ReadShard { id: shard(999), seat: SEAT, offset, len }, vec![]);
     assert!(read(0, 60 * STRIP).unwrap().payload == data[..60 * STRIP as usize]);
     assert_eq!(read(60 * STRIP, 4096), Err(DeviceError::Absent));
     let header = bench.find_sector(|sector| ShardHeader::decode(sector).is_ok());
-    let crcs: Vec<_> = data.chunks(STRIP as usize).take(60).map(crc32fast::hash).collect();
-    assert_eq!(ShardHeader::decode(&bench.disk.peek(header, 4096)).unwrap().strip_crcs, crcs);
+    let header = ShardHeader::decode(&bench.disk.peek(header, 4096)).unwrap();
+    assert_eq!(header.entry.body, EntryBody::Shard(bench.store.shard(shard(999)).unwrap()));
+    // The restart took the checksums, and the device does not make up new ones from what its disk holds now.
+    assert_eq!(header.strip_crcs, [ShardHeader::UNKNOWN_CRC; 60]);
+    assert_eq!(bench.sim.block_on(bench.store.take_suspects()), [shard(999)]);
+}
+
+#[test]
+fn a_sealed_shard_vouches_for_each_strip() {
+    let (mut bench, data) = (Bench::new(1, 64 << 20), [[1; STRIP as usize], [2; STRIP as usize]].concat());
+    bench.ask(create(1, 8, Priority::Client)).unwrap();
+    bench.append(1, 0, &data).unwrap();
+    bench.ask(Request::SealShard { id: shard(1), rows: 2 }).unwrap();
+    bench.restart();
+    let reply = bench.send(Request::ReadStrips { id: shard(1), seat: SEAT, first_row: 0, rows: 5 }, vec![]).unwrap();
+    let checks = data.chunks(STRIP as usize).map(|strip| StripCheck::Crc(crc32fast::hash(strip))).collect();
+    assert_eq!(reply.response, Response::Strips { checks, sealed_rows: Some(2), busy: false });
+    assert!(reply.payload == data);
+}
+
+#[test]
+fn a_fenced_group_takes_no_older_writes_even_after_a_restart() {
+    let (mut bench, strip) = (Bench::new(1, 64 << 20), [1; STRIP as usize]);
+    bench.ask(create(1, 8, Priority::Client)).unwrap();
+    bench.append(1, 0, &strip).unwrap();
+    let fence = Request::FenceGroup { seat: Seat { generation: Generation(3), ..SEAT } };
+    assert_eq!(bench.ask(fence), Ok(Response::GroupFenced { bytes: UNIT_BYTES.into() }));
+    assert_eq!(bench.append(1, 1, &strip), Err(DeviceError::Closed));
+    bench.restart();
+    assert_eq!(bench.ask(create(2, 8, Priority::Client)), Err(DeviceError::Outdated(Generation(3))));
+
+    // An older map still reads what is here, and is not told that what has moved on is gone.
+    let read = |seat| bench.ask(Request::ReadShard { id: shard(1), seat, offset: 0, len: 4096 });
+    let evict = |generation| bench.sim.block_on(bench.store.evict(GroupId(1), 0, Generation(generation)));
+    assert_eq!((evict(2), read(SEAT)), (Err(DeviceError::Outdated(Generation(3))), Ok(Response::Done)));
+    assert_eq!(read(Seat { slot: 1, generation: Generation(3), ..SEAT }), Err(DeviceError::Absent));
+    assert_eq!((evict(4), read(SEAT)), (Ok(()), Err(DeviceError::Outdated(Generation(4)))));
+}
+
+#[test]
+fn a_draft_replaces_a_shard_whole_or_not_at_all() {
+    for seed in 0..40 {
+        let mut bench = Bench::new(seed, 64 << 20);
+        bench.ask(create(1, 8, Priority::Client)).unwrap();
+        bench.append(1, 0, &[1; 2 * STRIP as usize]).unwrap();
+        bench.ask(Request::SealShard { id: shard(1), rows: 2 }).unwrap();
+        let (store, used) = (bench.store.clone(), bench.store.usage().used_bytes);
+        bench.process.runtime().spawn(async move {
+            let mut draft = store.draft(shard(1), store.shard(shard(1)).unwrap()).await.unwrap();
+            for _ in 0..2 {
+                draft.append(vec![vec![2; STRIP as usize].into()], &[Some(7)]).await.unwrap();
+            }
+            draft.install(false).await.unwrap();
+        });
+        bench.sim.block_on(bench.sim.runtime().sleep(Duration::from_micros(seed * seed * 5)));
+        bench.restart();
+        let read = Request::ReadShard { id: shard(1), seat: SEAT, offset: 0, len: 2 * STRIP };
+        let found = bench.send(read, vec![]).unwrap().payload;
+        assert!(found.iter().all(|byte| *byte == found[0]) && (found[0] == 1 || seed > 0), "seed {seed}");
+        assert!(found[0] == 2 || found[0] == 1 && seed < 39, "seed {seed}");
+        assert_eq!(bench.store.usage().used_bytes, used);
+    }
+}
+
+#[test]
+fn a_scrub_mends_the_table_and_gives_up_a_rotten_journal() {
+    let mut bench = Bench::with_journal(1);
+    (1..=9).for_each(|sequence| drop(bench.journal(sequence, 14).unwrap()));
+    let scrub = |bench: &Bench| bench.sim.block_on(bench.store.scrub_metadata()).unwrap();
+    assert_eq!(scrub(&bench), 0);
+    for copy in 0..2 {
+        bench.disk.poke(bench.superblock().table_page_offset(copy, 0) + 9, &[0xee]);
+        bench.disk.poke(SUPERBLOCK_OFFSETS[copy as usize] + 40, &[0xee]);
+        assert_eq!(scrub(&bench), 2);
+    }
+    bench.disk.poke(bench.find_sector(|sector| sector == [0xb9; 4096]), &[0]);
+    assert_eq!((scrub(&bench), scrub(&bench)), (1, 0));
+    assert_eq!(bench.ask(Request::RenewLease { id: JOURNAL }), Err(DeviceError::JournalDamaged));
+    bench.restart();
+}
+
+#[test]
+fn an_idle_device_that_loses_its_label_is_noticed() {
+    let bench = Bench::new(1, 64 << 20);
+    let mut watch = Box::pin(bench.store.clone().watch());
+    assert_eq!(bench.sim.block_on(bench.sim.runtime().timeout(Duration::from_secs(60), &mut watch)), None);
+    SUPERBLOCK_OFFSETS.into_iter().for_each(|offset| bench.disk.poke(offset, &[0; 4096]));
+    bench.sim.block_on(watch);
+    assert!(matches!(bench.store.usage().state, DeviceState::Failed { reason } if reason.contains("label")));
 }
 
 #[test]
@@ -142,8 +231,7 @@ fn bad_requests_are_refused_and_change_nothing() {
     let bench = Bench::with_journal(1);
     bench.ask(create(1, 4, Priority::Client)).unwrap();
     let (before, id, strip) = (bench.store.usage(), shard(1), Bytes::from(vec![1; STRIP as usize]));
-    let append =
-        |first_row, crc| Request::AppendShard { id, generation: Generation(2), first_row, strip_crcs: vec![crc] };
+    let append = |first_row, crc| Request::AppendShard { id, first_row, strip_crcs: vec![crc] };
     let crc = crc32fast::hash(&strip);
     for (request, payload) in [
         (create(1, 4, Priority::Client), vec![]),
@@ -153,8 +241,9 @@ fn bad_requests_are_refused_and_change_nothing() {
         (append(0, crc), vec![strip.slice(1..)]),
         (append(u32::MAX, crc), vec![strip.clone()]),
         (Request::SealShard { id, rows: 5 }, vec![]),
-        (Request::ReadShard { id, offset: 1, len: 4096 }, vec![]),
-        (Request::ReadShard { id, offset: 0, len: u32::MAX - 4095 }, vec![]),
+        (Request::ReadShard { id, seat: SEAT, offset: 1, len: 4096 }, vec![]),
+        (Request::ReadShard { id, seat: SEAT, offset: 0, len: u32::MAX - 4095 }, vec![]),
+        (Request::ReadStrips { id, seat: SEAT, first_row: u32::MAX, rows: u32::MAX }, vec![]),
         (Request::AppendJournal { id: JOURNAL }, vec![]),
         (Request::AppendJournal { id: JOURNAL }, vec![strip.clone()]),
         (Request::AppendJournal { id: JOURNAL }, batch(1, 64)),
@@ -164,8 +253,6 @@ fn bad_requests_are_refused_and_change_nothing() {
     ] {
         assert!(matches!(bench.send(request.clone(), payload), Err(DeviceError::Invalid(_))), "{request:?}");
     }
-    let stale = Request::AppendShard { id, generation: Generation(1), first_row: 0, strip_crcs: vec![crc] };
-    assert_eq!(bench.send(stale, vec![strip]), Err(DeviceError::Closed));
     assert_eq!(bench.store.usage(), before);
 }
 

@@ -24,12 +24,13 @@ const FREE: u8 = 0;
 const SHARD: u8 = 1;
 const JOURNAL: u8 = 2;
 const JOURNAL_PIECE: u8 = 3;
+const GROUP_FLOOR: u8 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableEntry {
     pub volume: VolumeId,
     pub epoch: Epoch,
-    /// Seeds the checksums within the units, so that what they held before never looks valid.
+    /// Seeds the checksums of a journal piece's frames, so that what its units held before never looks valid.
     pub nonce: u64,
     pub units: Vec<u32>,
     pub body: EntryBody,
@@ -39,7 +40,14 @@ pub struct TableEntry {
 pub enum EntryBody {
     Shard(ShardEntry),
     Journal(JournalEntry),
-    JournalPiece { index: u64 },
+    JournalPiece {
+        index: u64,
+    },
+    /// The device takes no writes to the group from a writer whose map has an older generation.
+    GroupFloor {
+        group: GroupId,
+        generation: Generation,
+    },
 }
 
 /// What a segment holds. Devices do not act on it; it lets a volume be found from the devices alone.
@@ -61,6 +69,8 @@ pub struct ShardEntry {
     pub slot: u8,
     pub content: Content,
     pub sealed: bool,
+    /// Some of its strips could not be checked or rebuilt when it was sealed or copied.
+    pub doubtful: bool,
     /// The rows it has room for, or once sealed, the rows it has.
     pub rows: u32,
 }
@@ -84,6 +94,11 @@ impl ShardEntry {
         SegmentKey { number: SegmentNumber { epoch, sequence: self.sequence }, group: self.group }
     }
 
+    /// The room that it takes on its device.
+    pub fn stored_bytes(&self) -> u64 {
+        u64::from(shard_units(self.layout.strip, self.rows)) * u64::from(crate::UNIT_BYTES)
+    }
+
     pub fn is_valid(&self) -> bool {
         self.slot < self.layout.scheme.width()
             && (1..=max_shard_rows(self.layout.strip, MAX_ENTRY_UNITS)).contains(&self.rows)
@@ -95,14 +110,14 @@ impl ShardEntry {
         }
         let scheme = self.layout.scheme;
         out.put_slice(&[scheme.data(), scheme.parity(), self.slot, MATRIX_VANDERMONDE, CHECKSUM_CRC32]);
-        out.put_slice(&[self.content as u8, self.sealed.into()]);
+        out.put_slice(&[self.content as u8, self.sealed.into(), self.doubtful.into()]);
     }
 
     fn get(input: &mut &[u8]) -> Decoded<Self> {
         let (group, sequence) = (GroupId(input.try_get_u32_le()?), input.try_get_u32_le()?);
         let (generation, rows) = (Generation(input.try_get_u32_le()?), input.try_get_u32_le()?);
         let strip = StripSize::new(input.try_get_u32_le()?.into()).map_err(|_| FormatError::Invalid("strip size"))?;
-        let [data, parity, slot, matrix, checksum, content, sealed] = get_array(input)?;
+        let [data, parity, slot, matrix, checksum, content, sealed, doubtful] = get_array(input)?;
         let scheme = Scheme::new(data.into(), parity.into()).map_err(|_| FormatError::Invalid("scheme"))?;
         require_known(matrix, MATRIX_VANDERMONDE, "erasure matrix")?;
         require_known(checksum, CHECKSUM_CRC32, "checksum algorithm")?;
@@ -111,7 +126,17 @@ impl ShardEntry {
             .find(|known| *known as u8 == content)
             .ok_or(FormatError::Unsupported { what: "shard content", value: content.into() })?;
         let layout = Layout { scheme, strip };
-        let shard = Self { group, sequence, generation, layout, slot, content, sealed: sealed != 0, rows };
+        let shard = Self {
+            group,
+            sequence,
+            generation,
+            layout,
+            slot,
+            content,
+            sealed: sealed != 0,
+            doubtful: doubtful != 0,
+            rows,
+        };
         require(shard.is_valid(), "shard").map(|()| shard)
     }
 }
@@ -146,6 +171,7 @@ impl TableEntry {
             EntryBody::Shard(_) => SHARD,
             EntryBody::Journal(_) => JOURNAL,
             EntryBody::JournalPiece { .. } => JOURNAL_PIECE,
+            EntryBody::GroupFloor { .. } => GROUP_FLOOR,
         };
         out.put_slice(&[kind, self.units.len().to_le_bytes()[0], 0, 0]);
         out.put_u32_le(self.epoch.0);
@@ -155,6 +181,9 @@ impl TableEntry {
             EntryBody::Shard(shard) => shard.put(out),
             EntryBody::Journal(journal) => journal.put(out),
             EntryBody::JournalPiece { index } => out.put_u64_le(*index),
+            EntryBody::GroupFloor { group, generation } => {
+                [group.0, generation.0].into_iter().for_each(|number| out.put_u32_le(number))
+            }
         }
         out.resize(start + UNITS_OFFSET, 0);
         self.units.iter().for_each(|unit| out.put_u32_le(*unit));
@@ -174,6 +203,10 @@ impl TableEntry {
             SHARD => EntryBody::Shard(ShardEntry::get(&mut fields)?),
             JOURNAL => EntryBody::Journal(JournalEntry::get(&mut fields)?),
             JOURNAL_PIECE => EntryBody::JournalPiece { index: get_index(&mut fields)? },
+            GROUP_FLOOR => EntryBody::GroupFloor {
+                group: GroupId(fields.try_get_u32_le()?),
+                generation: Generation(fields.try_get_u32_le()?),
+            },
             other => return Err(FormatError::Unsupported { what: "table entry kind", value: other.into() }),
         };
         let units = (0..unit_count).map(|_| units.try_get_u32_le()).collect::<Result<_, _>>()?;
@@ -184,7 +217,7 @@ impl TableEntry {
     fn has_its_units(&self) -> bool {
         match self.body {
             EntryBody::Shard(shard) => self.units.len() == shard_units(shard.layout.strip, shard.rows) as usize,
-            EntryBody::Journal(_) => self.units.is_empty(),
+            EntryBody::Journal(_) | EntryBody::GroupFloor { .. } => self.units.is_empty(),
             EntryBody::JournalPiece { .. } => (1..=MAX_ENTRY_UNITS as usize).contains(&self.units.len()),
         }
     }

@@ -31,6 +31,9 @@ pub struct ShardHeader {
 }
 
 impl ShardHeader {
+    /// Stands for the checksum of a strip that nobody could vouch for.
+    pub const UNKNOWN_CRC: u32 = 0;
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = MAGIC.to_vec();
         out.put_u32_le(FORMAT_VERSION);
@@ -39,7 +42,7 @@ impl ShardHeader {
         seal_page(out, &[])
     }
 
-    /// The caller compares the entry's nonce with the table's, to tell a header that outlived its shard.
+    /// The caller compares the entry with the table's, to tell a header that outlived its shard.
     pub fn decode(page: &[u8]) -> Decoded<Self> {
         let mut input = open_page(page, &[])?.strip_prefix(&MAGIC).ok_or(FormatError::Invalid("magic"))?;
         require_known(input.try_get_u32_le()?, FORMAT_VERSION, "version")?;

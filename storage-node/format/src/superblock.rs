@@ -43,7 +43,7 @@ pub struct Superblock {
     pub journal_units: u32,
     /// Kept for the cleaner, the map and draining journals.
     pub maintenance_units: u32,
-    /// Kept for the copy of a journal that a takeover makes.
+    /// Kept for journals beyond their share, so that a takeover has room for its copy.
     pub takeover_units: u32,
 }
 
@@ -71,7 +71,7 @@ impl Superblock {
             revision: 1,
             nonce,
             units,
-            // Each entry has a unit, except a journal's own, and every journal has a piece.
+            // One entry for each unit, and half as many again for journals' own entries and groups' floors.
             table_pages: (units / ENTRIES_PER_PAGE + 1) * 3 / 2,
             table_pages_used: 0,
             journal_units: reserve,

@@ -35,6 +35,7 @@ fn table_page() -> TablePage {
         slot: 5,
         content: Content::Blocks,
         sealed: true,
+        doubtful: false,
         rows: 20,
     };
     let journal = JournalEntry {

@@ -43,7 +43,8 @@ pub enum BlockError {
 /// Offsets and lengths are bytes, in whole sectors.
 ///
 /// There is no volatile cache: a write is durable when it completes. A call may wait for as long as the storage
-/// is unreachable, and ends within about a second once its issuer is revoked.
+/// is unreachable, and ends soon once its issuer is revoked: a write within a second, and a read when its devices have
+/// answered or timed out.
 pub trait BlockDevice {
     fn size_bytes(&self) -> u64;
 

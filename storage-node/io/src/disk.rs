@@ -13,6 +13,11 @@ pub const SECTOR_BYTES: usize = 4096;
 pub trait Disk {
     fn size_bytes(&self) -> u64;
 
+    /// Whether it still takes I/O that no later process could find, as a deleted file does.
+    fn is_orphaned(&self) -> bool {
+        false
+    }
+
     fn read(&self, offset: u64, len: usize) -> LocalFuture<'static, io::Result<AlignedBuf>>;
 
     /// Completes when the data is on stable storage. Until then a power cut may keep any part of it, and may

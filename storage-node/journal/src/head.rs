@@ -16,6 +16,8 @@ use varve_io::{SECTOR_BYTES, Signal, Time, yield_now};
 use varve_peer::{Call, CallError, Peers};
 use varve_types::{DeviceId, Epoch, JournalSet};
 
+use crate::recovery::STRAGGLER_PATIENCE;
+
 /// One batch crosses the network while members write the other. More would only make batches smaller, and each
 /// costs up to a sector of padding.
 const BATCHES_IN_FLIGHT: usize = 2;
@@ -55,6 +57,8 @@ pub(crate) struct Head {
     pub(crate) crowded: Cell<bool>,
     pub(crate) lease_until: Cell<Time>,
     pub(crate) renewing: Cell<bool>,
+    /// Since when it has asked for a quorum without getting one.
+    pub(crate) unanswered_since: Cell<Option<Time>>,
     pub(crate) stop: Cell<Option<Stop>>,
     next: Cell<Sequence>,
     durable: Cell<Sequence>,
@@ -162,6 +166,7 @@ impl Journal {
             crowded: Cell::new(false),
             lease_until: Cell::default(),
             renewing: Cell::new(false),
+            unanswered_since: Cell::default(),
             stop: Cell::new(None),
             next: Cell::new(first),
             durable: Cell::new(first),
@@ -202,12 +207,17 @@ impl Journal {
         if self.head.crowded.get() { 2 * MAX_BATCH_BYTES as u64 } else { self.limit_bytes }
     }
 
+    /// What a successor would have to read and copy.
+    pub fn backlog_bytes(&self) -> u64 {
+        self.head.log.borrow().backlog_bytes
+    }
+
     pub fn is_full(&self) -> bool {
-        self.head.log.borrow().backlog_bytes >= self.limit_bytes()
+        self.backlog_bytes() >= self.limit_bytes()
     }
 
     pub fn is_half_full(&self) -> bool {
-        self.head.log.borrow().backlog_bytes >= self.limit_bytes() / 2
+        self.backlog_bytes() >= self.limit_bytes() / 2
     }
 
     /// Only for the replay point of a durable checkpoint. A member that misses this catches up with the next.
@@ -222,8 +232,30 @@ impl Journal {
 
     /// Frees the journal on the members that can be reached. Only after the volume's root is safe elsewhere.
     pub async fn release(&self) {
-        let calls = self.head.call_all(&Request::ReleaseJournals { id: self.head.id });
-        join_all(calls.into_iter().map(|(_, call)| call)).await;
+        self.tell_members(&Request::ReleaseJournals { id: self.head.id }).await;
+    }
+
+    /// Stops the journal, and tells the members so: a successor then need not wait for the lease to end.
+    pub async fn resign(&self) {
+        self.close();
+        self.tell_members(&Request::ResignJournal { id: self.head.id }).await;
+    }
+
+    async fn tell_members(&self, request: &Request) {
+        self.head.peers.gather(self.head.call_all(request), STRAGGLER_PATIENCE, |_, _| true).await;
+    }
+
+    /// Asks every member whether it still has the journal, which nothing else would show while it is idle.
+    pub async fn audit(&self) {
+        let calls = self.head.call_all(&Request::RenewLease { id: self.head.id });
+        let note =
+            async |(member, call): (_, Call)| call.await.inspect_err(|error| self.head.note_refusal(member, error));
+        join_all(calls.into_iter().map(note)).await;
+    }
+
+    /// Whether a member has lost its copy, so that a new journal is due.
+    pub fn has_lost_a_member(&self) -> bool {
+        !self.head.lost.borrow().is_empty()
     }
 
     pub fn close(&self) {

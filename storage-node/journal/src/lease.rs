@@ -14,17 +14,25 @@ use crate::{Journal, Stop, head::Head};
 
 pub const LEASE: Duration = Duration::from_secs(1);
 /// What a successor waits. It allows for clocks that run 10% apart.
-pub(crate) const LEASE_WITH_DRIFT: Duration = Duration::from_millis(1100);
+pub(crate) const LEASE_WITH_DRIFT: Duration = Duration::from_millis(1120);
 
 const RETRY: Duration = Duration::from_millis(50);
 
 impl Head {
     pub(crate) fn extend_lease(&self, asked_at: Time) {
         self.lease_until.set(self.lease_until.get().max(asked_at + LEASE));
+        self.unanswered_since.set(None);
+    }
+
+    /// Notes that a quorum is being asked for, and returns the time.
+    pub(crate) fn begin_asking(&self) -> Time {
+        let now = self.peers.runtime().now();
+        self.unanswered_since.update(|since| since.or(Some(now)));
+        now
     }
 
     async fn renew_lease(self: Rc<Self>) {
-        let asked_at = self.peers.runtime().now();
+        let asked_at = self.begin_asking();
         let calls = self.call_all(&Request::RenewLease { id: self.id }).into_iter();
         let mut answers: FuturesUnordered<_> =
             calls.map(|(member, call)| call.map(move |result| (member, result))).collect();
@@ -57,6 +65,13 @@ impl Journal {
             head.peers.runtime().spawn(head.clone().renew_lease());
         }
         Ok(!left.is_zero())
+    }
+
+    /// Whether it has been without a quorum for longer than a successor needs to take over. It then keeps asking
+    /// for as long as this is called.
+    pub fn is_cut_off(&self) -> bool {
+        let Some(since) = self.head.unanswered_since.get() else { return false };
+        self.has_lease() == Ok(false) && self.head.peers.runtime().now() - since > LEASE_WITH_DRIFT
     }
 
     /// Waits until [`Journal::has_lease`] is worth asking again.

@@ -1,6 +1,11 @@
 //! Fencing an epoch's journal, and piecing its history together from the members' copies.
 
-use std::collections::BTreeMap;
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -10,7 +15,10 @@ use varve_io::Time;
 use varve_peer::{CallError, Peers};
 use varve_types::{DeviceId, Epoch, JournalSet};
 
-use crate::TakeoverError;
+use crate::{TakeoverError, lease::LEASE_WITH_DRIFT};
+
+/// How long a member that is not needed for a quorum may be silent before it counts as down.
+pub(crate) const STRAGGLER_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The newest checkpoint, and the gap-free run of records from its replay point.
 pub struct History {
@@ -28,68 +36,111 @@ impl History {
 
 type Records = BTreeMap<Sequence, Bytes>;
 
-struct MemberCopy {
-    fenced_at: Time,
+struct FencedMember {
+    device: DeviceId,
     trimmed: Sequence,
-    /// Its records count even if it is damaged, but then it cannot vouch for what is missing.
-    damaged: bool,
+    bytes: u64,
 }
 
-/// Also returns when the r-th fence was in place.
-///
-/// It reads every member that answers, not only r: rot in a member's last frame looks like a torn write, and
-/// then the record's other copy is needed.
-pub(crate) async fn recover(
-    peers: &std::rc::Rc<Peers>,
+/// A journal that its head can no longer add to.
+pub(crate) struct Fenced {
+    id: JournalId,
+    members: Vec<FencedMember>,
+    needed: usize,
+    troubles: Vec<String>,
+    /// When no read of the old head can begin any more.
+    pub(crate) lease_ends: Time,
+}
+
+fn no_quorum(found: usize, needed: usize, troubles: &[String]) -> TakeoverError {
+    TakeoverError::NoQuorum { found, needed, troubles: troubles.join("; ") }
+}
+
+/// Fences every member that answers, not only r: rot in a member's last frame looks like a torn write, and then the
+/// record's other copy is needed.
+pub(crate) async fn fence(
+    peers: &Rc<Peers>,
     id: JournalId,
     set: &JournalSet,
     by: Epoch,
-) -> Result<(History, Time), TakeoverError> {
-    let records = std::cell::RefCell::new(Records::new());
-    let read_member = async |member: DeviceId| -> Result<MemberCopy, CallError> {
-        let call = |request| peers.call(member, request, Vec::new());
-        let Response::Fenced { trimmed } = call(Request::FenceJournal { id, by }).await?.response else {
-            return Err(CallError::unexpected());
-        };
-        let (mut copy, mut cursor) = (MemberCopy { fenced_at: peers.runtime().now(), trimmed, damaged: false }, None);
-        loop {
-            let mut reply = call(Request::ReadJournal { id, cursor }).await?;
-            let Response::Batches { lengths, damaged, next } = reply.response else {
-                return Err(CallError::unexpected());
-            };
-            for len in lengths {
-                let bytes = reply.payload.split_to(reply.payload.len().min(len as usize));
-                let batch = Batch::decode(bytes).map_err(|_| CallError::unexpected())?;
-                for (sequence, record) in (batch.first.0..).zip(batch.records) {
-                    // A copy, so that each record is held once and not in every member's reply.
-                    records.borrow_mut().entry(Sequence(sequence)).or_insert_with(|| Bytes::copy_from_slice(&record));
-                }
-            }
-            (copy.damaged, cursor) = (copy.damaged || damaged, next);
-            if cursor.is_none() {
-                return Ok(copy);
-            }
-        }
+) -> Result<Fenced, TakeoverError> {
+    let needed = set.recovery_quorum().max(1);
+    let calls =
+        set.members.iter().map(|member| (*member, peers.call(*member, Request::FenceJournal { id, by }, Vec::new())));
+    let quorum_at = Cell::new(None);
+    let has_quorum = |successes, _| {
+        quorum_at.set((successes >= needed).then(|| peers.runtime().now()));
+        successes >= needed
     };
+    let answers = peers.gather(calls.collect(), STRAGGLER_PATIENCE, has_quorum).await;
 
-    let (mut fence_times, mut trimmed, mut troubles) = (Vec::new(), Sequence::default(), Vec::new());
-    for (member, copy) in set.members.iter().zip(join_all(set.members.iter().copied().map(read_member)).await) {
-        match copy {
-            Err(CallError::Device(DeviceError::Fenced(later))) => return Err(TakeoverError::Superseded(later)),
-            Err(error) => troubles.push(format!("device {member}: {error}")),
-            Ok(copy) if copy.damaged => troubles.push(format!("device {member}: {}", DeviceError::JournalDamaged)),
-            Ok(copy) => {
-                fence_times.push(copy.fenced_at);
-                trimmed = trimmed.max(copy.trimmed);
+    let (mut members, mut troubles, mut has_resigned) = (Vec::new(), Vec::new(), false);
+    for (device, answer) in set.members.iter().copied().zip(answers) {
+        match answer.map(|reply| reply.response) {
+            Ok(Response::Fenced { trimmed, bytes, resigned }) => {
+                members.push(FencedMember { device, trimmed, bytes });
+                has_resigned |= resigned;
             }
+            Err(CallError::Device(DeviceError::Fenced(later))) => return Err(TakeoverError::Superseded(later)),
+            other => troubles.push(format!("device {device}: {}", other.err().unwrap_or_else(CallError::unexpected))),
         }
     }
-    fence_times.sort();
-    let needed = set.recovery_quorum().max(1);
-    let Some(&fenced_at) = fence_times.get(needed - 1) else {
-        return Err(TakeoverError::NoQuorum { found: fence_times.len(), needed, troubles: troubles.join("; ") });
-    };
-    Ok((piece_together(&records.into_inner(), trimmed)?, fenced_at))
+    if members.len() < needed {
+        return Err(no_quorum(members.len(), needed, &troubles));
+    }
+    let quorum_at = quorum_at.get().unwrap_or_else(|| peers.runtime().now());
+    let lease_ends = if has_resigned { quorum_at } else { quorum_at + LEASE_WITH_DRIFT };
+    Ok(Fenced { id, members, needed, troubles, lease_ends })
+}
+
+impl Fenced {
+    /// About how much [`Fenced::read`] will hold in memory.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.members.iter().map(|member| member.bytes).max().unwrap_or(0)
+    }
+
+    pub(crate) async fn read(mut self, peers: &Rc<Peers>) -> Result<History, TakeoverError> {
+        let records = RefCell::new(Records::new());
+        let reads =
+            join_all(self.members.iter().map(|member| read_member(peers, self.id, member.device, &records))).await;
+        let (mut whole, mut trimmed) = (0, Sequence::default());
+        for (member, read) in self.members.iter().zip(reads) {
+            match read {
+                Ok(()) => (whole, trimmed) = (whole + 1, trimmed.max(member.trimmed)),
+                Err(error) => self.troubles.push(format!("device {}: {error}", member.device)),
+            }
+        }
+        if whole < self.needed {
+            return Err(no_quorum(whole, self.needed, &self.troubles));
+        }
+        piece_together(&records.into_inner(), trimmed)
+    }
+}
+
+/// The records of a damaged copy count too, but it cannot vouch for what is missing.
+async fn read_member(
+    peers: &Rc<Peers>,
+    id: JournalId,
+    member: DeviceId,
+    records: &RefCell<Records>,
+) -> Result<(), CallError> {
+    let (mut cursor, mut is_damaged) = (None, false);
+    loop {
+        let mut reply = peers.call(member, Request::ReadJournal { id, cursor }, Vec::new()).await?;
+        let Response::Batches { lengths, damaged, next } = reply.response else { return Err(CallError::unexpected()) };
+        for len in lengths {
+            let bytes = reply.payload.split_to(reply.payload.len().min(len as usize));
+            let batch = Batch::decode(bytes).map_err(|_| CallError::unexpected())?;
+            for (sequence, record) in (batch.first.0..).zip(batch.records) {
+                // A copy, so that each record is held once and not in every member's reply.
+                records.borrow_mut().entry(Sequence(sequence)).or_insert_with(|| Bytes::copy_from_slice(&record));
+            }
+        }
+        (is_damaged, cursor) = (is_damaged || damaged, next);
+        if cursor.is_none() {
+            return if is_damaged { Err(DeviceError::JournalDamaged.into()) } else { Ok(()) };
+        }
+    }
 }
 
 /// A checkpoint with a gap between it and its replay point was never acknowledged, so an older one still holds.

@@ -25,7 +25,8 @@ impl Head {
             let call = self.peers.call(member, Request::AppendJournal { id: self.id }, payload.clone());
             call.map(move |result| (member, result))
         };
-        let started = runtime.now();
+        let started = self.begin_asking();
+        self.members.borrow_mut().sort_by_key(|member| self.peers.is_suspect(*member));
         let mut untried: VecDeque<DeviceId> = self.members.borrow().iter().copied().collect();
         let (mut waiting_on, mut failed, mut copies) = (Vec::new(), Vec::new(), 0);
         let mut calls = FuturesUnordered::new();

@@ -4,17 +4,22 @@
 
 use std::{rc::Rc, time::Duration};
 
-use futures_util::future::join_all;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use varve_device::{JournalId, Request, Response};
 use varve_format::{FormatError, Root, UNIT_BYTES};
 use varve_io::LocalFuture;
 use varve_peer::{CallError, Peers};
 use varve_types::{Activation, AuthorityError, DeviceId, Epoch, EpochGrant, Predecessor, VolumeId, VolumeSpec};
 
-use crate::{History, Journal, Stop, lease::LEASE_WITH_DRIFT, recovery::recover};
+use crate::{
+    History, Journal, Stop,
+    recovery::{STRAGGLER_PATIENCE, fence},
+};
 
 /// Bounds what a takeover reads, copies and holds in memory.
 const MAX_JOURNAL_BYTES: u64 = 32 << 20;
+/// What a takeover holds beside the records: members' answers, and the summaries that it replays.
+const READ_BYTES: u64 = 512 << 10;
 /// A journal set that cannot take the copy in this time is given up for a new one.
 const COPY_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -50,55 +55,110 @@ pub enum TakeoverError {
     Stopped(#[from] Stop),
 }
 
-pub struct Takeover {
+/// Bounds the memory of the journals that a node's takeovers hold at once.
+pub struct TakeoverMemory {
+    kibibytes: Semaphore,
+    limit_bytes: u64,
+}
+
+impl TakeoverMemory {
+    pub fn new(limit_bytes: u64) -> Self {
+        let limit_bytes = limit_bytes.clamp(1 << 20, 1 << 36);
+        Self { kibibytes: Semaphore::new(Self::permits(limit_bytes) as usize), limit_bytes }
+    }
+
+    fn permits(bytes: u64) -> u32 {
+        u32::try_from(bytes >> 10).expect("the limit is in range")
+    }
+
+    /// A journal that is larger than the limit gets all of it.
+    async fn reserve(&self, journal_bytes: u64) -> SemaphorePermit<'_> {
+        let bytes = journal_bytes.saturating_add(READ_BYTES).min(self.limit_bytes);
+        self.kibibytes.acquire_many(Self::permits(bytes)).await.expect("it is never closed")
+    }
+}
+
+pub struct Takeover<'a> {
     pub journal: Journal,
     pub history: History,
     /// The time spent only on waiting for the previous head's lease to end.
     pub lease_wait: Duration,
+    /// To be held for as long as `history` is.
+    pub memory: SemaphorePermit<'a>,
 }
 
-pub async fn take_over(
-    peers: &Rc<Peers>,
-    authority: &dyn Authority,
-    spec: VolumeSpec,
-) -> Result<Takeover, TakeoverError> {
-    let (runtime, volume) = (peers.runtime(), spec.id);
-    let grant = authority.grant_epoch(volume, &peers.unreachable()).await?;
-    let (id, recovered) = (JournalId { volume, epoch: grant.epoch }, grant.predecessor.epoch());
+/// An epoch whose journal exists, empty, on every member, so that one that is absent later is a lost one.
+///
+/// The previous head is not disturbed yet, and goes on if this is dropped.
+pub struct Candidacy {
+    id: JournalId,
+    grant: EpochGrant,
+    limit_bytes: u64,
+}
 
-    let (history, fenced_at) = match &grant.predecessor {
-        Predecessor::None => (History::starting_at(Root::blank(volume, spec.size_bytes)), None),
-        Predecessor::Closed { root, .. } => (History::starting_at(Root::decode(&root.clone().into())?), None),
-        Predecessor::Open { epoch, journal } => {
-            let (history, fenced_at) =
-                recover(peers, JournalId { volume, epoch: *epoch }, journal, grant.epoch).await?;
-            (history, Some(fenced_at))
+impl Candidacy {
+    pub async fn begin(peers: &Rc<Peers>, authority: &dyn Authority, volume: VolumeId) -> Result<Self, TakeoverError> {
+        let grant = authority.grant_epoch(volume, &peers.unreachable()).await?;
+        let id = JournalId { volume, epoch: grant.epoch };
+        Ok(Self { id, limit_bytes: create_journal(peers, id, &grant).await?, grant })
+    }
+
+    /// The last activated epoch, or 0.
+    pub fn predecessor(&self) -> Epoch {
+        self.grant.predecessor.epoch()
+    }
+
+    /// The fence comes before the wait for memory, so that the leases of all volumes of a dead node end together.
+    pub async fn take_over<'a>(
+        self,
+        peers: &Rc<Peers>,
+        authority: &dyn Authority,
+        spec: VolumeSpec,
+        memory: &'a TakeoverMemory,
+    ) -> Result<Takeover<'a>, TakeoverError> {
+        let (Self { id, grant, limit_bytes }, runtime, volume) = (self, peers.runtime(), spec.id);
+        let (history, memory, lease_ends) = match &grant.predecessor {
+            Predecessor::None => {
+                (History::starting_at(Root::blank(volume, spec.size_bytes)), memory.reserve(0).await, None)
+            }
+            Predecessor::Closed { root, .. } => {
+                (History::starting_at(Root::decode(&root.clone().into())?), memory.reserve(0).await, None)
+            }
+            Predecessor::Open { epoch, journal } => {
+                let fenced = fence(peers, JournalId { volume, epoch: *epoch }, journal, grant.epoch).await?;
+                let (memory, lease_ends) = (memory.reserve(fenced.bytes()).await, fenced.lease_ends);
+                (fenced.read(peers).await?, memory, Some(lease_ends))
+            }
+        };
+        if history.root.volume != volume
+            || history.records.iter().any(|record| record.len() > Journal::MAX_RECORD_BYTES)
+        {
+            return Err(FormatError::Invalid("root").into());
         }
-    };
-    if history.root.volume != volume || history.records.iter().any(|record| record.len() > Journal::MAX_RECORD_BYTES) {
-        return Err(FormatError::Invalid("root").into());
-    }
 
-    let limit_bytes = create_journal(peers, id, &grant).await?;
-    let journal = Journal::start(peers.clone(), id, &grant.journal, history.root.replay_from, limit_bytes);
-    for record in &history.records {
-        journal.append(record.clone());
-    }
-    runtime.timeout(COPY_DEADLINE, journal.durable_before(journal.next())).await.ok_or(TakeoverError::Copy)??;
+        let journal = Journal::start(peers.clone(), id, &grant.journal, history.root.replay_from, limit_bytes);
+        for record in &history.records {
+            journal.append(record.clone());
+        }
+        runtime.timeout(COPY_DEADLINE, journal.durable_before(journal.next())).await.ok_or(TakeoverError::Copy)??;
 
-    let lease_wait = fenced_at.map_or(Duration::ZERO, |fenced_at| (fenced_at + LEASE_WITH_DRIFT) - runtime.now());
-    runtime.sleep(lease_wait).await;
-    authority.activate(Activation { volume, epoch: grant.epoch, recovered }).await?;
-    Ok(Takeover { journal, history, lease_wait })
+        let lease_wait = lease_ends.map_or(Duration::ZERO, |lease_ends| lease_ends - runtime.now());
+        runtime.sleep(lease_wait).await;
+        authority.activate(Activation { volume, epoch: grant.epoch, recovered: grant.predecessor.epoch() }).await?;
+        Ok(Takeover { journal, history, lease_wait, memory })
+    }
 }
 
-/// On every member, so that a journal that is absent later is a lost one. Returns how large it may grow.
+/// Returns how large the journal may grow.
 async fn create_journal(peers: &Rc<Peers>, id: JournalId, grant: &EpochGrant) -> Result<u64, TakeoverError> {
     let (set, recovered) = (&grant.journal, grant.predecessor.epoch());
     let members = u8::try_from(set.members.len()).ok().filter(|members| (1..=*members).contains(&set.write_quorum));
     let members = members.ok_or(TakeoverError::Copy)?;
     let request = Request::CreateJournal { id, recovered, members, write_quorum: set.write_quorum };
-    let answers = join_all(set.members.iter().map(|member| peers.call(*member, request.clone(), Vec::new()))).await;
+    let calls = set.members.iter().map(|member| (*member, peers.call(*member, request.clone(), Vec::new())));
+    // The next grant can do without a member that is given up, since w others have answered.
+    let has_quorum = |successes, _| successes >= set.write_quorum.into();
+    let answers = peers.gather(calls.collect(), STRAGGLER_PATIENCE, has_quorum).await;
     let mut limit_bytes = MAX_JOURNAL_BYTES;
     for (device, answer) in set.members.iter().copied().zip(answers) {
         match answer.map(|reply| reply.response) {

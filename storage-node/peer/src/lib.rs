@@ -1,18 +1,28 @@
 //! Calls to any device of the cluster, local or remote. Callers name a device and never see a node or a socket.
 
+mod health;
 mod wire;
 
-use std::{cell::RefCell, collections::BTreeMap, net::SocketAddr, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    net::SocketAddr,
+    rc::Rc,
+    time::Duration,
+};
 
 use bytes::Bytes;
+pub use health::Stamp;
 use tokio::sync::oneshot;
 use varve_device::{DeviceError, DeviceStore, Reply, Request};
-use varve_io::{Listener, LocalFuture, Network, Runtime, Time};
+use varve_io::{Listener, LocalFuture, Network, Runtime, Signal};
 use varve_link::{Identity, Link};
 use varve_types::{ClusterMap, DeviceId, NodeId};
 
-/// How long a device that did not answer is avoided where there is a choice.
-const SUSPICION: Duration = Duration::from_secs(3);
+use crate::health::Health;
+
+/// A disk of this node gets as long as a link gives another node.
+const LOCAL_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
@@ -24,6 +34,11 @@ pub enum CallError {
 }
 
 impl CallError {
+    /// Whether the device is out of use for now, and did not merely refuse this request.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Device(DeviceError::Failed(_) | DeviceError::Stalled))
+    }
+
     /// For an answer of a kind that does not go with the request.
     pub fn unexpected() -> Self {
         Self::Unreachable("its answer does not fit the request".into())
@@ -39,7 +54,9 @@ pub struct Peers {
     local: BTreeMap<DeviceId, Rc<DeviceStore>>,
     map: RefCell<Rc<ClusterMap>>,
     links: RefCell<BTreeMap<NodeId, (SocketAddr, Link)>>,
-    suspect_until: RefCell<BTreeMap<DeviceId, Time>>,
+    health: RefCell<BTreeMap<DeviceId, Health>>,
+    stamp: Cell<Stamp>,
+    changed: Signal,
 }
 
 impl Peers {
@@ -50,8 +67,8 @@ impl Peers {
         devices: impl IntoIterator<Item = Rc<DeviceStore>>,
     ) -> Rc<Self> {
         let local = devices.into_iter().map(|store| (store.label().device, store)).collect();
-        let (map, links, suspect_until) = Default::default();
-        Rc::new(Self { runtime, network, identity, local, map, links, suspect_until })
+        let (map, links, health, stamp, changed) = Default::default();
+        Rc::new(Self { runtime, network, identity, local, map, links, health, stamp, changed })
     }
 
     pub fn runtime(&self) -> &Rc<dyn Runtime> {
@@ -62,43 +79,38 @@ impl Peers {
         self.map.borrow().clone()
     }
 
-    pub fn set_map(&self, map: ClusterMap) {
+    pub fn set_map(self: &Rc<Self>, map: ClusterMap) {
+        if *self.map() == map {
+            return;
+        }
         let unchanged = |node: &NodeId, address| map.nodes.get(node).is_some_and(|node| node.peer_address == address);
         self.links.borrow_mut().retain(|node, (address, _)| unchanged(node, *address));
-        self.map.replace(Rc::new(map));
+        let before = self.map.replace(Rc::new(map));
+        self.note_map(&before);
     }
 
     pub fn is_local(&self, device: DeviceId) -> bool {
         self.local.contains_key(&device)
     }
 
-    /// Whether a call would probably fail. Only a hint: where nothing else will do, call anyway.
-    pub fn is_suspect(&self, device: DeviceId) -> bool {
-        self.suspect_until.borrow().get(&device).is_some_and(|until| self.runtime.now() < *until)
-            || !self.is_local(device) && !self.map.borrow().devices.get(&device).is_some_and(|entry| entry.online)
-    }
-
-    /// The devices that have lately not answered this node, whatever the control plane hears from them.
-    pub fn unreachable(&self) -> Vec<DeviceId> {
-        let now = self.runtime.now();
-        self.suspect_until.borrow().iter().filter(|(_, until)| now < **until).map(|(device, _)| *device).collect()
-    }
-
     /// A request that changes something is under way when this returns, and goes on if the future is dropped.
     pub fn call(self: &Rc<Self>, device: DeviceId, request: Request, payload: Vec<Bytes>) -> Call {
-        let this = self.clone();
+        let (this, touches_disk) = (self.clone(), request.touches_disk());
         match self.local.get(&device).cloned() {
-            Some(store) if matches!(request, Request::ReadShard { .. }) => {
-                Box::pin(
-                    async move { this.note(device, store.handle(request, payload).await.map_err(CallError::from)) },
-                )
-            }
+            Some(store) if matches!(request, Request::ReadShard { .. }) => Box::pin(async move {
+                let answer = this.runtime.timeout(LOCAL_DEADLINE, store.handle(request, payload)).await;
+                this.note(device, touches_disk, answer.unwrap_or(Err(DeviceError::Stalled)).map_err(CallError::from))
+            }),
             Some(store) => {
                 let (answer, answered) = oneshot::channel();
                 self.runtime.spawn(async move { drop(answer.send(store.handle(request, payload).await)) });
                 Box::pin(async move {
-                    let result = answered.await.map_err(|_| CallError::Unreachable("the node is stopping".into()))?;
-                    this.note(device, result.map_err(CallError::from))
+                    let result = match this.runtime.timeout(LOCAL_DEADLINE, answered).await {
+                        Some(Ok(result)) => result.map_err(CallError::from),
+                        Some(Err(_)) => Err(CallError::Unreachable("the node is stopping".into())),
+                        None => Err(DeviceError::Stalled.into()),
+                    };
+                    this.note(device, touches_disk, result)
                 })
             }
             None => {
@@ -108,7 +120,7 @@ impl Peers {
                         Some(sent) => sent.await.map_err(|error| CallError::Unreachable(error.to_string())),
                         None => Err(CallError::Unreachable("the cluster map does not say where it is".into())),
                     };
-                    this.note(device, result.and_then(wire::decode_reply))
+                    this.note(device, touches_disk, result.and_then(wire::decode_reply))
                 })
             }
         }
@@ -120,23 +132,6 @@ impl Peers {
         let address = map.nodes.get(&node)?.peer_address;
         let dial = || Link::new(self.runtime.clone(), self.network.clone(), self.identity.clone(), node, address);
         Some(use_link(&self.links.borrow_mut().entry(node).or_insert_with(|| (address, dial())).1))
-    }
-
-    fn note(&self, device: DeviceId, result: Result<Reply, CallError>) -> Result<Reply, CallError> {
-        let mut suspects = self.suspect_until.borrow_mut();
-        match &result {
-            Err(error @ (CallError::Unreachable(_) | CallError::Device(DeviceError::Failed(_)))) => {
-                if suspects.insert(device, self.runtime.now() + SUSPICION).is_none() {
-                    tracing::warn!(%device, %error, "a device does not answer");
-                }
-            }
-            _ => {
-                if suspects.remove(&device).is_some() {
-                    tracing::info!(%device, "a device answers again");
-                }
-            }
-        }
-        result
     }
 
     /// Answers other nodes' calls to this node's devices, for ever.

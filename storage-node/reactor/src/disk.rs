@@ -52,6 +52,10 @@ impl Disk for RingDisk {
         self.size_bytes
     }
 
+    fn is_orphaned(&self) -> bool {
+        nix::sys::stat::fstat(self.file.owned_fd()).is_ok_and(|status| status.st_nlink == 0)
+    }
+
     fn read(&self, offset: u64, len: usize) -> LocalFuture<'static, io::Result<AlignedBuf>> {
         let disk = self.clone();
         let first = self.check_range(offset, len).map(|()| self.start_read(offset, AlignedBuf::recycled(len), 0));

@@ -2,7 +2,7 @@
 //!
 //! The matrix is part of the stored format: a replacement must pass the test below unchanged.
 
-use reed_solomon_erasure::galois_8::ReedSolomon;
+use reed_solomon_erasure::galois_8::{self, ReedSolomon};
 use varve_types::Scheme;
 
 #[derive(Debug, thiserror::Error)]
@@ -20,7 +20,7 @@ pub fn check_cpu() -> Result<(), UnsupportedCpu> {
     Ok(())
 }
 
-/// Works on columns: one page from each strip of a row, at the same offset.
+/// Works on columns: a part of each strip of a row, all at the same offset and of the same length.
 pub(crate) struct Coder {
     /// `None` without parity.
     code: Option<ReedSolomon>,
@@ -37,12 +37,21 @@ impl Coder {
             code.encode_sep(data, parity).expect("a column has k+m pages of one size");
         }
     }
+}
 
-    /// Rebuilds data slot `wanted` from k others. `column` has one place for each slot.
-    pub(crate) fn decode(&self, mut column: Vec<Option<Vec<u8>>>, wanted: usize) -> Option<Vec<u8>> {
-        self.code.as_ref()?.reconstruct_data(&mut column).ok()?;
-        column.swap_remove(wanted)
+/// Fills `out` with slot `wanted`, data or parity, from exactly k others, each given with its slot.
+pub fn decode(known: &[(usize, &[u8])], wanted: usize, out: &mut [u8]) {
+    out.fill(0);
+    for (slot, part) in known {
+        galois_8::mul_slice_xor(weight(known.iter().map(|(slot, _)| *slot), *slot, wanted), part, out);
     }
+}
+
+/// A column is the values of one polynomial at the points 0 to k+m-1, so this is Lagrange's basis at `wanted`.
+fn weight(known: impl Iterator<Item = usize>, slot: usize, wanted: usize) -> u8 {
+    let apart = |a: usize, b: usize| u8::try_from(a ^ b).expect("a scheme has few slots");
+    let others = known.filter(|other| *other != slot);
+    others.fold(1, |product, other| galois_8::mul(product, galois_8::div(apart(wanted, other), apart(slot, other))))
 }
 
 #[cfg(test)]
@@ -76,19 +85,19 @@ mod tests {
     }
 
     #[test]
-    fn any_k_slots_give_back_the_data() {
+    fn any_k_slots_give_back_any_other() {
         let mut random = fastrand::Rng::with_seed(1);
         for (k, m) in (1..=16).flat_map(|k| (1..=4).map(move |m| (k, m))) {
             let scheme = Scheme::new(k, m).unwrap();
             let data: Vec<Vec<u8>> = (0..k).map(|_| (0..4096).map(|_| random.u8(..)).collect()).collect();
             let column = [data.clone(), encode(scheme, &data)].concat();
-            for wanted in 0..data.len() {
-                let mut rest: Vec<_> = column.iter().cloned().map(Some).collect();
-                rest[wanted] = None;
-                while rest.iter().flatten().count() > data.len() {
-                    rest[random.usize(..column.len())] = None;
-                }
-                assert_eq!(Coder::new(scheme).decode(rest, wanted).as_ref(), Some(&data[wanted]), "{scheme}");
+            for wanted in 0..column.len() {
+                let mut rest: Vec<_> =
+                    column.iter().map(Vec::as_slice).enumerate().filter(|(slot, _)| *slot != wanted).collect();
+                random.shuffle(&mut rest);
+                let mut found = vec![7; 4096];
+                decode(&rest[..data.len()], wanted, &mut found);
+                assert!(found == column[wanted], "{scheme}");
             }
         }
     }

@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use futures_util::future::join_all;
 use varve_device::{Priority, Request};
 use varve_format::{MAX_ENTRY_UNITS, UNIT_BYTES};
-use varve_types::{ClusterMap, DeviceId, Group, GroupId, Layout};
+use varve_types::{ClusterMap, DeviceId, Group, GroupId, Layout, Scheme, VolumeSpec};
 
 use crate::{CreateError, SegmentPlan, SegmentStore};
 
@@ -21,27 +20,39 @@ fn devices(group: &Group) -> impl Iterator<Item = DeviceId> {
     group.slots.iter().map(|slot| slot.device)
 }
 
+/// Parity comes first, since a narrower row only costs room.
+fn rank(scheme: Scheme) -> (u8, u8) {
+    (scheme.parity(), scheme.data())
+}
+
+pub fn is_narrower(scheme: Scheme, than: Scheme) -> bool {
+    rank(scheme) < rank(than)
+}
+
 impl SegmentStore {
-    /// The groups that may take a volume's new segments: the widest of those whose members all seem healthy.
-    fn candidates<'a>(&self, map: &'a ClusterMap, layout: Layout) -> Vec<(GroupId, &'a Group)> {
-        let suits = |group: &Group| {
-            let (wanted, scheme) = (layout.scheme, group.layout.scheme);
+    /// The groups that may take a volume's new segments: the best of those whose members all seem healthy.
+    fn candidates<'a>(&self, map: &'a ClusterMap, spec: &VolumeSpec) -> Vec<(GroupId, &'a Group)> {
+        let suits = |(id, group): &(GroupId, &Group)| {
+            let (wanted, scheme) = (spec.layout.scheme, group.layout.scheme);
             !group.retired
                 && group.slots.len() == usize::from(scheme.width())
-                && (group.layout.strip, scheme.parity()) == (layout.strip, wanted.parity())
+                && group.layout.strip == spec.layout.strip
+                && (spec.min_copies.saturating_sub(1)..=wanted.parity()).contains(&scheme.parity())
                 && scheme.data() <= wanted.data()
                 // Without parity, each further node would be one more whose loss takes the volume.
-                && (wanted.parity() > 0 || devices(group).all(|device| self.peers.is_local(device)))
+                && (scheme.parity() > 0 || devices(group).all(|device| self.peers.is_local(device)))
+                && self.outdated.borrow().get(id).is_none_or(|known| *known <= group.generation)
+                && !devices(group).any(|device| self.peers.is_suspect(device))
         };
-        let mut groups: Vec<_> =
-            map.groups.iter().filter(|(_, group)| suits(group)).map(|(id, group)| (*id, group)).collect();
-        let healthy = |(_, group): &(GroupId, &Group)| !devices(group).any(|device| self.peers.is_suspect(device));
-        if groups.iter().any(healthy) {
-            groups.retain(healthy);
-        }
-        let widest = groups.iter().map(|(_, group)| group.slots.len()).max();
-        groups.retain(|(_, group)| Some(group.slots.len()) == widest);
+        let mut groups: Vec<_> = map.groups.iter().map(|(id, group)| (*id, group)).filter(suits).collect();
+        let best = groups.iter().map(|(_, group)| rank(group.layout.scheme)).max();
+        groups.retain(|(_, group)| Some(rank(group.layout.scheme)) == best);
         groups
+    }
+
+    /// The scheme that a new segment would have now, if there can be one.
+    pub fn best_scheme(&self, spec: &VolumeSpec) -> Option<Scheme> {
+        self.candidates(&self.peers.map(), spec).first().map(|(_, group)| group.layout.scheme)
     }
 
     /// The room of each member, taking one that has not said yet to be empty.
@@ -55,29 +66,31 @@ impl SegmentStore {
     /// The shape that a new segment would have now, and the units that its shards should not exceed.
     ///
     /// A shard stays small beside its device, so that a few open segments cannot tie up a small cluster.
-    pub fn shape(&self, layout: Layout) -> (Layout, u32) {
+    pub fn shape(&self, spec: &VolumeSpec) -> (Layout, u32) {
         let map = self.peers.map();
-        let groups = self.candidates(&map, layout);
+        let groups = self.candidates(&map, spec);
         let smallest = groups.iter().flat_map(|(_, group)| devices(group)).map(|device| size_units(&map, device)).min();
         let units = smallest.map_or(1, |units| (units / 256).clamp(2, MAX_ENTRY_UNITS));
-        (groups.first().map_or(layout, |(_, group)| group.layout), units)
+        (groups.first().map_or(spec.layout, |(_, group)| group.layout), units)
     }
 
     /// Whether even the emptiest group has room for only a few more segments of client data.
-    pub fn is_short_of_room(&self, layout: Layout) -> bool {
+    pub fn is_short_of_room(&self, spec: &VolumeSpec) -> bool {
         let map = self.peers.map();
-        self.candidates(&map, layout).iter().all(|(_, group)| {
-            let mut rooms = self.rooms_in(&map, group, Priority::Client).zip(devices(group));
-            rooms.any(|(room, device)| room < (size_units(&map, device) / 48).max(8))
-        })
+        let groups = self.candidates(&map, spec);
+        !groups.is_empty()
+            && groups.iter().all(|(_, group)| {
+                let mut rooms = self.rooms_in(&map, group, Priority::Client).zip(devices(group));
+                rooms.any(|(room, device)| room < (size_units(&map, device) / 48).max(8))
+            })
     }
 
     pub(crate) async fn choose_group(&self, plan: &SegmentPlan) -> Result<(GroupId, Group), CreateError> {
         let map = self.peers.map();
-        let mut groups = self.candidates(&map, plan.layout);
+        let mut groups = self.candidates(&map, &plan.volume);
         groups.retain(|(_, group)| plan.shard_units(group.layout).is_some());
         if groups.is_empty() {
-            return Err(CreateError::NoGroup(plan.layout.scheme));
+            return Err(CreateError::NoGroup(plan.volume.layout.scheme));
         }
         let fits = |(_, group): &(GroupId, &Group)| {
             self.rooms_in(&map, group, plan.priority).min() >= plan.shard_units(group.layout)
@@ -85,7 +98,11 @@ impl SegmentStore {
         let (now, full) = (self.peers.runtime().now(), !groups.iter().any(fits));
         let mut ask: BTreeSet<DeviceId> = groups.iter().flat_map(|(_, group)| devices(group)).collect();
         ask.retain(|device| full || self.rooms.borrow().get(device).is_some_and(|(_, at)| now - *at > ROOM_LIFETIME));
-        join_all(ask.into_iter().map(|device| self.change(device, Request::Room))).await;
+        let missed = self.try_changes(ask.into_iter().map(|device| (device, Request::Room))).await;
+        groups.retain(|(_, group)| !devices(group).any(|device| missed.contains(&device)));
+        if groups.is_empty() {
+            return Err(CreateError::NoGroup(plan.volume.layout.scheme));
+        }
         groups.retain(fits);
 
         // The better of two draws evens devices out, where a single weighted draw lets them drift apart.

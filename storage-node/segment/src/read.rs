@@ -1,14 +1,23 @@
 //! Reading pages: from the shard that holds them, or else decoded from the others.
 
-use bytes::Bytes;
-use futures_util::future::join_all;
-use itertools::Itertools;
-use varve_device::{DeviceError, MAX_READ_BYTES, Request, ShardId};
-use varve_format::{BlockAddress, PAGE_BYTES, SegmentNumber, StoredBlock};
-use varve_peer::CallError;
-use varve_types::{BLOCK_BYTES, Group, Layout, VolumeId};
+use std::{pin::pin, time::Duration};
 
-use crate::SegmentStore;
+use bytes::Bytes;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{Either, join_all, select},
+    stream::FuturesUnordered,
+};
+use itertools::Itertools;
+use varve_device::{DeviceError, MAX_READ_BYTES, Reply, Request, Seat, ShardId};
+use varve_format::{BlockAddress, PAGE_BYTES, SegmentNumber, StoredBlock};
+use varve_peer::{Call, CallError};
+use varve_types::{BLOCK_BYTES, DeviceId, Group, GroupId, Layout, VolumeId};
+
+use crate::{SegmentStore, decode};
+
+/// After this long without any answer from the device that has the bytes, they are decoded from the others.
+const HEDGE_AFTER: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
@@ -26,6 +35,38 @@ struct Span {
     slot: usize,
     offset: u32,
     pages: u32,
+}
+
+/// A segment where this node's map has it.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    id: ShardId,
+    group_id: GroupId,
+    group: &'a Group,
+}
+
+/// One holder's bytes at a span's offset.
+struct Answer {
+    slot: usize,
+    device: DeviceId,
+    bytes: Result<Bytes, CallError>,
+}
+
+impl Answer {
+    fn new(span: Span, device: DeviceId, outcome: Result<Reply, CallError>) -> Self {
+        let is_whole = |bytes: &Bytes| bytes.len() == span.pages as usize * PAGE_BYTES;
+        let bytes = outcome.and_then(|reply| Some(reply.payload).filter(is_whole).ok_or_else(CallError::unexpected));
+        Self { slot: span.slot, device, bytes }
+    }
+
+    fn page(&self, nth: usize) -> Option<&[u8]> {
+        self.bytes.as_ref().ok()?.chunks(PAGE_BYTES).nth(nth)
+    }
+
+    /// Whether asking again would give the same.
+    fn is_final(&self) -> bool {
+        matches!(self.bytes, Ok(_) | Err(CallError::Device(DeviceError::Absent | DeviceError::Unreadable(_))))
+    }
 }
 
 /// Says whether the bytes are right for the page with that index in the request.
@@ -67,7 +108,7 @@ impl SegmentStore {
         let group = map.groups.get(&start.segment.group);
         let group = group.filter(|group| group.slots.len() == usize::from(group.layout.scheme.width()));
         let group = group.ok_or(ReadError::Unavailable(number))?;
-        let id = ShardId { volume, number };
+        let source = Source { id: ShardId { volume, number }, group_id: start.segment.group, group };
 
         // Consecutive pages of a segment are consecutive within each shard too.
         let mut spans: Vec<(Span, Vec<usize>)> = Vec::new();
@@ -82,11 +123,11 @@ impl SegmentStore {
             }
         }
         if let [(span, _)] = spans[..] {
-            return self.read_span(group, id, span, check).await;
+            return self.read_span(source, span, check).await;
         }
-        let reads = spans.iter().map(async |(span, indices)| {
-            self.read_span(group, id, *span, &|nth, page| check(indices[nth], page)).await
-        });
+        let reads = spans
+            .iter()
+            .map(async |(span, indices)| self.read_span(source, *span, &|nth, page| check(indices[nth], page)).await);
         let mut pages = vec![Bytes::new(); count];
         for (read, (_, indices)) in join_all(reads).await.into_iter().zip(&spans) {
             read?.into_iter().zip(indices).for_each(|(page, index)| pages[*index] = page);
@@ -94,89 +135,123 @@ impl SegmentStore {
         Ok(pages)
     }
 
-    async fn fetch(&self, group: &Group, id: ShardId, span: Span) -> Result<Bytes, CallError> {
-        let len = span.pages * BLOCK_BYTES;
-        let request = Request::ReadShard { id, offset: span.offset, len };
-        let payload = self.peers.call(group.slots[span.slot].device, request, Vec::new()).await?.payload;
-        if payload.len() == len as usize { Ok(payload) } else { Err(CallError::unexpected()) }
+    fn fetch(&self, source: Source<'_>, span: Span, device: DeviceId) -> Call {
+        let slot = span.slot.try_into().expect("a scheme has few slots");
+        let seat = Seat { group: source.group_id, slot, generation: source.group.generation };
+        let request = Request::ReadShard { id: source.id, seat, offset: span.offset, len: span.pages * BLOCK_BYTES };
+        self.peers.call(device, request, Vec::new())
     }
 
-    async fn read_span(
-        &self,
-        group: &Group,
-        id: ShardId,
-        span: Span,
-        check: Check<'_>,
-    ) -> Result<Vec<Bytes>, ReadError> {
-        let mut shards = vec![None; group.slots.len()];
-        if !self.peers.is_suspect(group.slots[span.slot].device) {
-            let fetched = self.fetch(group, id, span).await;
-            if let Ok(bytes) = &fetched
-                && bytes.chunks(PAGE_BYTES).enumerate().all(|(nth, page)| check(nth, page))
-            {
-                return Ok(bytes.chunks(PAGE_BYTES).map(|page| bytes.slice_ref(page)).collect());
+    async fn read_span(&self, source: Source<'_>, span: Span, check: Check<'_>) -> Result<Vec<Bytes>, ReadError> {
+        let (mut answers, mut late) = (Vec::new(), None);
+        for device in source.group.slots[span.slot].holders().filter(|device| !self.peers.is_suspect(*device)) {
+            let answer =
+                match select(self.fetch(source, span, device), pin!(self.peers.silence(device, HEDGE_AFTER))).await {
+                    Either::Left((outcome, _)) => Answer::new(span, device, outcome),
+                    Either::Right(((), call)) => {
+                        late = Some((device, call));
+                        break;
+                    }
+                };
+            if let Ok(bytes) = &answer.bytes {
+                if bytes.chunks(PAGE_BYTES).enumerate().all(|(nth, page)| check(nth, page)) {
+                    return Ok(bytes.chunks(PAGE_BYTES).map(|page| bytes.slice_ref(page)).collect());
+                }
+                tracing::warn!(volume = %source.id.volume, segment = %source.id.number, %device, "a shard holds wrong bytes");
+                drop(self.peers.call(device, Request::SuspectShard { id: source.id }, Vec::new()));
             }
-            if fetched.is_ok() {
-                let device = group.slots[span.slot].device;
-                tracing::warn!(volume = %id.volume, segment = %id.number, %device, "a shard holds wrong bytes");
-            }
-            shards[span.slot] = Some(fetched);
+            answers.push(answer);
         }
-        Box::pin(self.decode_span(group, id, span, check, shards)).await
+        Box::pin(self.decode_span(source, span, check, answers, late)).await
     }
 
-    /// Asks the devices that seem healthy first, and the others only if those do not suffice.
+    /// Asks the devices that seem healthy, and takes the first answers that will do. The suspects are asked only
+    /// if those are not enough, or are slow to come.
     async fn decode_span(
         &self,
-        group: &Group,
-        id: ShardId,
+        source: Source<'_>,
         span: Span,
         check: Check<'_>,
-        mut shards: Vec<Option<Result<Bytes, CallError>>>,
+        mut answers: Vec<Answer>,
+        late: Option<(DeviceId, Call)>,
     ) -> Result<Vec<Bytes>, ReadError> {
-        for even_suspects in [false, true] {
-            let worth_asking = |slot: &usize| {
-                shards[*slot].is_none() && (even_suspects || !self.peers.is_suspect(group.slots[*slot].device))
-            };
-            let slots: Vec<usize> = (0..shards.len()).filter(worth_asking).collect();
-            let fetched = join_all(slots.iter().map(|slot| self.fetch(group, id, Span { slot: *slot, ..span }))).await;
-            slots.into_iter().zip(fetched).for_each(|(slot, bytes)| shards[slot] = Some(bytes));
-
-            let page = |nth: usize| {
-                let page_of = |shard: &Option<Result<Bytes, _>>| {
-                    Some(shard.as_ref()?.as_ref().ok()?.slice(nth * PAGE_BYTES..(nth + 1) * PAGE_BYTES))
-                };
-                let column: Vec<_> = shards.iter().map(page_of).collect();
-                self.decode_page(group.layout, &column, span.slot, |page| check(nth, page))
-            };
-            if let Some(pages) = (0..span.pages as usize).map(page).collect() {
-                return Ok(pages);
-            }
-        }
-        let answered = |shard: &Option<Result<Bytes, CallError>>| {
-            matches!(shard, Some(Ok(_) | Err(CallError::Device(DeviceError::Absent | DeviceError::Unreadable(_)))))
+        let answer_of = |span, device, call: Call| call.map(move |outcome| Answer::new(span, device, outcome));
+        let ask = |(slot, device)| {
+            answer_of(Span { slot, ..span }, device, self.fetch(source, Span { slot, ..span }, device))
         };
-        Err(if shards.iter().all(answered) { ReadError::Lost(id.number) } else { ReadError::Unavailable(id.number) })
-    }
+        let is_asked = |device| {
+            answers.iter().any(|answer| answer.device == device)
+                || late.as_ref().is_some_and(|(late, _)| *late == device)
+        };
+        let holders = source
+            .group
+            .slots
+            .iter()
+            .enumerate()
+            .flat_map(|(slot, seat)| seat.holders().map(move |device| (slot, device)));
+        let (mut suspects, healthy): (Vec<_>, Vec<_>) =
+            holders.filter(|(_, device)| !is_asked(*device)).partition(|(_, device)| self.peers.is_suspect(*device));
+        let mut calls: FuturesUnordered<_> = healthy.into_iter().map(ask).collect();
+        calls.extend(late.map(|(device, call)| answer_of(span, device, call)));
 
-    /// Other shards may be damaged too, and only the result can be checked. So this tries each choice of k
-    /// others: at most 969, for 16+4.
-    fn decode_page(
-        &self,
-        layout: Layout,
-        column: &[Option<Bytes>],
-        wanted: usize,
-        check: impl Fn(&[u8]) -> bool,
-    ) -> Option<Bytes> {
-        if let Some(page) = column[wanted].as_ref().filter(|page| check(page)) {
-            return Some(page.clone());
+        let as_read = |nth| {
+            answers
+                .iter()
+                .find_map(|own| decode_page(source.group.layout, own, &[], (span.slot, nth), |page| check(nth, page)))
+        };
+        let mut pages: Vec<Option<Bytes>> = (0..span.pages as usize).map(as_read).collect();
+        loop {
+            let next = match suspects.is_empty() {
+                true => calls.next().await,
+                false => self.peers.runtime().timeout(HEDGE_AFTER, calls.next()).await.flatten(),
+            };
+            let Some(answer) = next else {
+                if suspects.is_empty() {
+                    break;
+                }
+                calls.extend(suspects.drain(..).map(ask));
+                continue;
+            };
+            if answer.bytes.is_ok() {
+                for (nth, page) in pages.iter_mut().enumerate().filter(|(_, page)| page.is_none()) {
+                    *page =
+                        decode_page(source.group.layout, &answer, &answers, (span.slot, nth), |page| check(nth, page));
+                }
+                if pages.iter().all(Option::is_some) {
+                    return Ok(pages.into_iter().flatten().collect());
+                }
+            }
+            answers.push(answer);
         }
-        let coder = self.coder(layout.scheme);
-        let others = (0..column.len()).filter(|slot| *slot != wanted && column[*slot].is_some());
-        others.combinations(layout.scheme.data().into()).find_map(|chosen| {
-            let mut known = vec![None; column.len()];
-            chosen.into_iter().for_each(|slot| known[slot] = column[slot].as_deref().map(<[u8]>::to_vec));
-            coder.decode(known, wanted).filter(|page| check(page)).map(Bytes::from)
-        })
+        let number = source.id.number;
+        Err(if answers.iter().all(Answer::is_final) { ReadError::Lost(number) } else { ReadError::Unavailable(number) })
     }
+}
+
+/// Page `nth` of slot `wanted`, by the ways that the `newest` answer opens.
+///
+/// Other shards may be damaged too, and only the result can be checked. So in the end each choice of k others is
+/// tried: at most 969, for 16+4.
+fn decode_page(
+    layout: Layout,
+    newest: &Answer,
+    earlier: &[Answer],
+    (wanted, nth): (usize, usize),
+    check: impl Fn(&[u8]) -> bool,
+) -> Option<Bytes> {
+    let newest_page = newest.page(nth)?;
+    if newest.slot == wanted {
+        return check(newest_page).then(|| Bytes::copy_from_slice(newest_page));
+    }
+    let others = earlier.iter().filter(|other| ![wanted, newest.slot].contains(&other.slot));
+    let others = others.filter_map(|other| Some((other.slot, other.page(nth)?)));
+    others.combinations(usize::from(layout.scheme.data()) - 1).find_map(|mut known| {
+        if !known.iter().map(|(slot, _)| slot).all_unique() {
+            return None;
+        }
+        known.push((newest.slot, newest_page));
+        let mut page = vec![0; PAGE_BYTES];
+        decode(&known, wanted, &mut page);
+        check(&page).then(|| page.into())
+    })
 }

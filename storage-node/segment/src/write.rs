@@ -1,17 +1,16 @@
 //! Creating a segment and appending rows to it.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::{join_all, try_join_all};
-use varve_device::{DeviceError, Priority, Request, ShardId};
+use varve_device::{DeviceError, Priority, Reply, Request, ShardId};
 use varve_format::{
     BlockAddress, Content, MAX_ENTRY_UNITS, PAGE_BYTES, SegmentKey, SegmentNumber, ShardEntry, max_shard_rows,
     shard_units,
 };
 use varve_io::AlignedBuf;
-use varve_peer::{CallError, Peers};
-use varve_types::{Group, Layout, Scheme, VolumeId};
+use varve_peer::{Call, CallError, Peers};
+use varve_types::{DeviceId, Group, Layout, Scheme, VolumeId, VolumeSpec};
 
 use crate::{SegmentStore, coder::Coder, pages_per_row};
 
@@ -23,20 +22,20 @@ pub enum CreateError {
     NoSpace,
     #[error("the cluster has no usable group for {0}")]
     NoGroup(Scheme),
-    /// Another group may do, under a new number. If `leftovers`, shards may remain for the sweep.
+    /// Another group may do, under a new number. Shards may remain on `leftovers`, for the sweep.
     #[error("a device refused: {cause}")]
-    Refused { cause: CallError, leftovers: bool },
+    Refused { cause: CallError, leftovers: Vec<DeviceId> },
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct SegmentPlan {
-    pub volume: VolumeId,
-    /// The segment may get fewer data strips than this, but never fewer parity strips.
-    pub layout: Layout,
+    pub volume: VolumeSpec,
     pub content: Content,
     pub priority: Priority,
     /// It has room for at least this many.
     pub pages: u32,
+    /// How long a member may lag behind the others before the segment is given up.
+    pub patience: Duration,
 }
 
 impl SegmentPlan {
@@ -53,8 +52,19 @@ pub struct OpenSegment {
     volume: VolumeId,
     key: SegmentKey,
     group: Group,
+    patience: Duration,
     capacity_rows: u32,
     rows: u32,
+}
+
+/// Members get their patience only from when k have answered, so devices that are all slow are not taken for dead.
+async fn call_members(
+    peers: &Rc<Peers>,
+    calls: Vec<(DeviceId, Call)>,
+    scheme: Scheme,
+    patience: Duration,
+) -> Vec<Result<Reply, CallError>> {
+    peers.gather(calls, patience, |successes, failures| successes >= scheme.data().into() || failures > 0).await
 }
 
 impl SegmentStore {
@@ -63,7 +73,7 @@ impl SegmentStore {
         let (id, group) = self.choose_group(plan).await?;
         let units = plan.shard_units(group.layout).expect("the group was chosen to fit");
         let capacity_rows = max_shard_rows(group.layout.strip, units);
-        let (volume, key) = (plan.volume, SegmentKey { number, group: id });
+        let (volume, key) = (plan.volume.id, SegmentKey { number, group: id });
         let creations = group.slots.iter().zip(0..).map(|(member, slot)| {
             let shard = ShardEntry {
                 group: id,
@@ -73,28 +83,26 @@ impl SegmentStore {
                 slot,
                 content: plan.content,
                 sealed: false,
+                doubtful: false,
                 rows: capacity_rows,
             };
-            self.change(
-                member.device,
-                Request::CreateShard { volume, epoch: number.epoch, shard, priority: plan.priority },
-            )
+            let request = Request::CreateShard { volume, epoch: number.epoch, shard, priority: plan.priority };
+            (member.device, self.peers.call(member.device, request, Vec::new()))
         });
-        let results = join_all(creations).await;
-        let Some(cause) = results.iter().find_map(|result| result.clone().err()) else {
-            let (peers, coder) = (self.peers.clone(), self.coder(group.layout.scheme));
-            return Ok(OpenSegment { peers, coder, volume, key, group, capacity_rows, rows: 0 });
+        let outcomes = call_members(&self.peers, creations.collect(), group.layout.scheme, plan.patience).await;
+        let outcomes = group.slots.iter().zip(outcomes).map(|(member, outcome)| self.note_room(member.device, outcome));
+        let Some(cause) = outcomes.filter_map(Result::err).last() else {
+            let (peers, coder, patience) = (self.peers.clone(), self.coder(group.layout.scheme), plan.patience);
+            return Ok(OpenSegment { peers, coder, volume, key, group, patience, capacity_rows, rows: 0 });
         };
+        if let CallError::Device(DeviceError::Outdated(generation)) = cause {
+            self.outdated.borrow_mut().insert(id, generation);
+        }
 
         // The key never left this function, so nothing can refer to these shards, and they are empty.
-        let numbers = [number];
-        let undo = group.slots.iter().zip(results).map(async |(member, result)| match result {
-            Ok(()) | Err(CallError::Device(DeviceError::NoSpace)) => {
-                self.delete_shards(member.device, volume, &numbers).await
-            }
-            failed => failed,
-        });
-        Err(CreateError::Refused { cause, leftovers: join_all(undo).await.iter().any(Result::is_err) })
+        let undo =
+            group.slots.iter().map(|member| (member.device, Request::DeleteShards { volume, numbers: vec![number] }));
+        Err(CreateError::Refused { cause, leftovers: self.try_changes(undo).await })
     }
 }
 
@@ -155,14 +163,18 @@ impl OpenSegment {
         let calls = self.group.slots.iter().zip(shards).map(|(member, payload): (_, Vec<Bytes>)| {
             let request = Request::AppendShard {
                 id: ShardId { volume: self.volume, number: self.key.number },
-                generation: self.group.generation,
                 first_row,
                 strip_crcs: strip_crcs(&payload, strip_pages),
             };
-            self.peers.call(member.device, request, payload)
+            (member.device, self.peers.call(member.device, request, payload))
         });
-        let all = try_join_all(calls);
-        async move { all.await.map(drop) }
+        let (peers, calls, patience) = (self.peers.clone(), calls.collect(), self.patience);
+        async move {
+            call_members(&peers, calls, layout.scheme, patience)
+                .await
+                .into_iter()
+                .try_for_each(|outcome| outcome.map(drop))
+        }
     }
 }
 

@@ -7,12 +7,13 @@ use std::{
     pin::pin,
     rc::Rc,
     task::Poll,
+    time::Duration,
 };
 
 use varve_format::Sequence;
 use varve_io::{Runtime, Signal};
 use varve_journal::Journal;
-use varve_types::{Layout, VolumeId};
+use varve_types::{Layout, VolumeId, VolumeSpec};
 
 use crate::{
     Resources,
@@ -23,6 +24,9 @@ use crate::{
     stream::Stream,
     write::{Numbered, Piece},
 };
+
+/// A command that has waited this long for devices makes its volume count as blocked.
+pub(crate) const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct Signals {
@@ -50,6 +54,7 @@ pub(crate) struct Head {
     pub(crate) resources: Rc<Resources>,
     pub(crate) id: VolumeId,
     pub(crate) layout: Layout,
+    pub(crate) min_copies: u8,
     pub(crate) size_bytes: Cell<u64>,
     pub(crate) journal: Journal,
     pub(crate) map: RefCell<Map>,
@@ -63,6 +68,11 @@ pub(crate) struct Head {
     pub(crate) applied: Cell<Sequence>,
     pub(crate) buffered_blocks: Share,
     pub(crate) memtable_entries: Share,
+    pub(crate) journal_bytes: Share,
+    /// Reads that have been waiting for devices for long.
+    pub(crate) blocked_reads: Cell<u32>,
+    /// Segments that were given up lately for a device that did not answer.
+    pub(crate) setbacks: Cell<u8>,
     pub(crate) chores: ChoreState,
     pub(crate) counters: Counters,
     pub(crate) signals: Signals,
@@ -74,6 +84,10 @@ pub(crate) struct Head {
 impl Head {
     pub(crate) fn runtime(&self) -> &Rc<dyn Runtime> {
         self.resources.peers.runtime()
+    }
+
+    pub(crate) fn spec(&self) -> VolumeSpec {
+        VolumeSpec { id: self.id, size_bytes: self.size_bytes.get(), layout: self.layout, min_copies: self.min_copies }
     }
 
     /// Runs `task` until it ends or the volume halts. After a halt it is not polled once more.

@@ -6,7 +6,7 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     rc::Rc,
 };
 
@@ -24,6 +24,22 @@ pub(crate) struct Totals {
     pub(crate) pinned_blocks: u64,
     /// Entries that the next root has to carry itself.
     pub(crate) changed_segments: usize,
+}
+
+/// What a segment is for, as far as it decides how the segment can be rewritten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Blocks,
+    Summary,
+    Map(RunId),
+}
+
+fn kind(entry: &SegmentEntry) -> Kind {
+    match entry.usage {
+        SegmentUse::Blocks { .. } => Kind::Blocks,
+        SegmentUse::Summary => Kind::Summary,
+        SegmentUse::Map(run) => Kind::Map(run),
+    }
 }
 
 struct Pin {
@@ -59,6 +75,8 @@ struct State {
     /// Of the newest checkpoint of this epoch that is durable.
     durable_floor: SegmentNumber,
     totals: Totals,
+    /// The data units of the filed segments.
+    holdings: BTreeMap<(GroupId, Kind), u64>,
     revision: u64,
 }
 
@@ -80,6 +98,17 @@ impl State {
         let (before, after) = (weigh(old), weigh(entry));
         self.totals.references = self.totals.references + after.0 - before.0;
         self.totals.data_units = self.totals.data_units + after.1 - before.1;
+        if let Some(entry) = &entry {
+            *self.holdings.entry((key.group, kind(entry))).or_default() += after.1;
+        }
+        if let Some(old) = &old
+            && let Entry::Occupied(mut units) = self.holdings.entry((key.group, kind(old)))
+        {
+            *units.get_mut() -= before.1;
+            if *units.get() == 0 {
+                units.remove();
+            }
+        }
         old
     }
 
@@ -176,6 +205,11 @@ impl Ledger {
     pub(crate) fn totals(&self) -> Totals {
         let state = self.state.borrow();
         Totals { pinned_segments: state.pins.len(), changed_segments: state.changed.len(), ..state.totals }
+    }
+
+    /// Shows `visit` the data units of each kind of segment in each group.
+    pub(crate) fn visit_holdings(&self, mut visit: impl FnMut(GroupId, Kind, u64)) {
+        self.state.borrow().holdings.iter().for_each(|((group, kind), units)| visit(*group, *kind, *units));
     }
 
     /// A number that no segment will have, or `None` if the epoch has no more.

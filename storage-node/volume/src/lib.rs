@@ -21,6 +21,7 @@ mod write;
 
 pub use error::{OpenError, StorageError};
 pub use resources::{Resources, Tuning};
+pub use varve_journal::Candidacy;
 pub use volume::Volume;
 
 #[cfg(test)]

@@ -1,22 +1,36 @@
 //! Serving a read: the newest acknowledged data, or an error, or a wait. Never a guess.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use bytes::Bytes;
 use varve_format::{BlockNumber, BlockRange, PAGE_BYTES};
 use varve_io::{BlockError, Issuer};
 use varve_segment::ReadError;
 
-use crate::{StorageError, head::Head, map::Found};
+use crate::{
+    StorageError,
+    head::{BLOCKED_AFTER, Head},
+    map::Found,
+};
 
 static ZERO_BLOCK: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
 
 /// How often a waiting read looks again.
 const RETRY: Duration = Duration::from_millis(100);
 
+/// Counts a read as blocked until it ends.
+struct Blocked<'a>(&'a Cell<u32>);
+
+impl Drop for Blocked<'_> {
+    fn drop(&mut self) {
+        self.0.update(|reads| reads - 1);
+    }
+}
+
 impl Head {
     pub(crate) async fn read(&self, range: BlockRange, issuer: &Issuer) -> Result<Vec<Bytes>, BlockError> {
         let has_lease = || self.journal.has_lease().map_err(|_| BlockError::NotServing);
+        let (mut waiting_since, mut blocked) = (None, None);
         loop {
             self.check_serving(issuer)?;
             if !has_lease()? {
@@ -26,7 +40,14 @@ impl Head {
             let revision = self.ledger.revision();
             match self.read_as_of_now(range).await {
                 Ok(blocks) => return Ok(blocks),
-                Err(StorageError::Read(ReadError::Unavailable(_))) => self.runtime().sleep(RETRY).await,
+                Err(StorageError::Read(ReadError::Unavailable(_))) => {
+                    let (now, stamp) = (self.runtime().now(), self.resources.peers.stamp());
+                    if now - *waiting_since.get_or_insert(now) >= BLOCKED_AFTER && blocked.is_none() {
+                        self.blocked_reads.update(|reads| reads + 1);
+                        blocked = Some(Blocked(&self.blocked_reads));
+                    }
+                    self.runtime().timeout(RETRY, self.resources.peers.changed_since(stamp)).await;
+                }
                 // The cleaner, a merge or a successor may have deleted the segment meanwhile.
                 Err(_) if revision != self.ledger.revision() || !has_lease()? => {}
                 Err(error) => {

@@ -3,6 +3,7 @@
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use tokio::sync::Semaphore;
+use varve_journal::TakeoverMemory;
 use varve_peer::Peers;
 use varve_segment::SegmentStore;
 use varve_types::BLOCK_BYTES;
@@ -11,6 +12,9 @@ use crate::map::PageCache;
 
 /// A memtable entry, with its share of the tree and of the list that a flush makes.
 const MEMTABLE_ENTRY_BYTES: u64 = 160;
+
+/// A takeover reads and copies this much in a fraction of the time that it has to wait for the lease anyway.
+const JOURNAL_BYTES: u64 = 96 << 20;
 
 /// Tests shrink these, so that a few writes reach every mechanism.
 #[derive(Clone, Copy, Debug)]
@@ -106,8 +110,9 @@ pub struct Resources {
     pub(crate) cleanings: Semaphore,
     pub(crate) minor_merges: Semaphore,
     pub(crate) major_merges: Semaphore,
-    /// Each holds up to a journal in memory.
-    pub(crate) openings: Semaphore,
+    pub(crate) openings: TakeoverMemory,
+    /// What successors would have to read if this node died, which decides how long its hosts would pause.
+    pub(crate) journal_bytes: Rc<Budget>,
 }
 
 impl Resources {
@@ -126,7 +131,8 @@ impl Resources {
             cleanings: jobs(128 << 20),
             minor_merges: jobs(256 << 20),
             major_merges: jobs(256 << 20),
-            openings: jobs(64 << 20),
+            openings: TakeoverMemory::new(memory_bytes / 4),
+            journal_bytes: Budget::new(JOURNAL_BYTES),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Sizing and creating a volume's segments, and writing those whose contents are known beforehand.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use varve_device::Priority;
@@ -8,13 +10,18 @@ use varve_format::{
     SummaryRef, UNIT_BYTES, decode_summary_page, encode_summary, max_shard_rows, shard_units,
 };
 use varve_journal::Stop;
-use varve_segment::{CreateError, OpenSegment, SegmentPlan, SegmentStore, pages_per_row};
+use varve_peer::CallError;
+use varve_segment::{CreateError, OpenSegment, PATIENCE, SegmentPlan, SegmentStore, pages_per_row};
 use varve_types::{Layout, VolumeId};
 
 use crate::{StorageError, head::Head, ledger::Claim};
 
 /// How many groups are tried before the caller is told.
 const ATTEMPTS: usize = 4;
+/// One dead device ends a few segments at once: the stream's two, the cleaner's and the map's.
+const SETBACKS_BEFORE_PATIENCE: u8 = 4;
+/// By then a link gives up first.
+const MAX_SETBACKS: u8 = 10;
 /// The cleaner needs many segments to choose from, also in a small volume.
 const MIN_SEGMENTS: u64 = 64;
 /// Bounds a segment that is built in memory: 8 MiB of data.
@@ -96,14 +103,14 @@ impl Written {
 impl Head {
     /// The units of each shard of a full-grown segment.
     pub(crate) fn segment_units(&self) -> u32 {
-        let (layout, limit) = self.resources.segments.shape(self.layout);
+        let (layout, limit) = self.resources.segments.shape(&self.spec());
         let units = self.size_bytes.get() / MIN_SEGMENTS / u64::from(UNIT_BYTES) / u64::from(layout.scheme.data());
         u32::try_from(units).unwrap_or(limit).min(limit).max(2)
     }
 
     /// What shards of `units` hold, but at least a row of blocks and a row of summary.
     pub(crate) fn segment_pages(&self, units: u32) -> usize {
-        let (layout, _) = self.resources.segments.shape(self.layout);
+        let (layout, _) = self.resources.segments.shape(&self.spec());
         (max_shard_rows(layout.strip, units).max(2) * pages_per_row(layout)) as usize
     }
 
@@ -125,7 +132,6 @@ impl Head {
         pages: usize,
     ) -> Result<(OpenSegment, Claim), StorageError> {
         let pages = pages.try_into().unwrap_or(u32::MAX);
-        let plan = SegmentPlan { volume: self.id, layout: self.layout, content, priority, pages };
         let mut attempts = 1;
         loop {
             let Some(mut claim) = self.ledger.claim() else {
@@ -133,6 +139,7 @@ impl Head {
                 self.halt();
                 return Err(Stop::Closed.into());
             };
+            let plan = SegmentPlan { volume: self.spec(), content, priority, pages, patience: self.patience() };
             let created = self.resources.segments.create(&plan, claim.number()).await;
             self.note_room();
             match created {
@@ -142,8 +149,9 @@ impl Head {
                 }
                 Err(error) => {
                     let refused = matches!(error, CreateError::Refused { .. });
-                    if matches!(error, CreateError::Refused { leftovers: true, .. }) {
-                        self.request_sweep();
+                    if let CreateError::Refused { cause, leftovers } = &error {
+                        self.request_sweep(leftovers.iter().copied());
+                        self.note_setback(cause);
                     }
                     if !refused || attempts == ATTEMPTS {
                         return Err(error.into());
@@ -156,9 +164,22 @@ impl Head {
 
     /// A shard that misses this keeps its spare room until the sweep seals it.
     pub(crate) async fn seal(&self, key: SegmentKey, rows: u32) {
-        if self.resources.segments.seal(self.id, key, rows).await.is_err() {
-            self.request_sweep();
+        self.request_sweep(self.resources.segments.seal(self.id, key, rows).await);
+    }
+
+    /// Each segment that is given up doubles it, so that a cluster of slow devices still gets its work done.
+    fn patience(&self) -> Duration {
+        PATIENCE * (1 << self.setbacks.get().saturating_sub(SETBACKS_BEFORE_PATIENCE))
+    }
+
+    pub(crate) fn note_setback(&self, cause: &CallError) {
+        if cause.is_outage() {
+            self.setbacks.update(|count| MAX_SETBACKS.min(count + 1));
         }
+    }
+
+    pub(crate) fn note_success(&self) {
+        self.setbacks.update(|count| count.saturating_sub(1));
     }
 
     /// Writes up to `max_pages` as one segment. `build` runs once for each attempt, since pages may name their segment.
@@ -177,6 +198,7 @@ impl Head {
             // Two appends at a time keep the devices busy, and leave client I/O its turns.
             match stream::iter(chunks).map(|chunk| segment.append(chunk)).buffered(2).try_collect::<()>().await {
                 Ok(()) => {
+                    self.note_success();
                     self.seal(key, segment.rows()).await;
                     let counter = match content {
                         Content::Blocks => &self.counters.cleaner_bytes,
@@ -186,8 +208,13 @@ impl Head {
                     let (rows, data_units) = shard_space(segment.layout(), segment.rows());
                     return Ok(Written { claim, key, rows, data_units });
                 }
-                Err(error) if attempts == ATTEMPTS => return Err(error.into()),
-                Err(_) => attempts += 1,
+                Err(error) => {
+                    self.note_setback(&error);
+                    if attempts == ATTEMPTS {
+                        return Err(error.into());
+                    }
+                    attempts += 1;
+                }
             }
         }
     }

@@ -3,14 +3,15 @@
 use std::{rc::Rc, time::Duration};
 
 use bytes::Bytes;
-use varve_format::{BlockNumber, BlockRange, Content, PAGE_BYTES};
+use varve_format::{BlockNumber, BlockRange, Content, PAGE_BYTES, UNIT_BYTES};
 use varve_io::{AlignedBuf, BlockDevice, BlockError, Issuer, LocalFuture};
-use varve_journal::{Authority, Stop, take_over};
+use varve_journal::{Authority, Candidacy, Stop};
 use varve_types::{AuthorityError, BLOCK_BYTES, Epoch, MAX_VOLUME_BYTES, VolumeSpec, VolumeStats};
 
 use crate::{OpenError, Resources, chores::Chore, head::Head, replay::replay};
 
 const CLOSE_RETRY: Duration = Duration::from_millis(500);
+const SLIM_DEADLINE: Duration = Duration::from_millis(500);
 
 /// Dropping it stops it, as a crash would.
 pub struct Volume {
@@ -25,15 +26,39 @@ impl Volume {
         authority: &dyn Authority,
         spec: VolumeSpec,
     ) -> Result<Self, OpenError> {
-        let _turn = resources.openings.acquire().await;
+        let started = resources.peers.runtime().now();
+        let candidacy = Self::stand_for(resources, authority, spec).await?;
+        let preparation = resources.peers.runtime().now() - started;
+        let mut volume = Self::open_as(candidacy, resources, authority, spec).await?;
+        volume.open_time += preparation;
+        Ok(volume)
+    }
+
+    /// The part of opening that leaves the present head serving.
+    pub async fn stand_for(
+        resources: &Resources,
+        authority: &dyn Authority,
+        spec: VolumeSpec,
+    ) -> Result<Candidacy, OpenError> {
+        Ok(Candidacy::begin(&resources.peers, authority, spec.id).await?)
+    }
+
+    pub async fn open_as(
+        candidacy: Candidacy,
+        resources: &Rc<Resources>,
+        authority: &dyn Authority,
+        spec: VolumeSpec,
+    ) -> Result<Self, OpenError> {
         let runtime = resources.peers.runtime();
         let started = runtime.now();
-        let takeover = take_over(&resources.peers, authority, spec).await?;
+        let takeover = candidacy.take_over(&resources.peers, authority, spec, &resources.openings).await?;
         let head = replay(resources, spec, takeover.journal, takeover.history).await?;
+        drop(takeover.memory);
         head.spawn(head.clone().apply_durable());
         head.spawn(head.clone().pump());
         head.spawn(head.clone().supply_segments());
         head.spawn(head.clone().start_chores());
+        head.spawn(head.clone().audit_journal());
         Ok(Self { head, open_time: (runtime.now() - started).saturating_sub(takeover.lease_wait) })
     }
 
@@ -52,13 +77,42 @@ impl Volume {
         VolumeStats {
             live_bytes: live_blocks * u64::from(BLOCK_BYTES),
             allocated_bytes: allocated_blocks * u64::from(BLOCK_BYTES),
-            narrow_bytes: 0,
+            narrow_bytes: head.narrow_units() * u64::from(UNIT_BYTES),
             client_written_bytes: head.counters.client_bytes.get(),
             cleaner_written_bytes: head.counters.cleaner_bytes.get(),
             map_written_bytes: head.counters.map_bytes.get(),
             open_micros: self.open_time.as_micros().try_into().unwrap_or(u64::MAX),
             settled: head.is_settled(),
         }
+    }
+
+    /// Whether its journal has had no quorum for so long that another node may be serving it.
+    pub fn is_cut_off(&self) -> bool {
+        self.head.journal.is_cut_off()
+    }
+
+    /// Whether commands have been waiting for devices for seconds.
+    pub fn is_blocked(&self) -> bool {
+        let head = &self.head;
+        self.is_cut_off()
+            || head.blocked_reads.get() > 0
+            || head.stream.borrow().supply.is_blocked(head.runtime().now())
+    }
+
+    /// Whether a member has lost its copy of the journal, so that the volume should be opened anew.
+    pub fn needs_a_new_journal(&self) -> bool {
+        self.head.journal.has_lost_a_member()
+    }
+
+    /// Shortens the journal while the volume goes on serving, so that a planned takeover is quick.
+    pub async fn slim(&self) {
+        self.head.runtime().timeout(SLIM_DEADLINE, self.head.slim()).await;
+    }
+
+    /// Stops serving at once, and spares the next head the wait for the lease.
+    pub async fn resign(&self) {
+        self.head.halt();
+        self.head.journal.resign().await;
     }
 
     /// Waits until the volume can no longer be served under this epoch.
@@ -115,6 +169,8 @@ impl Volume {
 impl Drop for Volume {
     fn drop(&mut self) {
         self.head.halt();
+        let runs: Vec<_> = self.head.map.borrow().runs.iter().map(|run| run.id).collect();
+        self.head.resources.cache.forget(self.head.id, &runs);
     }
 }
 

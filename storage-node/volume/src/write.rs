@@ -189,7 +189,8 @@ impl Head {
     /// Shows records to reads and acknowledges them, in order, as they become durable.
     pub(crate) async fn apply_durable(self: Rc<Self>) {
         while let Ok(durable) = self.journal.durable_before(self.applied.get().next()).await {
-            let mut has_chores = self.journal.is_half_full() || self.chores.is_idle();
+            self.journal_bytes.set(self.journal.backlog_bytes());
+            let mut has_chores = self.journal_wants_trim() || self.chores.is_idle();
             while let Some(numbered) = self.pop_unapplied(durable) {
                 has_chores |= matches!(numbered.record, Record::Zero(_));
                 let blocks = self.apply(numbered.sequence, numbered.record);

@@ -1,5 +1,7 @@
 //! Checkpoints, which alone let the journal be trimmed and segments be deleted, and the table's snapshots.
 
+use std::cell::Cell;
+
 use bytes::Bytes;
 use varve_format::{Content, Layer, Record, Root, SegmentEntry, SegmentKey, SegmentNumber, TableChunk};
 use varve_journal::Stop;
@@ -8,6 +10,8 @@ use crate::{StorageError, head::Head, ledger::Claim};
 
 /// If no snapshot can be written, as on a full cluster, a root can still carry this many entries.
 const MAX_INLINE_SEGMENTS: usize = 3000;
+/// A journal of this size is copied in about a millisecond.
+const SLIM_BYTES: u64 = 256 << 10;
 const LOAD_PAGES: u32 = 256;
 
 impl Head {
@@ -29,7 +33,7 @@ impl Head {
     /// Also asks the stream to drain when the journal needs it, once for each trim.
     pub(super) fn wants_checkpoint(&self) -> bool {
         let (revision, record, replay_from) = self.chores.checkpointed.get();
-        if self.journal.is_half_full() {
+        if self.journal_wants_trim() {
             let requested = self.stream.borrow().drain_before();
             if requested <= replay_from && requested < self.applied.get() {
                 self.drain();
@@ -38,13 +42,36 @@ impl Head {
                 return true;
             }
         }
-        revision != self.ledger.revision() || self.chores.is_idle() && self.replay_point() > record.next()
+        revision != self.ledger.revision()
+            || self.chores.is_idle() && self.replay_point() > record.next()
+            || self.wants_wider_table()
+    }
+
+    /// Only at rest, since a failure then holds up no checkpoint that writes are waiting for.
+    fn wants_wider_table(&self) -> bool {
+        self.chores.is_idle() && !self.closing.get() && self.makeshift().table
+    }
+
+    /// Asks for the journal to be cut down to what comes from now on, and waits until it has been.
+    pub(crate) async fn slim(&self) {
+        struct Slimming<'a>(&'a Cell<bool>);
+        impl Drop for Slimming<'_> {
+            fn drop(&mut self) {
+                self.0.set(false);
+            }
+        }
+        let (goal, _slimming) = (self.applied.get(), Slimming(&self.chores.slimming));
+        self.chores.slimming.set(true);
+        self.signals.chores.notify();
+        let is_slim = || self.journal.backlog_bytes() <= SLIM_BYTES || self.chores.checkpointed.get().2 >= goal;
+        self.signals.chores.wait_until(|| is_slim() || self.halted.get()).await;
     }
 
     pub(super) async fn checkpoint(&self) -> Result<(), StorageError> {
         let changed = || self.ledger.totals().changed_segments;
-        if changed() > self.resources.tuning.inline_segments {
-            let outcome = self.snapshot_table().await;
+        let (widening, mut outcome) = (self.wants_wider_table(), Ok(()));
+        if widening || changed() > self.resources.tuning.inline_segments {
+            outcome = self.snapshot_table().await;
             if changed() > MAX_INLINE_SEGMENTS {
                 return outcome;
             }
@@ -54,8 +81,9 @@ impl Head {
         self.journal.durable_before(record.next()).await?;
         self.journal.trim(root.replay_from);
         self.ledger.note_checkpoint(root.table.floor, dying);
+        self.journal_bytes.set(self.journal.backlog_bytes());
         self.chores.checkpointed.set((revision, record, root.replay_from));
-        Ok(())
+        if widening { outcome } else { Ok(()) }
     }
 
     async fn snapshot_table(&self) -> Result<(), StorageError> {

@@ -1,4 +1,4 @@
-//! Copying the live blocks out of mostly dead segments.
+//! Copying the live blocks out of mostly dead segments, and out of makeshift ones.
 //!
 //! A victim is never pinned, so only the runs refer to it, and a block is live if they still lead to its address
 //! and the memtable does not mention it. No flush happens during a pass. So whatever changes a block after that
@@ -39,12 +39,13 @@ struct Victim {
     references: usize,
     /// With those of the segment that holds its summary.
     units: u64,
+    is_makeshift: bool,
 }
 
 impl Head {
     pub(super) async fn clean(&self) -> Result<(), StorageError> {
         let _turn = self.resources.cleanings.acquire().await;
-        let circumstances = (self.ledger.revision(), self.urgency());
+        let circumstances = self.circumstances();
         let pages = self.whole_segment_pages();
         let capacity = pages - pages.div_ceil(SUMMARY_RECORDS_PER_PAGE as usize + 1);
         let victims = self.choose_victims(capacity * SEGMENTS_PER_PASS, circumstances.1).await;
@@ -55,7 +56,8 @@ impl Head {
             ends.push((moves.len(), victim.key));
         }
         let units_needed: u64 = moves.chunks(capacity).map(|chunk| self.units_for(chunk.len())).sum();
-        if units_needed >= victims.iter().map(|victim| victim.units).sum() {
+        let frees_room = units_needed < victims.iter().map(|victim| victim.units).sum();
+        if !frees_room && !victims.iter().any(|victim| victim.is_makeshift) {
             self.chores.futile.set(Some(circumstances));
             return Ok(());
         }
@@ -92,32 +94,30 @@ impl Head {
     }
 
     fn units_for(&self, blocks: usize) -> u64 {
-        let (layout, _) = self.resources.segments.shape(self.layout);
+        let (layout, _) = self.resources.segments.shape(&self.spec());
         let rows = (blocks + Summary::pages_for(blocks)).div_ceil(pages_per_row(layout) as usize);
         shard_space(layout, rows.try_into().unwrap_or(u32::MAX)).1.into()
     }
 
-    /// The emptiest segments, with up to `budget` references together.
+    /// The makeshift segments and then the emptiest, with up to `budget` references together.
     async fn choose_victims(&self, budget: usize, urgency: Urgency) -> Vec<Victim> {
+        let (needs_room, may_rewrite) = (self.has_too_much_dead_space(), self.may_rewrite());
         let as_victim = |&(key, entry): &(SegmentKey, SegmentEntry)| {
             let SegmentUse::Blocks { references, summary } = entry.usage else { return None };
             let holder =
                 Some(summary.address.segment).filter(|holder| *holder != key).and_then(|key| self.ledger.entry(key));
             let units = u64::from(entry.data_units) + holder.map_or(0, |holder| holder.data_units.into());
             let worthwhile = u64::from(references) * 100 < units * BLOCKS_PER_UNIT * (100 - urgency.dead_percent());
-            (worthwhile && !self.chores.unreadable.borrow().contains(&key)).then_some(Victim {
-                key,
-                entry,
-                references: references.into(),
-                units,
-            })
+            let is_makeshift = may_rewrite && self.is_makeshift(key, &entry);
+            ((needs_room && worthwhile || is_makeshift) && !self.chores.unreadable.borrow().contains(&key))
+                .then_some(Victim { key, entry, references: references.into(), units, is_makeshift })
         };
         let (mut victims, mut from) = (Vec::new(), SegmentKey::default());
         loop {
             let mut entries = self.ledger.unpinned(from, SEARCH_ENTRIES + 1);
             let next = entries.split_off(entries.len().min(SEARCH_ENTRIES)).pop();
             victims.extend(entries.iter().filter_map(as_victim));
-            victims.sort_by_key(|victim| (victim.references as u64 * 1024) / victim.units);
+            victims.sort_by_key(|victim| (!victim.is_makeshift, (victim.references as u64 * 1024) / victim.units));
             victims.truncate(MAX_VICTIMS);
             let Some((key, _)) = next else { break };
             from = key;

@@ -1,8 +1,9 @@
-//! A volume's background work. Each chore is a task that sleeps until it is due, so a volume at rest runs nothing.
+//! A volume's background work. Each chore is a task that sleeps until it is due, so a volume at rest only looks at its journal now and then.
 
 mod checkpoint;
 mod cleaner;
 mod flush;
+mod makeshift;
 mod policy;
 mod sweep;
 
@@ -15,11 +16,14 @@ use std::{
 
 use varve_format::{SegmentKey, Sequence};
 use varve_io::Signal;
+use varve_peer::Stamp;
+use varve_types::DeviceId;
 
 use crate::{StorageError, head::Head};
 
 /// How often waiting commands look at their issuer, and an active volume at the clock.
 const TICK: Duration = Duration::from_millis(250);
+const AUDIT_INTERVAL: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +41,7 @@ impl Chore {
     const ALL: [Self; 6] =
         [Self::Checkpoint, Self::Tidy, Self::MinorMerge, Self::MajorMerge, Self::Delete, Self::Sweep];
 
-    /// A sweep fails for as long as any device is away, and nothing waits for it.
+    /// Nothing waits for a sweep.
     fn longest_retry(self) -> Duration {
         Duration::from_secs(if self == Self::Sweep { 15 } else { 1 })
     }
@@ -55,9 +59,13 @@ pub(crate) struct ChoreState {
     short_of_room: Cell<bool>,
     /// The ledger's revision, the record's number and the replay point of this epoch's newest checkpoint.
     checkpointed: Cell<(u64, Sequence, Sequence)>,
-    sweep_requested: Cell<bool>,
+    /// The journal is about to be taken over, and should be short by then.
+    slimming: Cell<bool>,
+    /// Devices that may hold what they should not. Each is swept as soon as it answers.
+    unswept: RefCell<BTreeSet<DeviceId>>,
+    makeshift: Cell<makeshift::Makeshift>,
     /// The circumstances in which the cleaner last found nothing worth doing.
-    futile: Cell<Option<(u64, policy::Urgency)>>,
+    futile: Cell<Option<(u64, policy::Urgency, Stamp)>>,
     /// Segments with blocks that are beyond repair. They stay where they are.
     unreadable: RefCell<BTreeSet<SegmentKey>>,
 }
@@ -99,7 +107,7 @@ impl Head {
     }
 
     pub(crate) fn note_room(&self) {
-        let short = self.resources.segments.is_short_of_room(self.layout);
+        let short = self.resources.segments.is_short_of_room(&self.spec());
         if self.chores.short_of_room.replace(short) != short {
             self.signals.chores.notify();
         }
@@ -123,8 +131,27 @@ impl Head {
             self.back_off(Chore::Checkpoint, &mut pause, &error).await;
         }
         self.chores.started.set(true);
-        self.request_sweep();
+        self.request_sweep(self.resources.peers.map().devices.keys().copied());
+        self.spawn(self.clone().watch_cluster());
         Chore::ALL.into_iter().for_each(|chore| self.spawn(self.clone().repeat(chore)));
+    }
+
+    /// Also how an idle head that was deposed comes to know it.
+    pub(crate) async fn audit_journal(self: Rc<Self>) {
+        loop {
+            self.runtime().sleep(AUDIT_INTERVAL).await;
+            self.journal.audit().await;
+        }
+    }
+
+    /// A device that is back or has been filled may need sweeping, and may let narrow segments be widened.
+    async fn watch_cluster(self: Rc<Self>) {
+        let (peers, mut seen) = (&self.resources.peers, self.resources.peers.stamp());
+        loop {
+            peers.changed_since(seen).await;
+            self.request_sweep(peers.filled_since(std::mem::replace(&mut seen, peers.stamp())));
+            self.signals.chores.notify();
+        }
     }
 
     async fn watch_activity(self: Rc<Self>) {
@@ -151,7 +178,7 @@ impl Head {
             Chore::Tidy => self.wants_flush() || self.wants_cleaning(),
             Chore::MinorMerge => self.minor_merge().is_some(),
             Chore::MajorMerge => self.major_merge().is_some(),
-            Chore::Sweep => self.chores.sweep_requested.get() && self.chores.checkpointed.get().0 > 0,
+            Chore::Sweep => self.chores.checkpointed.get().0 > 0 && !self.sweepable().is_empty(),
         }
     }
 

@@ -5,6 +5,7 @@
 //! each client write at any size.
 
 use varve_format::{Run, UNIT_BYTES};
+use varve_peer::Stamp;
 use varve_types::BLOCK_BYTES;
 
 use crate::head::Head;
@@ -19,6 +20,8 @@ const MANY_RUNS: usize = 16;
 const MAX_RUNS: usize = 48;
 /// A volume at rest merges a map of up to this many entries into one run, as each run takes whole units.
 const SMALL_MAP_ENTRIES: u64 = 64 << 10;
+/// Each trim seals a segment, and smaller ones would waste too much of their room.
+const MIN_TRIMMED_BYTES: u64 = 2 << 20;
 /// A volume at rest keeps no more than this in its memtable.
 const RESTING_BLOCKS: u64 = 4096;
 
@@ -86,7 +89,7 @@ impl Head {
         (totals.references + self.map.borrow().memtable_entries(), totals.data_units * BLOCKS_PER_UNIT)
     }
 
-    fn has_too_much_dead_space(&self) -> bool {
+    pub(super) fn has_too_much_dead_space(&self) -> bool {
         let (live, allocated) = self.usage();
         // While writes go on, a few more segments to choose from are worth more than their room.
         let slack = if self.urgency() == Urgency::Busy { self.resources.tuning.min_hidden_blocks } else { 0 };
@@ -108,7 +111,7 @@ impl Head {
             || self.map.borrow().discards.len() >= tuning.flush_discards * times
     }
 
-    /// Writes wait while this holds. A flush is due whenever it does.
+    /// Writes wait while this holds. A flush is due whenever it does, or else a merge that makes way for one.
     pub(crate) fn map_is_behind(&self) -> bool {
         self.replay_exceeds(2) || self.memtable_entries.is_over(100)
     }
@@ -125,7 +128,7 @@ impl Head {
             (map.active.changes(), map.runs.last().is_some_and(|base| map.merging.contains(&base.id)));
         let hides_much = changes > 0 && !base_is_merging && changes + hidden(&map.runs) >= self.hidden_limit();
         // Pinned segments cannot be cleaned.
-        let pins_waste = totals.pinned_segments > 0 && self.is_at_a_standstill() && self.has_too_much_dead_space();
+        let pins_waste = totals.pinned_segments > 0 && self.is_at_a_standstill() && self.has_work_for_cleaner();
         hides_much
             || pins_waste && !self.wants_cleaning()
             || self.replay_exceeds(1)
@@ -133,8 +136,28 @@ impl Head {
             || self.chores.is_idle() && totals.pinned_blocks > RESTING_BLOCKS && !self.wants_cleaning()
     }
 
+    /// Rewriting what is merely makeshift takes room before it frees any.
+    pub(super) fn may_rewrite(&self) -> bool {
+        self.urgency() != Urgency::Starved
+    }
+
+    fn has_work_for_cleaner(&self) -> bool {
+        self.has_too_much_dead_space() || self.may_rewrite() && self.makeshift().blocks
+    }
+
+    /// All that the cleaner's choices depend on.
+    pub(super) fn circumstances(&self) -> (u64, Urgency, Stamp) {
+        (self.ledger.revision(), self.urgency(), self.resources.peers.stamp())
+    }
+
     pub(super) fn wants_cleaning(&self) -> bool {
-        self.has_too_much_dead_space() && self.chores.futile.get() != Some((self.ledger.revision(), self.urgency()))
+        self.has_work_for_cleaner() && self.chores.futile.get() != Some(self.circumstances())
+    }
+
+    /// Beside its own limit, a journal keeps to its share of what all the node's volumes may have.
+    pub(crate) fn journal_wants_trim(&self) -> bool {
+        let is_over_its_share = self.journal_bytes.get() >= MIN_TRIMMED_BYTES && self.journal_bytes.is_over(100);
+        self.journal.is_half_full() || is_over_its_share || self.chores.slimming.get()
     }
 
     /// The newest runs, as long as each is not much larger than those before it together. Never the base.
@@ -153,8 +176,16 @@ impl Head {
         (chosen.len() >= MIN_MERGE_RUNS).then_some(chosen)
     }
 
-    /// The base, and all the runs above it that no other merge is reading.
+    /// A merge with the base if one is due, or else the rewriting of one makeshift run.
     pub(super) fn major_merge(&self) -> Option<Vec<Run>> {
+        self.base_merge().or_else(|| {
+            let (id, map) = (self.makeshift().run.filter(|_| self.may_rewrite())?, self.map.borrow());
+            map.runs.iter().find(|run| run.id == id && !map.merging.contains(&id)).map(|run| vec![*run])
+        })
+    }
+
+    /// The base, and all the runs above it that no other merge is reading.
+    fn base_merge(&self) -> Option<Vec<Run>> {
         let map = self.map.borrow();
         let free = map.runs.iter().rev().take_while(|run| !map.merging.contains(&run.id)).count();
         let runs = &map.runs[map.runs.len() - free..];

@@ -11,32 +11,40 @@ use crate::{StorageError, head::Head, ledger::Verdict};
 const CONCURRENT_DEVICES: usize = 8;
 
 impl Head {
-    pub(crate) fn request_sweep(&self) {
-        self.chores.sweep_requested.set(true);
-        self.signals.chores.notify();
+    pub(crate) fn request_sweep(&self, devices: impl IntoIterator<Item = DeviceId>) {
+        for device in devices {
+            self.chores.unswept.borrow_mut().insert(device);
+            self.signals.chores.notify();
+        }
+    }
+
+    pub(super) fn sweepable(&self) -> Vec<DeviceId> {
+        let (peers, mut unswept) = (&self.resources.peers, self.chores.unswept.borrow_mut());
+        unswept.retain(|device| peers.map().devices.contains_key(device));
+        unswept.iter().copied().filter(|device| !peers.is_suspect(*device)).collect()
     }
 
     /// The usual way: the segments that this head saw die.
     pub(super) async fn delete_dead(&self) -> Result<(), StorageError> {
-        if self.resources.segments.delete(self.id, &self.ledger.take_dead()).await.is_err() {
-            self.request_sweep();
-        }
+        self.request_sweep(self.resources.segments.delete(self.id, &self.ledger.take_dead()).await);
         self.note_room();
         Ok(())
     }
 
-    /// Asks every device what it holds, to find what crashes and absent devices have left behind.
+    /// Asks devices what they hold, to find what crashes, absences and repairs have left behind.
     pub(super) async fn sweep(&self) -> Result<(), StorageError> {
-        self.chores.sweep_requested.set(false);
-        let map = self.resources.peers.map();
-        let sweeps = stream::iter(map.devices.keys()).map(|device| self.sweep_device(*device));
-        let outcomes: Vec<_> = sweeps.buffer_unordered(CONCURRENT_DEVICES).collect().await;
+        let sweep = async |device| {
+            self.chores.unswept.borrow_mut().remove(&device);
+            let outcome = self.sweep_device(device).await;
+            self.request_sweep((outcome != Ok(true)).then_some(device));
+            outcome
+        };
+        let outcomes: Vec<_> =
+            stream::iter(self.sweepable()).map(sweep).buffer_unordered(CONCURRENT_DEVICES).collect().await;
         self.note_room();
         let unjudged = outcomes.contains(&Ok(false));
-        let failure = outcomes.into_iter().find_map(Result::err);
-        if unjudged || failure.is_some() {
-            self.chores.sweep_requested.set(true);
-        }
+        // One that is away is swept when it is back, without a pause.
+        let failure = outcomes.into_iter().filter_map(Result::err).find(|error| !error.is_outage());
         match failure {
             Some(error) => Err(error.into()),
             None if unjudged => Err(StorageError::NotYet),

@@ -128,6 +128,7 @@ impl Head {
             if intact && let Err(error) = durable.await {
                 tracing::debug!(volume = %self.id, segment = %address.segment.number, %error, "a segment ends early");
                 intact = false;
+                self.note_setback(&error);
                 filling.end();
             }
             if intact {
@@ -219,6 +220,7 @@ impl Head {
             // A segment that cannot be written to any more gets its summary in another.
             let (rows, address, holder) = loop {
                 if let Some((rows, address)) = inside {
+                    self.note_success();
                     break (rows, address, None);
                 }
                 match self.write_segment(Content::Summary, summary.page_count(), |_| summary.pages(key)).await {

@@ -8,7 +8,10 @@ use varve_io::Time;
 use varve_segment::CreateError;
 
 use super::Filling;
-use crate::{StorageError, head::Head};
+use crate::{
+    StorageError,
+    head::{BLOCKED_AFTER, Head},
+};
 
 const RETRY: Duration = Duration::from_millis(20);
 /// A smaller segment wastes more of its room, so it is settled for only after this many refusals in a row.
@@ -26,6 +29,8 @@ pub(crate) struct Supply {
     /// Counts the attempts, made for waiting writes, that found no space.
     pub(crate) failures: u64,
     starved_since: Option<Time>,
+    /// Since when writes have waited because too few devices answer.
+    blocked_since: Option<Time>,
 }
 
 impl Supply {
@@ -33,8 +38,12 @@ impl Supply {
         self.starved_since.is_some()
     }
 
+    pub(crate) fn is_blocked(&self, now: Time) -> bool {
+        self.blocked_since.is_some_and(|since| now - since >= BLOCKED_AFTER)
+    }
+
     pub(crate) fn rest(&mut self) {
-        (self.units, self.low_water, self.wanted, self.starved_since) = (0, 0, 0, None);
+        (self.units, self.low_water, self.wanted, self.starved_since, self.blocked_since) = (0, 0, 0, None, None);
     }
 }
 
@@ -103,6 +112,8 @@ impl Head {
         let mut stream = self.stream.borrow_mut();
         let supply = &mut stream.supply;
         (supply.creating, supply.low_water) = (false, 0);
+        let is_blocked = matches!(&created, Err(error) if *error != CreateError::NoSpace.into()) && need != Need::Ahead;
+        supply.blocked_since = is_blocked.then(|| supply.blocked_since.unwrap_or(self.runtime().now()));
         match created {
             Ok(segment) => {
                 if need != Need::Promised {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use futures_util::future::try_join_all;
 use varve_io::{BlockDevice, BlockError, Issuer};
 use varve_journal::Stop;
-use varve_types::Epoch;
+use varve_types::{DeviceState, Epoch};
 
 use super::cluster::{BLOCK, Cluster, EAGER, MIB, ip, layout};
 use crate::{Tuning, Volume};
@@ -170,7 +170,7 @@ fn a_failing_disk_costs_no_write() {
     cluster.disks[1].set_failing(true);
     cluster.write(&volume, 5 << 19, &data[5 << 19..]).unwrap();
     cluster.write(&volume, 0, &data[..4096]).unwrap();
-    assert!(cluster.node(1).store.usage().failure.is_some());
+    assert_ne!(cluster.node(1).store.usage().state, DeviceState::Online);
     assert!(cluster.read(&volume, 0, 8 * MIB).unwrap() == data);
 }
 

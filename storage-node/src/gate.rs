@@ -1,0 +1,106 @@
+//! What the target sees of a volume. Behind it the volume can change its epoch without its hosts losing their path.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Runtime, Signal};
+use varve_volume::Volume;
+
+/// Commands that take longer are ended by the old epoch, and begin again in the new one.
+const QUIET_DEADLINE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Position {
+    Open,
+    Held,
+    Shut,
+}
+
+pub(crate) struct Gate {
+    volume: RefCell<Rc<Volume>>,
+    position: Cell<Position>,
+    passing: Cell<u32>,
+    changed: Signal,
+}
+
+struct Passage<'a>(&'a Gate);
+
+impl Drop for Passage<'_> {
+    fn drop(&mut self) {
+        self.0.passing.update(|commands| commands - 1);
+        if self.0.passing.get() == 0 {
+            self.0.changed.notify();
+        }
+    }
+}
+
+impl Gate {
+    pub(crate) fn new(volume: Volume) -> Rc<Self> {
+        let (position, passing, changed) = (Cell::new(Position::Open), Cell::new(0), Signal::default());
+        Rc::new(Self { volume: RefCell::new(Rc::new(volume)), position, passing, changed })
+    }
+
+    pub(crate) fn volume(&self) -> Rc<Volume> {
+        self.volume.borrow().clone()
+    }
+
+    /// Makes new commands wait, and gives those under way a moment to end.
+    pub(crate) async fn hold(&self, runtime: &Rc<dyn Runtime>) {
+        self.position.set(Position::Held);
+        runtime.timeout(QUIET_DEADLINE, self.changed.wait_until(|| self.passing.get() == 0)).await;
+    }
+
+    pub(crate) fn reopen(&self, volume: Volume) {
+        self.volume.replace(Rc::new(volume));
+        self.position.set(Position::Open);
+        self.changed.notify();
+    }
+
+    pub(crate) fn shut(&self) {
+        self.position.set(Position::Shut);
+        self.changed.notify();
+    }
+
+    async fn pass<T>(&self, command: impl AsyncFn(&Volume) -> Result<T, BlockError>) -> Result<T, BlockError> {
+        loop {
+            self.changed.wait_until(|| self.position.get() != Position::Held).await;
+            if self.position.get() == Position::Shut {
+                return Err(BlockError::NotServing);
+            }
+            self.passing.update(|commands| commands + 1);
+            let (volume, _passage) = (self.volume(), Passage(self));
+            let outcome = command(&volume).await;
+            let has_changed = || self.position.get() == Position::Held || !Rc::ptr_eq(&volume, &self.volume.borrow());
+            if !matches!(outcome, Err(BlockError::NotServing)) || !has_changed() {
+                return outcome;
+            }
+        }
+    }
+}
+
+impl BlockDevice for Gate {
+    fn size_bytes(&self) -> u64 {
+        self.volume.borrow().size_bytes()
+    }
+
+    fn read<'a>(
+        &'a self,
+        offset: u64,
+        len: u32,
+        issuer: &'a Issuer,
+    ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
+        Box::pin(self.pass(async move |volume| volume.read(offset, len, issuer).await))
+    }
+
+    fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await))
+    }
+
+    fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(self.pass(async move |volume| volume.zero(offset, len, issuer).await))
+    }
+}

@@ -1,0 +1,68 @@
+//! Finding what was stored under duress, to have it written again properly. These only look.
+//!
+//! That is whatever lies in a narrower group than a writer would choose now, and each segment that was cut short,
+//! which shows in its summary being in another. Its devices may have restarted before they sealed it, and then only
+//! the map's checksums can tell its sound strips from damaged ones.
+
+use varve_format::{RunId, SegmentEntry, SegmentKey, SegmentUse};
+use varve_peer::Stamp;
+use varve_segment::is_narrower;
+use varve_types::{GroupId, Scheme};
+
+use crate::{head::Head, ledger::Kind};
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Makeshift {
+    /// The ledger's revision and the cluster's state for which this holds.
+    as_of: Option<(u64, Stamp)>,
+    /// What a writer would choose now. Without one, nothing can be rewritten.
+    best: Option<Scheme>,
+    pub(super) blocks: bool,
+    pub(super) run: Option<RunId>,
+    pub(super) table: bool,
+}
+
+impl Head {
+    fn is_narrower_than(&self, group: GroupId, scheme: Scheme) -> bool {
+        self.resources.segments.layout_of(group).is_some_and(|layout| is_narrower(layout.scheme, scheme))
+    }
+
+    pub(super) fn makeshift(&self) -> Makeshift {
+        let as_of = Some((self.ledger.revision(), self.resources.peers.stamp()));
+        if self.chores.makeshift.get().as_of != as_of {
+            let mut found =
+                Makeshift { as_of, best: self.resources.segments.best_scheme(&self.spec()), ..Makeshift::default() };
+            if let Some(best) = found.best {
+                self.ledger.visit_holdings(|group, kind, _| match kind {
+                    Kind::Summary => found.blocks = true,
+                    _ if !self.is_narrower_than(group, best) => {}
+                    Kind::Blocks => found.blocks = true,
+                    Kind::Map(run) => found.run = Some(run),
+                });
+                found.table = self
+                    .ledger
+                    .snapshot()
+                    .1
+                    .iter()
+                    .any(|chunk| self.is_narrower_than(chunk.address.segment.group, best));
+            }
+            self.chores.makeshift.set(found);
+        }
+        self.chores.makeshift.get()
+    }
+
+    /// For a segment of blocks.
+    pub(super) fn is_makeshift(&self, key: SegmentKey, entry: &SegmentEntry) -> bool {
+        let was_cut_short = matches!(entry.usage, SegmentUse::Blocks { summary, .. } if summary.address.segment != key);
+        self.makeshift().best.is_some_and(|best| was_cut_short || self.is_narrower_than(key.group, best))
+    }
+
+    /// In groups narrower than the volume's scheme. Without parity, a node's own devices decide the width.
+    pub(crate) fn narrow_units(&self) -> u64 {
+        let (scheme, mut narrow) = (self.layout.scheme, 0);
+        self.ledger.visit_holdings(|group, _, units| {
+            narrow += if scheme.parity() > 0 && self.is_narrower_than(group, scheme) { units } else { 0 };
+        });
+        narrow
+    }
+}
