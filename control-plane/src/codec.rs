@@ -38,6 +38,8 @@ pub(crate) fn operation(cluster: ClusterId, change: &Change) -> Operation {
         Change::Put(record) => Operation::Put { key: key(cluster, record), value: encode(&(cluster, record)) },
         Change::RemovePool(id) => Operation::Delete { key: child_key(cluster, "pool", id) },
         Change::RemoveVolume(id) => Operation::Delete { key: child_key(cluster, "volume", id) },
+        Change::RemoveDrained(id) => Operation::Delete { key: child_key(cluster, "drained", id) },
+        Change::RemoveTask(id) => Operation::Delete { key: child_key(cluster, "task", id) },
     }
 }
 
@@ -82,6 +84,9 @@ fn key(cluster: ClusterId, record: &Record) -> String {
         Record::Group(group) => child_key(cluster, "group", &group.id),
         Record::Volume(volume) => child_key(cluster, "volume", &volume.id),
         Record::Tombstone(id) => child_key(cluster, "tombstone", id),
+        Record::Drained(id) => child_key(cluster, "drained", id),
+        Record::Task(task) => child_key(cluster, "task", &task.id),
+        Record::ScrubbedAt(_) => child_key(cluster, "schedule", &"scrub"),
     }
 }
 

@@ -14,6 +14,7 @@ mod port;
 mod replica;
 mod server;
 mod service;
+mod steering;
 pub mod store;
 #[cfg(test)]
 mod tests;

@@ -19,6 +19,7 @@ use crate::{
     codec::{self, GUARD_KEY, Guard},
     decide::{Decision, MAX_CHANGES, Refusal, groups, members},
     model::{Cluster, State},
+    service::EpochQueue,
     store::{Condition, MAX_OPERATIONS, Operation, Revision, Store, StoreError, Transaction},
 };
 
@@ -58,6 +59,7 @@ pub(crate) struct Plane {
     current: Mutex<Current>,
     nodes: watch::Sender<()>,
     waiters: watch::Sender<()>,
+    pub(crate) epoch_queue: EpochQueue,
 }
 
 #[derive(Default)]
@@ -90,6 +92,7 @@ impl Plane {
             current: Mutex::new(current),
             nodes: watch::Sender::new(()),
             waiters: watch::Sender::new(()),
+            epoch_queue: EpochQueue::default(),
         });
         let mut writer = plane.writer.lock().await;
         plane.reload(&mut writer).await?;
@@ -131,6 +134,11 @@ impl Plane {
     /// Fires whenever a session may have something to send.
     pub(crate) fn watch_desired(&self) -> watch::Receiver<()> {
         self.nodes.subscribe()
+    }
+
+    /// Fires whenever anything was reported or stored.
+    pub(crate) fn watch_changes(&self) -> watch::Receiver<()> {
+        self.waiters.subscribe()
     }
 
     /// Has the node sent the present revision even if nothing differs for it, and returns that revision.

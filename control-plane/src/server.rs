@@ -24,6 +24,7 @@ use crate::{
     plane::Plane,
     port::Port,
     service::{AdminApi, NodeApi},
+    steering,
     store::{EtcdConfigError, RocksStore},
 };
 
@@ -79,7 +80,9 @@ impl Server {
     }
 }
 
+/// Also starts to steer, for as long as the runtime lasts.
 pub(crate) fn routes(plane: Arc<Plane>) -> Routes {
+    tokio::spawn(steering::run(Arc::clone(&plane)));
     let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane) });
     Routes::new(admin.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
         .add_service(NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES))

@@ -18,6 +18,12 @@ pub const MAX_VOLUMES: usize = 16_384;
 pub const MAX_DEVICES_PER_NODE: usize = 64;
 pub const MAX_VOLUMES_PER_HEAD: usize = 4096;
 pub const MAX_HOSTS_PER_VOLUME: usize = 32;
+/// The head, two standbys, and room for those added by a migration or while all the others are away.
+pub const MAX_EXPORTS: usize = 6;
+/// Operators' tasks are refused beyond this. Repairs, one to a device at most, are not.
+pub const MAX_RUNNING_TASKS: usize = 1024;
+pub const MAX_FINISHED_TASKS: usize = 100;
+pub const MAX_EVENTS: usize = 1000;
 
 /// Volumes or groups in one page of a list.
 pub const PAGE_ITEMS: usize = 500;

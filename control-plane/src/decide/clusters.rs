@@ -38,7 +38,7 @@ pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<
         return Ok(Decision::unchanged(existing, Ensured { id: existing.spec.id, created: false }));
     }
     check_room("clusters", state.clusters.len(), MAX_CLUSTERS)?;
-    let pool = Pool { id: default_pool, name: DEFAULT_POOL.into(), layout: spec.layout };
+    let pool = Pool { id: default_pool, name: DEFAULT_POOL.into(), layout: spec.layout, min_copies: None };
     Ok(Decision {
         cluster: spec.id,
         outcome: Ensured { id: spec.id, created: true },
@@ -64,8 +64,20 @@ fn check_settings(settings: Settings) -> Result<(), Refusal> {
 
 pub fn create_pool(cluster: &Cluster, pool: Pool) -> Result<Decision<Ensured<PoolId>>, Refusal> {
     check_name("pool", &pool.name)?;
+    let scheme = pool.layout.scheme;
+    let copies = |pool: &Pool| pool.min_copies.unwrap_or(scheme.parity() + 1);
+    if !(1..=scheme.parity() + 1).contains(&copies(&pool)) {
+        return Err(Refusal::MinCopies { scheme, asked: copies(&pool).into() });
+    }
     if let Some(existing) = cluster.pool_named(&pool.name) {
         check_same_layout("pool", &pool.name, existing.layout, pool.layout)?;
+        if existing.min_copies != pool.min_copies {
+            let differs = match existing.min_copies {
+                Some(copies) => format!("a minimum of {copies} copies"),
+                None => "no minimum of copies of its own".into(),
+            };
+            return Err(Refusal::Exists { kind: "pool", name: pool.name, differs });
+        }
         return Ok(Decision::unchanged(cluster, Ensured { id: existing.id, created: false }));
     }
     check_room("pools in a cluster", cluster.pools.len(), MAX_POOLS)?;

@@ -1,8 +1,8 @@
 //! What one node should be doing.
 
 use varve_types::{
-    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, NodeEntry, NodeId, Role, VolumeAssignment,
-    VolumeSpec,
+    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Role,
+    VolumeAssignment, VolumeSpec,
 };
 
 use crate::model::{Cluster, Volume};
@@ -20,7 +20,10 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
         volumes: cluster.volumes.values().filter_map(|volume| assignment(cluster, volume, node)).collect(),
         // Only a positive record kills: a volume that is merely unknown is left alone.
         tombstones: held.filter(|volume| cluster.tombstones.contains(volume)).collect(),
-        scrubs: Default::default(),
+        scrubs: (cluster.running_scrub().into_iter())
+            .flat_map(|(task, owing)| owing.iter().map(|device| (*device, task.id.0)))
+            .filter(|(device, _)| cluster.devices[device].node == node)
+            .collect(),
     }
 }
 
@@ -32,7 +35,9 @@ fn map(cluster: &Cluster) -> ClusterMap {
         (device.id, DeviceEntry { node: device.node, size_bytes: device.size_bytes, online })
     });
     let groups = cluster.groups.values().map(|group| {
-        let slots = group.slots.iter().map(|&device| GroupSlot::new(device)).collect();
+        let handover = |slot| group.handovers.get(&slot).map(|h| Handover { from: h.from.clone(), since: h.since });
+        let slots =
+            (0..).zip(&group.slots).map(|(slot, &device)| GroupSlot { device, handover: handover(slot) }).collect();
         let retired = cluster.is_retired(group);
         (group.id, Group { generation: group.generation, layout: group.layout, slots, retired })
     });
@@ -42,12 +47,22 @@ fn map(cluster: &Cluster) -> ClusterMap {
 fn assignment(cluster: &Cluster, volume: &Volume, node: NodeId) -> Option<VolumeAssignment> {
     let export = volume.exports.iter().find(|export| export.node == node).filter(|_| volume.is_assigned())?;
     let path = |node| ExportPath { node, address: cluster.nodes[&node].nvme_address };
+    let role = match volume.successor {
+        _ if volume.head != node => Role::Standby,
+        Some(_) => Role::Leaving,
+        None => Role::Head,
+    };
     Some(VolumeAssignment {
-        spec: VolumeSpec::new(volume.id, volume.size_bytes, volume.layout),
+        spec: VolumeSpec {
+            id: volume.id,
+            size_bytes: volume.size_bytes,
+            layout: volume.layout,
+            min_copies: volume.min_copies,
+        },
         name: volume.name.clone(),
         nqn: volume.nqn.clone(),
-        role: if volume.head == node { Role::Head } else { Role::Standby },
-        rejournal: None,
+        role,
+        rejournal: volume.rejournal.filter(|_| role == Role::Head),
         hosts: volume.hosts.clone(),
         controller_ids: export.controller_ids.clone(),
         paths: volume.exports.iter().map(|export| path(export.node)).collect(),

@@ -5,17 +5,64 @@
 //! - A repeat of the last activation or close succeeds even after a higher grant: a refusal would tell the head that it
 //!   had not happened.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use varve_proto::limits::MAX_ROOT_BYTES;
-use varve_types::{Activation, DeviceId, Epoch, EpochGrant, JournalSet, NodeId, Predecessor, VolumeId};
+use varve_types::{Activation, DeviceId, Epoch, EpochGrant, HeadState, NodeId, Predecessor, VolumeId};
 
-use super::{Decision, Refusal};
-use crate::model::{Activated, Cluster, Record, Tenure, Volume};
+use super::{Decision, Refusal, batch::Batch, journals};
+use crate::model::{Activated, Change, Cluster, Counts, Record, Tenure, Volume};
+
+/// A call that a head makes for each of its volumes at once in a failover.
+#[derive(Clone, Debug)]
+pub enum Call {
+    Grant { volume: VolumeId, avoid: Vec<DeviceId> },
+    Activate(Activation),
+}
+
+/// It has a grant if one was asked for.
+pub type Answer = Result<Option<EpochGrant>, Refusal>;
+
+/// Answers as many calls, from the first on, as one transaction can hold. That is at least one.
+pub fn answer_together(cluster: &Cluster, calls: &[(NodeId, Call)]) -> Decision<Vec<Answer>> {
+    let (mut batch, mut load) = (Batch::default(), cluster.load.clone());
+    let (mut touched, mut answers) = (BTreeSet::new(), Vec::new());
+    for (caller, call) in calls {
+        let (Call::Grant { volume, .. } | Call::Activate(Activation { volume, .. })) = call;
+        if batch.is_full() || !touched.insert(*volume) {
+            break;
+        }
+        let decided = match call {
+            Call::Grant { volume, avoid } => grant_under(cluster, &load.journals, *caller, *volume, avoid)
+                .map(|decision| (decision.changes, Some(decision.outcome))),
+            Call::Activate(activation) => activate(cluster, *caller, *activation).map(|done| (done.changes, None)),
+        };
+        answers.push(decided.map(|(changes, answer)| {
+            for change in changes {
+                if let Change::Put(Record::Volume(new)) = &change {
+                    load.replace(cluster.volumes.get(volume), Some(new));
+                }
+                batch.push(change);
+            }
+            answer
+        }));
+    }
+    batch.decide(cluster, answers)
+}
 
 /// The journal set leaves out the devices in `avoid` if it can do without them.
 pub fn grant(
     cluster: &Cluster,
+    caller: NodeId,
+    id: VolumeId,
+    avoid: &[DeviceId],
+) -> Result<Decision<EpochGrant>, Refusal> {
+    grant_under(cluster, &cluster.load.journals, caller, id, avoid)
+}
+
+fn grant_under(
+    cluster: &Cluster,
+    load: &Counts<DeviceId>,
     caller: NodeId,
     id: VolumeId,
     avoid: &[DeviceId],
@@ -26,7 +73,7 @@ pub fn grant(
     }
     let next = highest_granted(volume).0.checked_add(1);
     let epoch = Epoch(next.ok_or(Refusal::Limit { what: "epochs of a volume", limit: u32::MAX as usize })?);
-    let journal = choose_journal(cluster, volume, avoid).or_else(|_| choose_journal(cluster, volume, &[]))?;
+    let journal = journals::choose(cluster, load, volume, avoid)?;
     let predecessor = match volume.activated.clone() {
         None => Predecessor::None,
         Some(Activated { tenure, root: None, .. }) => {
@@ -50,7 +97,7 @@ pub fn activate(cluster: &Cluster, caller: NodeId, activation: Activation) -> Re
         return Err(Refusal::NotActivated { asked: recovered, activated: volume.epoch() });
     }
     let activated = Some(Activated { tenure: tenure.clone(), recovered, root: None });
-    Ok(Decision::put(cluster, Record::Volume(Volume { activated, ..volume.clone() }), ()))
+    Ok(Decision::put(cluster, Record::Volume(Volume { activated, rejournal: None, ..volume.clone() }), ()))
 }
 
 pub fn close(
@@ -73,14 +120,18 @@ pub fn close(
     highest_grant(volume, caller, epoch)?;
     let activated = activated.ok_or(Refusal::NotActivated { asked: epoch, activated: volume.epoch() })?;
     let activated = Some(Activated { root: Some(root.to_vec()), ..activated.clone() });
-    Ok(Decision::put(cluster, Record::Volume(Volume { activated, ..volume.clone() }), ()))
+    Ok(Decision::put(cluster, Record::Volume(Volume { activated, rejournal: None, ..volume.clone() }), ()))
 }
 
-/// Whether a grant now would have as many journal members as one with every node back.
-pub fn journal_would_be_whole(cluster: &Cluster, id: VolumeId) -> bool {
+/// Whether a grant would gain nothing by waiting for nodes that may be about to dial in, or has hosts waiting on it.
+pub fn is_grant_due(cluster: &Cluster, id: VolumeId) -> bool {
     cluster.volumes.get(&id).is_none_or(|volume| {
-        let whole = cluster.domain_count().min(most_members(volume));
-        choose_journal(cluster, volume, &[]).is_ok_and(|journal| journal.members.len() >= whole)
+        let moved = volume.open_tenure().is_some_and(|tenure| tenure.node != volume.head);
+        let state = cluster.head_report(volume).map(|report| &report.state);
+        moved
+            || matches!(state, Some(HeadState::Serving { .. } | HeadState::Blocked { .. }))
+            || cluster.is_node_online(volume.head)
+                && cluster.online_domain_count() >= cluster.domain_count().min(volume.most_journal_members())
     })
 }
 
@@ -102,36 +153,4 @@ fn highest_grant(volume: &Volume, caller: NodeId, epoch: Epoch) -> Result<&Tenur
 
 fn activated_by(volume: &Volume, caller: NodeId, epoch: Epoch) -> Option<&Activated> {
     volume.activated.as_ref().filter(|activated| activated.tenure.epoch == epoch && activated.tenure.node == caller)
-}
-
-fn most_members(volume: &Volume) -> usize {
-    2 * usize::from(volume.layout.scheme.parity()) + 1
-}
-
-/// Up to 2m+1 online devices in distinct domains: one of the head's, then those with the fewest journals.
-fn choose_journal(cluster: &Cluster, volume: &Volume, avoid: &[DeviceId]) -> Result<JournalSet, Refusal> {
-    let mut load = BTreeMap::<DeviceId, usize>::new();
-    for other in cluster.volumes.values().filter(|other| other.id != volume.id && other.is_assigned()) {
-        for member in other.granted.iter().flat_map(|tenure| &tenure.journal.members) {
-            *load.entry(*member).or_default() += 1;
-        }
-    }
-    let parity = volume.layout.scheme.parity();
-    let mut candidates: Vec<_> = (cluster.devices.values())
-        .filter(|device| cluster.is_device_online(device.id) && (parity > 0 || device.node == volume.head))
-        .filter(|device| !avoid.contains(&device.id))
-        .map(|device| (device.node != volume.head, load.get(&device.id).copied().unwrap_or(0), device.id))
-        .collect();
-    candidates.sort_unstable();
-    let mut domains = BTreeSet::new();
-    let members: Vec<_> = (candidates.into_iter())
-        .map(|(.., device)| device)
-        .filter(|device| domains.insert(cluster.domain_of(*device)))
-        .take(most_members(volume))
-        .collect();
-    let write_quorum = parity + 1;
-    if members.len() < write_quorum.into() {
-        return Err(Refusal::NoQuorum { needed: write_quorum.into(), online: members.len() });
-    }
-    Ok(JournalSet { members, write_quorum })
 }

@@ -27,7 +27,13 @@ pub fn extend(cluster: &Cluster) -> Decision<()> {
             }
             for slots in orders {
                 id = GroupId(id.0 + 1);
-                changes.push(Change::Put(Record::Group(Group { id, generation: Generation(1), layout, slots })));
+                changes.push(Change::Put(Record::Group(Group {
+                    id,
+                    generation: Generation(1),
+                    layout,
+                    slots,
+                    handovers: BTreeMap::new(),
+                })));
             }
         }
     }

@@ -4,7 +4,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use varve_types::{HeadReport, HeadState, Layout, NodeId};
+use varve_types::{HeadState, Layout, NodeId};
 
 use crate::model::{Cluster, DeviceStatus, Group, Volume};
 
@@ -36,10 +36,6 @@ pub enum Activity<'a> {
     Offline,
 }
 
-pub fn head_report<'a>(cluster: &'a Cluster, volume: &Volume) -> Option<&'a HeadReport> {
-    cluster.presence.get(&volume.head)?.heads.get(&volume.id)
-}
-
 /// Reports lag behind the record, so "serving" counts only for the epoch that the record shows open.
 pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
     if !volume.is_assigned() {
@@ -49,7 +45,7 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
         return Activity::Offline;
     }
     let open_epoch = volume.open_tenure().map(|tenure| tenure.epoch);
-    match head_report(cluster, volume).map(|report| &report.state) {
+    match cluster.head_report(volume).map(|report| &report.state) {
         Some(HeadState::Opening { waiting_for }) => Activity::Opening { waiting_for },
         _ if volume.hosts.is_empty() => Activity::Closing,
         Some(HeadState::Serving { epoch }) if Some(*epoch) == open_epoch => Activity::Serving,
@@ -83,6 +79,13 @@ impl<'a> Assessor<'a> {
         self.problem(volume).map_or(Health::Ok, |problem| problem.health)
     }
 
+    /// Whether its groups can be read and written.
+    pub fn has_devices_for(&mut self, volume: &Volume) -> bool {
+        let cluster = self.cluster;
+        let problem = self.layouts.entry((volume.layout, None)).or_insert_with(|| groups_problem(cluster, volume));
+        problem.as_ref().is_none_or(|problem| problem.health < Health::Unavailable)
+    }
+
     /// The worst that is wrong with the volume.
     fn problem(&mut self, volume: &Volume) -> Option<Problem> {
         let cluster = self.cluster;
@@ -102,6 +105,7 @@ pub fn problems(cluster: &Cluster) -> Vec<Problem> {
     for device in cluster.devices.values() {
         let what = match cluster.device_status(device.id) {
             DeviceStatus::Online | DeviceStatus::Offline => continue,
+            DeviceStatus::Stalled => "has stalled".to_owned(),
             DeviceStatus::Missing => "is missing".to_owned(),
             DeviceStatus::Failed(reason) => format!("has failed: {reason}"),
         };

@@ -2,11 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use varve_proto::limits::{MAX_DEVICES, MAX_NODES};
+use varve_proto::{
+    limits::{MAX_DEVICES, MAX_NODES},
+    names::check_name,
+};
 use varve_types::NodeId;
 
 use super::{Decision, MAX_CHANGES, Refusal, check_room};
-use crate::model::{Change, Cluster, Device, Node, Record};
+use crate::model::{Change, Cluster, Device, Duty, Node, Record};
+
+pub fn find_node<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Node, Refusal> {
+    check_name("node", name)?;
+    cluster.node_named(name).ok_or(Refusal::NotFound { kind: "node", name: name.into() })
+}
 
 /// Records a node that has dialled in. It is known by its name, so `node.id` is used only for a new one.
 pub fn join(cluster: &Cluster, mut node: Node) -> Result<Decision<NodeId>, Refusal> {
@@ -34,8 +42,17 @@ pub fn adopt_devices(cluster: &Cluster) -> Decision<()> {
     let mut claimed = BTreeSet::new();
     let mut changes = Vec::new();
     for (node, report) in reporting().flat_map(|(id, presence)| presence.devices.values().map(|report| (*id, report))) {
-        let seen = Device { id: report.id, node, path: report.path.clone(), size_bytes: report.size_bytes };
-        let known = cluster.devices.get(&seen.id);
+        let known = cluster.devices.get(&report.id);
+        let (duty, removed, fresh) = known.map_or((Duty::Active, false, true), |d| (d.duty, d.removed, d.fresh));
+        let seen = Device {
+            id: report.id,
+            node,
+            path: report.path.clone(),
+            size_bytes: report.size_bytes,
+            duty,
+            removed,
+            fresh,
+        };
         let wanted = match known {
             Some(known) => *known != seen && (known.node == node || !still_held(known)),
             None => room > 0,

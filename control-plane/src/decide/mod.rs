@@ -3,14 +3,20 @@
 //! Ids and keys come in as arguments. A refusal changes nothing, and a decision that is repeated once its changes are
 //! applied asks for no more.
 
+mod batch;
 pub mod clusters;
 pub mod desired;
 pub mod epochs;
+mod exports;
 pub mod groups;
+mod heads;
 pub mod health;
+mod journals;
 pub mod members;
+pub mod migrate;
 mod spread;
 pub mod steer;
+mod tasks;
 pub mod volumes;
 
 use varve_proto::{limits::MIN_VOLUME_BYTES, names::NameError};
@@ -62,6 +68,8 @@ pub enum Refusal {
     NoGrace,
     #[error("the thresholds are from 1 to 100 percent, the warning no higher than the critical one")]
     Thresholds,
+    #[error("scheme {scheme} allows a minimum of 1 to {} copies, not {asked}", scheme.parity() + 1)]
+    MinCopies { scheme: Scheme, asked: u32 },
 
     #[error("there is no {kind} named {name}")]
     NotFound { kind: &'static str, name: String },
@@ -88,6 +96,12 @@ pub enum Refusal {
     Shrink { name: String, present: u64, asked: u64 },
     #[error("volume {name} is published to {hosts} host(s): unpublish it first, or force the deletion")]
     Published { name: String, hosts: usize },
+    #[error("volume {0} has no parity, so it stays on the node that has its data")]
+    Immovable(String),
+    #[error("node {name} cannot take a volume: it is {why}")]
+    NodeUnfit { name: String, why: &'static str },
+    #[error("task {task} is moving volume {name} to another node: wait for it, or cancel it")]
+    Migrating { name: String, task: u64 },
 
     #[error("this node is not the assigned head of volume {0}")]
     NotHead(String),

@@ -1,11 +1,24 @@
 //! All that the control plane does of its own accord.
 
-use super::{Decision, groups, members};
+use super::{Decision, batch::Batch, exports, groups, heads, journals, members, migrate};
 use crate::model::Cluster;
 
-/// The next changes. Call [`Cluster::observe`] first, apply them, and repeat both until there are none.
+/// In order of urgency. Each sees what the ones before it have changed.
+const STEPS: &[fn(&Cluster, &mut Batch)] = &[heads::steer, migrate::steer, journals::steer, exports::tend];
+
+/// The next changes. Call [`Cluster::observe`] first, apply them, and repeat both until there are none. After that,
+/// nothing is due before the next report or [`Cluster::deadline`].
 pub fn next(cluster: &Cluster) -> Decision<()> {
-    let steps = [members::adopt_devices, groups::extend];
-    let mut decisions = steps.into_iter().map(|step| step(cluster));
-    decisions.find(|decision| !decision.changes.is_empty()).unwrap_or_else(|| Decision::unchanged(cluster, ()))
+    let adopted = members::adopt_devices(cluster);
+    if !adopted.changes.is_empty() {
+        return adopted;
+    }
+    for step in STEPS {
+        let mut batch = Batch::default();
+        step(cluster, &mut batch);
+        if !batch.is_empty() {
+            return batch.decide(cluster, ());
+        }
+    }
+    groups::extend(cluster)
 }

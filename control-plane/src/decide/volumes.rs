@@ -1,24 +1,21 @@
 //! Volumes, their heads and their hosts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use varve_proto::{
-    limits::{MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_VOLUMES, MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
+    limits::{MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_VOLUMES, MIN_VOLUME_BYTES},
     names::{check_name, check_nqn},
 };
-use varve_types::{BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, NodeId, Scheme, VolumeId};
+use varve_types::{BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, Scheme, VolumeId};
 
 use super::{
     Decision, Ensured, Refusal, check_room,
     clusters::{check_same_layout, find_pool},
+    exports::Placer,
 };
-use crate::model::{Change, Cluster, Export, Record, Volume};
+use crate::model::{Change, Cluster, Record, Volume};
 
 const NQN_PREFIX: &str = "nqn.2026-01.io.varve:";
-
-/// Controller ids per export. Fifteen such ranges, from 1, stay below the ids that NVMe reserves.
-const RANGE_IDS: u16 = 4096;
-const RANGES: u16 = 15;
 
 #[derive(Clone, Debug)]
 pub struct NewVolume {
@@ -59,23 +56,31 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
     if present < needed {
         return Err(Refusal::TooFewDomains { scheme: layout.scheme, needed, present });
     }
-    let head = choose_head(cluster, layout.scheme)?;
+    let placer = Placer::new(cluster);
+    let head = placer.choose_head(layout.scheme)?;
     if cluster.groups_for(layout, head).next().is_none() {
         check_room("groups in a cluster", cluster.groups.len() + usize::from(layout.scheme.width()), MAX_GROUPS)?;
     }
-    let volume = Volume {
+    let most_copies = layout.scheme.parity() + 1;
+    let mut volume = Volume {
         id: new.id,
         name: new.name.clone(),
         pool: pool.id,
         size_bytes,
         layout,
+        min_copies: pool.min_copies.map_or(most_copies, |copies| copies.min(most_copies)),
         nqn: format!("{NQN_PREFIX}{}", new.id),
         head,
-        exports: vec![export(head, 0)],
+        successor: None,
+        exports: Vec::new(),
+        next_id_range: 0,
+        rejournal: None,
         hosts: BTreeSet::new(),
         granted: None,
         activated: None,
     };
+    placer.export_on(&mut volume, head);
+    placer.add_standbys(&mut volume);
     Ok(Decision::put(cluster, Record::Volume(volume), Ensured { id: new.id, created: true }))
 }
 
@@ -116,12 +121,12 @@ pub fn publish(cluster: &Cluster, name: &str, host: &str) -> Result<Decision<Vol
     if volume.open_tenure().is_none()
         && volume.layout.scheme.parity() > 0
         && !cluster.is_node_online(volume.head)
-        && let Ok(head) = choose_head(cluster, volume.layout.scheme)
+        && let placer = Placer::new(cluster)
+        && let Some(head) = placer.best_standby(&volume).or(placer.choose_head(volume.layout.scheme).ok())
     {
-        // A host may still hold a controller of the old export, so the new one gets other ids.
-        let last = volume.exports.iter().map(|export| export.controller_ids.start() / RANGE_IDS).max();
-        volume.head = head;
-        volume.exports = vec![export(head, last.map_or(0, |last| (last + 1) % RANGES))];
+        placer.export_on(&mut volume, head);
+        (volume.head, volume.successor) = (head, None);
+        placer.add_standbys(&mut volume);
     }
     let id = volume.id;
     Ok(update(cluster, volume, id))
@@ -148,28 +153,4 @@ fn whole_blocks(bytes: u64) -> Result<u64, Refusal> {
         return Err(Refusal::Size { bytes });
     }
     Ok(bytes.next_multiple_of(BLOCK_BYTES.into()))
-}
-
-fn export(node: NodeId, range: u16) -> Export {
-    Export { node, controller_ids: range * RANGE_IDS + 1..=(range + 1) * RANGE_IDS }
-}
-
-/// The online node that heads the fewest volumes. One without a device is the last resort, and none at all for a volume
-/// that lives on its head.
-fn choose_head(cluster: &Cluster, scheme: Scheme) -> Result<NodeId, Refusal> {
-    let mut load = BTreeMap::<NodeId, usize>::new();
-    for volume in cluster.volumes.values() {
-        *load.entry(volume.head).or_default() += 1;
-    }
-    let online_devices = cluster.devices.values().filter(|device| cluster.is_device_online(device.id));
-    let equipped: BTreeSet<_> = online_devices.map(|device| device.node).collect();
-    let (full, _, load, _, head) = (cluster.nodes.values())
-        .filter(|node| cluster.is_node_online(node.id) && (scheme.parity() > 0 || equipped.contains(&node.id)))
-        .map(|node| {
-            let load = load.get(&node.id).copied().unwrap_or(0);
-            (load >= MAX_VOLUMES_PER_HEAD, !equipped.contains(&node.id), load, &node.name, node.id)
-        })
-        .min()
-        .ok_or(Refusal::NoHead)?;
-    if full { Err(Refusal::Limit { what: "volumes on each online node", limit: load }) } else { Ok(head) }
 }

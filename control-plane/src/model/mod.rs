@@ -3,19 +3,31 @@
 //! - Stored state changes only through [`State::apply`].
 //! - Every id in a record names another record of the same cluster. Nodes, devices and groups are never removed.
 
+mod devices;
+mod events;
+mod load;
 mod presence;
 mod records;
 mod settings;
+mod tasks;
+mod volume_watch;
+mod watch;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
+pub use devices::{DeviceStatus, Domain, Fullness};
+pub use events::{Event, Events, Severity};
+pub use load::{Counts, Load};
 pub use presence::{News, Presence, Stage};
-pub use records::{Activated, ClusterSpec, Device, Export, Group, Node, Pool, Record, Tenure, Volume};
+pub use records::{Activated, ClusterSpec, Device, Duty, Export, Group, Handover, Node, Pool, Record, Tenure, Volume};
 pub use settings::Settings;
-use varve_types::{ClusterId, DeviceId, DeviceReport, DeviceState, GroupId, Layout, NodeId, PoolId, VolumeId};
+pub use tasks::{End, Outcome, Tally, Task, TaskId, Work};
+use varve_types::{ClusterId, CopyReport, DeviceId, GroupId, NodeId, PoolId, ScrubReport, VolumeId};
+pub use volume_watch::{BackOff, VolumeWatch};
+pub use watch::{NodeWatch, Watch};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(clippy::large_enum_variant, reason = "nearly every change is a put, and none is kept")]
@@ -23,6 +35,8 @@ pub enum Change {
     Put(Record),
     RemovePool(PoolId),
     RemoveVolume(VolumeId),
+    RemoveDrained(NodeId),
+    RemoveTask(TaskId),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -40,26 +54,14 @@ pub struct Cluster {
     pub volumes: BTreeMap<VolumeId, Volume>,
     pub volume_names: BTreeMap<String, VolumeId>,
     pub tombstones: BTreeSet<VolumeId>,
+    pub drained: BTreeSet<NodeId>,
+    pub tasks: BTreeMap<TaskId, Task>,
+    pub scrubbed_at: Option<Duration>,
+    pub load: Load,
     pub presence: BTreeMap<NodeId, Presence>,
+    pub watch: Watch,
     /// When it was last observed.
     pub now: Duration,
-}
-
-/// What fails together. A label never equals an unlabelled node, whatever their names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Domain<'a> {
-    Label(&'a str),
-    Node(NodeId),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeviceStatus<'a> {
-    Online,
-    /// Its node is not heard from.
-    Offline,
-    /// Its node is heard from, and does not have it.
-    Missing,
-    Failed(&'a str),
 }
 
 impl State {
@@ -88,19 +90,19 @@ impl Cluster {
             volumes: BTreeMap::new(),
             volume_names: BTreeMap::new(),
             tombstones: BTreeSet::new(),
+            drained: BTreeSet::new(),
+            tasks: BTreeMap::new(),
+            scrubbed_at: None,
+            load: Load::default(),
             presence: BTreeMap::new(),
+            watch: Watch::default(),
             now: Duration::ZERO,
         }
     }
 
-    /// Notes since when things have been as they are. `now` counts from an origin that outlasts restarts.
-    pub fn observe(&mut self, now: Duration) {
-        self.now = self.now.max(now);
-    }
-
     /// Takes over what is kept in memory only, from the copy that this one replaces.
     pub fn inherit(&mut self, old: Self) {
-        (self.presence, self.now) = (old.presence, old.now);
+        (self.presence, self.watch, self.now) = (old.presence, old.watch, old.now);
     }
 
     fn apply(&mut self, change: Change) {
@@ -112,13 +114,20 @@ impl Cluster {
             Change::Put(Record::Group(group)) => _ = self.groups.insert(group.id, group),
             Change::Put(Record::Volume(volume)) => {
                 self.volume_names.insert(volume.name.clone(), volume.id);
+                self.load.replace(self.volumes.get(&volume.id), Some(&volume));
                 self.volumes.insert(volume.id, volume);
             }
             Change::Put(Record::Tombstone(volume)) => _ = self.tombstones.insert(volume),
+            Change::Put(Record::Drained(node)) => _ = self.drained.insert(node),
+            Change::Put(Record::Task(task)) => _ = self.tasks.insert(task.id, task),
+            Change::Put(Record::ScrubbedAt(at)) => self.scrubbed_at = Some(at),
+            Change::RemoveDrained(node) => _ = self.drained.remove(&node),
+            Change::RemoveTask(task) => _ = self.tasks.remove(&task),
             Change::RemovePool(pool) => _ = self.pools.remove(&pool),
             Change::RemoveVolume(volume) => {
                 if let Some(volume) = self.volumes.remove(&volume) {
                     self.volume_names.remove(&volume.name);
+                    self.load.replace(Some(&volume), None);
                 }
             }
         }
@@ -128,17 +137,32 @@ impl Cluster {
     pub fn is_consistent(&self) -> bool {
         let node = |id: &NodeId| self.nodes.contains_key(id);
         let devices = |ids: &[DeviceId]| ids.iter().all(|id| self.devices.contains_key(id));
-        let group = |group: &Group| group.slots.len() == group.layout.scheme.width().into() && devices(&group.slots);
+        let group = |group: &Group| {
+            group.slots.len() == group.layout.scheme.width().into()
+                && group.handovers.keys().all(|slot| *slot < group.slots.len())
+                && group.holders().all(|id| self.devices.contains_key(&id))
+        };
         let volume = |volume: &Volume| {
             let mut tenures = volume.granted.iter().chain(volume.open_tenure());
             self.pools.contains_key(&volume.pool)
+                && (1..=volume.layout.scheme.parity() + 1).contains(&volume.min_copies)
                 && volume.exports.iter().all(|export| node(&export.node))
-                && volume.exports.iter().any(|export| export.node == volume.head)
+                && volume.is_exported_by(volume.head)
+                && volume.successor.is_none_or(|successor| volume.standbys().any(|node| node == successor))
                 && tenures.all(|tenure| node(&tenure.node) && devices(&tenure.journal.members))
         };
+        // A migration may outlive its volume.
+        let task = |task: &Task| match &task.work {
+            Work::Repair(device) | Work::DrainDevice(device) => self.devices.contains_key(device),
+            Work::DrainNode(id) | Work::Migrate { to: id, .. } => node(id),
+            Work::Scrub { owing, .. } => owing.iter().all(|device| self.devices.contains_key(device)),
+            Work::Rebalance => true,
+        };
         self.devices.values().all(|device| node(&device.node))
+            && self.drained.iter().all(node)
             && self.groups.values().all(group)
             && self.volumes.values().all(volume)
+            && self.tasks.values().all(task)
     }
 
     pub fn node_named(&self, name: &str) -> Option<&Node> {
@@ -161,66 +185,34 @@ impl Cluster {
         self.presence.get(&node).is_some_and(|presence| presence.stage == Stage::Online)
     }
 
-    pub fn node_of(&self, device: DeviceId) -> &Node {
-        &self.nodes[&self.devices[&device].node]
+    pub fn is_stopping(&self, node: NodeId) -> bool {
+        self.presence.get(&node).is_some_and(|presence| presence.stopping)
     }
 
-    pub fn domain_of(&self, device: DeviceId) -> Domain<'_> {
-        let node = self.node_of(device);
-        node.failure_domain.as_deref().map_or(Domain::Node(node.id), Domain::Label)
+    /// Whether it may be given an export or a head now.
+    pub fn is_node_ready(&self, node: NodeId) -> bool {
+        self.is_node_online(node) && !self.is_stopping(node) && !self.drained.contains(&node)
     }
 
-    /// The last that its node said of it, which may be from a session that has ended.
-    pub fn device_report(&self, device: DeviceId) -> Option<&DeviceReport> {
-        self.presence.get(&self.devices[&device].node)?.devices.get(&device)
+    pub fn running_tasks(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.values().filter(|task| task.end.is_none())
     }
 
-    pub fn device_status(&self, device: DeviceId) -> DeviceStatus<'_> {
-        let Some(presence) = self.presence.get(&self.devices[&device].node).filter(|node| node.is_reporting()) else {
-            return DeviceStatus::Offline;
-        };
-        match presence.devices.get(&device).map(|report| &report.state) {
-            None => DeviceStatus::Missing,
-            Some(DeviceState::Failed { reason }) => DeviceStatus::Failed(reason),
-            Some(DeviceState::Online) if presence.stage == Stage::Online => DeviceStatus::Online,
-            Some(DeviceState::Online | DeviceState::Stalled) => DeviceStatus::Offline,
-        }
-    }
-
-    pub fn is_device_online(&self, device: DeviceId) -> bool {
-        self.device_status(device) == DeviceStatus::Online
-    }
-
-    /// The devices not known to be lost. An offline one is expected back.
-    pub fn usable_devices(&self) -> impl Iterator<Item = &Device> {
-        let usable = |id| matches!(self.device_status(id), DeviceStatus::Online | DeviceStatus::Offline);
-        self.devices.values().filter(move |device| usable(device.id))
-    }
-
-    /// The failure domains that have a usable device.
-    pub fn domain_count(&self) -> usize {
-        self.usable_devices().map(|device| self.domain_of(device.id)).collect::<BTreeSet<_>>().len()
-    }
-
-    /// Whether a moved device or a changed label has broken the group's placement: two slots in one failure domain or,
-    /// without parity, slots on two nodes. New data there would not survive what its scheme promises.
-    pub fn is_retired(&self, group: &Group) -> bool {
-        let slots = group.slots.iter();
-        if group.layout.scheme.parity() == 0 {
-            slots.map(|device| self.devices[device].node).collect::<BTreeSet<_>>().len() > 1
-        } else {
-            slots.map(|device| self.domain_of(*device)).collect::<BTreeSet<_>>().len() < group.slots.len()
-        }
-    }
-
-    /// The groups that may hold a volume with this layout and head. A writer falls back on narrower groups with the
-    /// same parity, and without parity it keeps to the head's own.
-    pub fn groups_for(&self, layout: Layout, head: NodeId) -> impl Iterator<Item = &Group> {
-        let parity = layout.scheme.parity();
-        self.groups.values().filter(move |group| {
-            (group.layout.strip, group.layout.scheme.parity()) == (layout.strip, parity)
-                && group.layout.scheme.data() <= layout.scheme.data()
-                && (parity > 0 || group.slots.iter().any(|device| self.devices[device].node == head))
+    /// There is at most one. With it come the devices that have yet to finish.
+    pub fn running_scrub(&self) -> Option<(&Task, &BTreeSet<DeviceId>)> {
+        self.running_tasks().find_map(|task| match &task.work {
+            Work::Scrub { owing, .. } => Some((task, owing)),
+            _ => None,
         })
+    }
+
+    pub fn scrub_report(&self, task: TaskId, device: DeviceId) -> Option<ScrubReport> {
+        self.device_report(device)?.scrub.filter(|report| report.pass == task.0)
+    }
+
+    /// What the slot's device last said of its present handover.
+    pub fn copy_report(&self, group: &Group, slot: usize) -> Option<&CopyReport> {
+        let since = group.handovers.get(&slot)?.since;
+        self.device_report(group.slots[slot])?.copies.iter().find(|copy| (copy.group, copy.since) == (group.id, since))
     }
 }

@@ -1,6 +1,6 @@
 //! What a node has told this process. None of it is stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use varve_types::{DeviceId, DeviceReport, HeadReport, NodeReport, VolumeId};
 
@@ -37,6 +37,10 @@ pub struct Presence {
     pub wanted_revision: u64,
     pub devices: BTreeMap<DeviceId, DeviceReport>,
     pub heads: BTreeMap<VolumeId, HeadReport>,
+    pub connected_hosts: BTreeMap<VolumeId, BTreeSet<String>>,
+    pub stopping: bool,
+    /// How many reports have come, in all its sessions.
+    pub reports: u64,
 }
 
 impl Presence {
@@ -52,6 +56,8 @@ impl Presence {
         self.stage = Stage::Gone;
         self.applied_revision = 0;
         self.heads.clear();
+        self.connected_hosts.clear();
+        self.stopping = false;
     }
 
     /// Whether `devices` and `heads` come from a session that is still up.
@@ -76,6 +82,8 @@ impl Presence {
             self.stage = Stage::Reported;
         }
         (self.applied_revision, self.devices, self.heads) = (report.applied_revision, devices, heads);
+        (self.connected_hosts, self.stopping) = (report.connected_hosts, report.stopping);
+        self.reports += 1;
         news
     }
 }

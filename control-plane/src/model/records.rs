@@ -1,13 +1,18 @@
 //! What is stored. The order of fields and variants here is the stored format: see `codec.rs` before changing it.
 
-use std::{collections::BTreeSet, net::SocketAddr, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    ops::RangeInclusive,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use varve_types::{
     ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, VolumeId,
 };
 
-use super::Settings;
+use super::{Settings, Task, TaskId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
@@ -19,6 +24,11 @@ pub enum Record {
     Volume(Volume),
     /// Permanent: a device may come back with the volume's data at any time.
     Tombstone(VolumeId),
+    /// A node that is to hold no data and no export.
+    Drained(NodeId),
+    Task(Task),
+    /// What the next scheduled scrub counts from.
+    ScrubbedAt(Duration),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +61,22 @@ pub struct Device {
     pub node: NodeId,
     pub path: String,
     pub size_bytes: u64,
+    pub duty: Duty,
+    /// It is out of use and nothing depends on it any more. The record stays, in case it comes back.
+    pub removed: bool,
+    /// It may not have its share of the data yet.
+    pub fresh: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Duty {
+    Active,
+    /// Given up on by the control plane. It is active again as soon as it is online.
+    Lost,
+    /// To be emptied, by an operator's wish.
+    Drained,
+    /// Declared gone by an operator, so nothing waits for it.
+    Condemned,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +84,8 @@ pub struct Pool {
     pub id: PoolId,
     pub name: String,
     pub layout: Layout,
+    /// Unless it is set, a write needs m+1 copies.
+    pub min_copies: Option<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +95,17 @@ pub struct Group {
     pub layout: Layout,
     /// The data slots, then the parity slots.
     pub slots: Vec<DeviceId>,
+    /// For each slot whose device still lacks shards.
+    pub handovers: BTreeMap<usize, Handover>,
+}
+
+/// [`varve_types::Handover`], and what it is for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handover {
+    pub from: Vec<DeviceId>,
+    pub since: Generation,
+    /// The task that gets the credit. It may have been cancelled and forgotten.
+    pub task: Option<TaskId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,10 +115,18 @@ pub struct Volume {
     pub pool: PoolId,
     pub size_bytes: u64,
     pub layout: Layout,
+    /// From 1 to m+1.
+    pub min_copies: u8,
     pub nqn: String,
     /// Always among the exports.
     pub head: NodeId,
+    /// The standby that takes over once the head has resigned.
+    pub successor: Option<NodeId>,
     pub exports: Vec<Export>,
+    /// The range of controller ids to try first for the next export.
+    pub next_id_range: u16,
+    /// The open epoch, while its head is asked for a better journal set.
+    pub rejournal: Option<Epoch>,
     pub hosts: BTreeSet<String>,
     /// The highest grant. Its epoch is never below the activated one.
     pub granted: Option<Tenure>,
@@ -117,7 +164,36 @@ pub struct Activated {
     pub root: Option<Vec<u8>>,
 }
 
+impl Group {
+    /// The devices that may hold the slot's shards, newest first.
+    pub fn holders_of(&self, slot: usize) -> impl Iterator<Item = DeviceId> {
+        let earlier = self.handovers.get(&slot).into_iter().flat_map(|handover| &handover.from);
+        [self.slots[slot]].into_iter().chain(earlier.copied())
+    }
+
+    pub fn holders(&self) -> impl Iterator<Item = DeviceId> {
+        self.slots.iter().chain(self.handovers.values().flat_map(|handover| &handover.from)).copied()
+    }
+}
+
 impl Volume {
+    pub fn standbys(&self) -> impl Iterator<Item = NodeId> {
+        self.exports.iter().map(|export| export.node).filter(|node| *node != self.head)
+    }
+
+    pub fn is_exported_by(&self, node: NodeId) -> bool {
+        self.exports.iter().any(|export| export.node == node)
+    }
+
+    pub fn most_journal_members(&self) -> usize {
+        2 * usize::from(self.layout.scheme.parity()) + 1
+    }
+
+    /// The members of the highest grant, while that may be in use.
+    pub fn granted_journal(&self) -> &[DeviceId] {
+        self.granted.as_ref().filter(|_| self.is_assigned()).map_or(&[], |tenure| &tenure.journal.members)
+    }
+
     /// The last activated epoch, or 0.
     pub fn epoch(&self) -> Epoch {
         self.activated.as_ref().map_or(Epoch(0), |activated| activated.tenure.epoch)

@@ -136,7 +136,7 @@ impl AdminService for AdminApi {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
         let v1::CreatePoolRequest { name, scheme, strip_bytes, .. } = request.into_inner();
         let layout = layout_or(self.plane.read(cluster, |cluster| cluster.spec.layout), scheme, strip_bytes)?;
-        let pool = Pool { id: PoolId::random(), name, layout };
+        let pool = Pool { id: PoolId::random(), name, layout, min_copies: None };
         let asked = pool.clone();
         let Ensured { id, created } =
             self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, asked.clone())).await?;

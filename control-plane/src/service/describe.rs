@@ -69,7 +69,7 @@ pub(super) fn node(cluster: &Cluster, node: &Node) -> v1::Node {
         peer_address: node.peer_address.to_string(),
         nvme_address: node.nvme_address.to_string(),
         devices: devices(cluster, |device| device.node == node.id),
-        volumes: count(cluster.volumes.values().filter(|volume| volume.head == node.id)),
+        volumes: cluster.load.heads.of(node.id) as u64,
     }
 }
 
@@ -84,6 +84,7 @@ fn device(cluster: &Cluster, device: &Device) -> v1::Device {
     let (state, failure) = match cluster.device_status(device.id) {
         DeviceStatus::Online => (v1::DeviceState::Online, None),
         DeviceStatus::Offline => (v1::DeviceState::Offline, None),
+        DeviceStatus::Stalled => (v1::DeviceState::Stalled, None),
         DeviceStatus::Missing => (v1::DeviceState::Missing, None),
         DeviceStatus::Failed(reason) => (v1::DeviceState::Failed, Some(reason.to_owned())),
     };
@@ -157,14 +158,16 @@ fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'
         Activity::Closing => (v1::VolumeState::Closing, ""),
         Activity::Offline => (v1::VolumeState::Offline, ""),
     };
-    let open_report = health::head_report(cluster, volume).filter(|report| match report.state {
+    let open_report = cluster.head_report(volume).filter(|report| match report.state {
         HeadState::Opening { .. } | HeadState::Resigned => false,
         HeadState::Serving { epoch } | HeadState::Blocked { epoch } => {
             volume.open_tenure().is_some_and(|tenure| tenure.epoch == epoch)
         }
         HeadState::Closing => volume.open_tenure().is_some(),
     });
-    let exports = volume.exports.iter().map(|export| {
+    let mut exports: Vec<_> = volume.exports.iter().collect();
+    exports.sort_by_key(|export| export.node != volume.head);
+    let exports = exports.into_iter().map(|export| {
         let node = &cluster.nodes[&export.node];
         v1::Export {
             node: node.name.clone(),

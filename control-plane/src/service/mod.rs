@@ -2,11 +2,13 @@
 
 mod admin;
 mod describe;
+mod epoch_queue;
 mod node;
 mod publish;
 mod session;
 
 pub(crate) use admin::AdminApi;
+pub(crate) use epoch_queue::EpochQueue;
 pub(crate) use node::NodeApi;
 use tonic::{Code, Request, Status};
 
@@ -48,9 +50,13 @@ impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         use Refusal::*;
         let code = match refusal {
-            Name(_) | Size { .. } | NoGrace | Thresholds | RootTooLarge { .. } | AmbiguousCluster(_) => {
-                Code::InvalidArgument
-            }
+            Name(_)
+            | Size { .. }
+            | NoGrace
+            | Thresholds
+            | MinCopies { .. }
+            | RootTooLarge { .. }
+            | AmbiguousCluster(_) => Code::InvalidArgument,
             NotFound { .. } | UnknownVolume(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
             Limit { .. }
@@ -60,6 +66,9 @@ impl From<Refusal> for Status {
             | NoHead
             | Shrink { .. }
             | Published { .. }
+            | Immovable(_)
+            | NodeUnfit { .. }
+            | Migrating { .. }
             | NotHead(_)
             | NoQuorum { .. }
             | Superseded { .. }

@@ -12,9 +12,13 @@ use varve_proto::{
 };
 use varve_types::{Activation, ClusterId, Epoch, NodeId, VolumeId};
 
-use super::{authorize_node, session::Session};
+use super::{authorize_node, epoch_queue::EpochQueue, session::Session};
 use crate::{
-    decide::{Refusal, clusters, epochs, members},
+    decide::{
+        Refusal, clusters,
+        epochs::{self, Call},
+        members,
+    },
     model::Node,
     plane::Plane,
 };
@@ -66,9 +70,9 @@ impl NodeService for NodeApi {
         let volume = id_from_wire("a volume id", &request.get_ref().volume, VolumeId::from_bytes)?;
         let avoid = device_ids_from_wire(&request.get_ref().avoid)?;
         // The first node back after a power cut would otherwise get a journal that cannot lose a member.
-        self.plane.settle(cluster, |cluster| epochs::journal_would_be_whole(cluster, volume)).await;
-        let grant = self.plane.change(cluster, move |cluster| epochs::grant(cluster, node, volume, &avoid)).await?;
-        Ok(Response::new(grant.into()))
+        self.plane.settle(cluster, |cluster| epochs::is_grant_due(cluster, volume)).await;
+        let grant = EpochQueue::call(&self.plane, cluster, node, Call::Grant { volume, avoid }).await?;
+        Ok(Response::new(grant.expect("the answer to a grant").into()))
     }
 
     async fn activate_epoch(
@@ -77,7 +81,7 @@ impl NodeService for NodeApi {
     ) -> Result<Response<v1::ActivateEpochResponse>, Status> {
         let (cluster, node) = self.member(&request)?;
         let activation = Activation::try_from(request.into_inner())?;
-        self.plane.change(cluster, move |cluster| epochs::activate(cluster, node, activation)).await?;
+        EpochQueue::call(&self.plane, cluster, node, Call::Activate(activation)).await?;
         info!(volume = %activation.volume, epoch = %activation.epoch, "epoch activated");
         Ok(Response::new(v1::ActivateEpochResponse {}))
     }

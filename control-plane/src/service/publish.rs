@@ -43,8 +43,10 @@ pub(super) async fn publish(
     info!(volume = name, host, "host allowed");
 
     let withdrawn = || Status::aborted(format!("volume {name} was deleted or unpublished by another caller"));
-    let head = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|volume| volume.head));
-    let revision = plane.demand_revision(cluster, head.ok_or_else(withdrawn)?);
+    let exports = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|volume| volume.exports.clone()));
+    // The first revision is the lowest, and every export is sent that one or a later one.
+    let revision = exports.into_iter().flatten().map(|export| plane.demand_revision(cluster, export.node)).min();
+    let revision = revision.ok_or_else(withdrawn)?;
     let obstacle = |cluster: &Cluster| {
         let volume = cluster.volumes.get(&id).filter(|volume| volume.hosts.contains(&host)).ok_or_else(withdrawn)?;
         Ok::<_, Status>(obstacle(cluster, volume, revision))
@@ -62,7 +64,11 @@ pub(super) async fn publish(
 fn obstacle(cluster: &Cluster, volume: &Volume, revision: u64) -> Option<String> {
     let head = &cluster.nodes[&volume.head].name;
     Some(match activity(cluster, volume) {
-        Activity::Serving if has_applied(cluster, volume.head, revision) => return None,
+        Activity::Serving if has_applied(cluster, volume.head, revision) => {
+            // A standby that has not heard of the host refuses it, and Linux does not try that path again.
+            let lags = |node: &NodeId| cluster.is_node_online(*node) && !has_applied(cluster, *node, revision);
+            format!("its standby {} has not confirmed the host", cluster.nodes[&volume.standbys().find(lags)?].name)
+        }
         Activity::Serving => format!("its head {head} has not confirmed the host"),
         Activity::Offline => format!("its head {head} is offline"),
         Activity::Closing => format!("its head {head} is still closing it"),

@@ -122,7 +122,7 @@ fn only_a_closed_volume_with_parity_leaves_an_offline_head() {
         model.disconnect(before.head);
         let after = model.publish("v");
         assert_eq!(after.head != before.head, moves, "{scheme}");
-        assert_eq!(after.exports[0].controller_ids.start() > before.exports[0].controller_ids.end(), moves);
+        assert_eq!(after.exports, before.exports);
     }
 }
 

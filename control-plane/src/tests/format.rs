@@ -1,11 +1,14 @@
-use std::fmt::Write;
+use std::{fmt::Write, time::Duration};
 
 use varve_types::*;
 
 use super::model::layout;
 use crate::{
     codec::{self, Guard},
-    model::{Activated, Change, ClusterSpec, Device, Export, Group, Node, Pool, Record, Tenure, Volume},
+    model::{
+        Activated, Change, ClusterSpec, Device, Duty, End, Export, Group, Handover, Node, Outcome, Pool, Record, Tally,
+        Task, TaskId, Tenure, Volume, Work,
+    },
     store::{Entry, Operation, Revision, Snapshot, StoreError},
 };
 
@@ -17,6 +20,11 @@ fn records() -> Vec<Record> {
     let (pool, layout) = (PoolId::from_bytes([0xb0; 16]), layout("1+0"));
     let tenure =
         |epoch| Tenure { epoch: Epoch(epoch), node, journal: JournalSet { members: vec![device], write_quorum: 1 } };
+    let task = |id, work, outcome: Option<Outcome>| {
+        let end = outcome.map(|outcome| End { at: Duration::from_secs(5), outcome, note: "e".into() });
+        let (started, tally) = (Duration::from_secs(4), Tally { bytes: 1, repaired: 2, lost: 3 });
+        Record::Task(Task { id: TaskId(id), work, subject: "s".into(), started, tally, end })
+    };
     vec![
         Record::Cluster(ClusterSpec {
             id: CLUSTER,
@@ -25,8 +33,23 @@ fn records() -> Vec<Record> {
             peer_key: PeerKey([7; 32]),
             settings: Default::default(),
         }),
-        Record::Device(Device { id: device, node, path: "/d".into(), size_bytes: 1 << 30 }),
-        Record::Group(Group { id: GroupId(1), generation: Generation(2), layout, slots: vec![device] }),
+        Record::Device(Device {
+            id: device,
+            node,
+            path: "/d".into(),
+            size_bytes: 1 << 30,
+            duty: Duty::Drained,
+            removed: true,
+            fresh: false,
+        }),
+        Record::Drained(node),
+        Record::Group(Group {
+            id: GroupId(1),
+            generation: Generation(2),
+            layout,
+            slots: vec![device],
+            handovers: [(0, Handover { from: vec![device], since: Generation(2), task: Some(TaskId(1)) })].into(),
+        }),
         Record::Node(Node {
             id: node,
             name: "n".into(),
@@ -34,7 +57,18 @@ fn records() -> Vec<Record> {
             peer_address: "127.0.0.1:1".parse().unwrap(),
             nvme_address: "[::1]:2".parse().unwrap(),
         }),
-        Record::Pool(Pool { id: pool, name: "p".into(), layout }),
+        Record::Pool(Pool { id: pool, name: "p".into(), layout, min_copies: Some(1) }),
+        Record::ScrubbedAt(Duration::from_secs(9)),
+        task(1, Work::Repair(device), Some(Outcome::Done)),
+        task(2, Work::DrainDevice(device), Some(Outcome::Failed)),
+        task(3, Work::DrainNode(node), Some(Outcome::Cancelled)),
+        task(4, Work::Rebalance, None),
+        task(
+            5,
+            Work::Migrate { volume: VolumeId::from_bytes([0xf0; 16]), to: node, patience: Duration::from_secs(6) },
+            None,
+        ),
+        task(6, Work::Scrub { owing: [device].into(), skipped: 7 }, None),
         Record::Tombstone(VolumeId::from_bytes([0xdd; 16])),
         Record::Volume(Volume {
             id: VolumeId::from_bytes([0xf0; 16]),
@@ -42,8 +76,12 @@ fn records() -> Vec<Record> {
             pool,
             size_bytes: 1 << 20,
             layout,
+            min_copies: 1,
             nqn: "nqn.v".into(),
             head: node,
+            successor: None,
+            next_id_range: 1,
+            rejournal: Some(Epoch(4)),
             exports: vec![Export { node, controller_ids: 1..=4096 }],
             hosts: ["nqn.h".into()].into(),
             granted: Some(tenure(5)),

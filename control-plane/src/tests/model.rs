@@ -1,10 +1,12 @@
 //! A cluster in memory, with no runtime.
 
+use std::time::Duration;
+
 use varve_types::*;
 
 use crate::{
     decide::{Decision, MAX_CHANGES, Refusal, clusters, members, steer, volumes},
-    model::{Cluster, ClusterSpec, Node, Stage, State, Volume},
+    model::{Change, Cluster, ClusterSpec, Node, Stage, State, Volume},
 };
 
 pub(super) const HOST: &str = "nqn.2026-01.io.varve:host";
@@ -13,6 +15,9 @@ pub(super) const GIB: u64 = 1 << 30;
 pub(super) struct Model {
     state: State,
     rng: fastrand::Rng,
+    /// All that a store would have been given.
+    stored: Vec<Change>,
+    pub(super) now: Duration,
 }
 
 pub(super) fn layout(scheme: &str) -> Layout {
@@ -21,12 +26,17 @@ pub(super) fn layout(scheme: &str) -> Layout {
 
 pub(super) fn device(id: DeviceId, size_bytes: u64) -> DeviceReport {
     let (path, state) = (format!("/dev/{id}"), DeviceState::Online);
-    DeviceReport::bare(id, path, state, size_bytes)
+    DeviceReport { room_bytes: size_bytes, ..DeviceReport::bare(id, path, state, size_bytes) }
 }
 
 impl Model {
     pub(super) fn new(scheme: &str, seed: u64) -> Self {
-        let mut model = Self { state: State::default(), rng: fastrand::Rng::with_seed(seed) };
+        let mut model = Self {
+            state: State::default(),
+            rng: fastrand::Rng::with_seed(seed),
+            stored: Vec::new(),
+            now: Duration::ZERO,
+        };
         let id = ClusterId::from_bytes(model.id());
         let spec = ClusterSpec {
             id,
@@ -60,6 +70,7 @@ impl Model {
 
     pub(super) fn apply<T>(&mut self, decision: Decision<T>) -> T {
         assert!(decision.changes.len() <= MAX_CHANGES);
+        self.stored.extend(decision.changes.iter().cloned());
         decision.changes.into_iter().for_each(|change| self.state.apply(decision.cluster, change));
         assert!(self.cluster().is_consistent());
         decision.outcome
@@ -69,15 +80,32 @@ impl Model {
         &mut self,
         decide: impl Fn(&Cluster) -> Result<Decision<T>, Refusal>,
     ) -> Result<T, Refusal> {
+        self.observe();
         decide(self.cluster()).map(|decision| self.apply(decision))
     }
 
+    fn observe(&mut self) {
+        let now = self.now;
+        self.cluster_mut().observe(now);
+    }
+
     pub(super) fn reconcile(&mut self) {
-        while let decision = steer::next(self.cluster())
-            && !decision.changes.is_empty()
-        {
+        for _ in 0..1000 {
+            self.observe();
+            let decision = steer::next(self.cluster());
+            if decision.changes.is_empty() {
+                return;
+            }
             self.apply(decision);
         }
+        panic!("steering does not come to rest: {:?}", steer::next(self.cluster()));
+    }
+
+    /// Forgets all that is not stored.
+    pub(super) fn reload(&mut self) {
+        let cluster = self.cluster().spec.id;
+        self.state = State::default();
+        self.stored.iter().for_each(|change| self.state.apply(cluster, change.clone()));
     }
 
     pub(super) fn add_node(&mut self, label: Option<&str>, sizes: &[u64]) -> NodeId {
@@ -102,6 +130,9 @@ impl Model {
     /// Also brings the node online.
     pub(super) fn report(&mut self, node: NodeId, devices: Vec<DeviceReport>) {
         let presence = self.cluster_mut().presence_mut(node);
+        if presence.stage == Stage::Gone {
+            presence.greet();
+        }
         presence.take_report(NodeReport { devices, ..NodeReport::default() });
         presence.stage = Stage::Online;
         self.reconcile();

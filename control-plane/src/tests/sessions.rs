@@ -21,7 +21,7 @@ use varve_types::*;
 
 use super::{
     model::{GIB, device},
-    rig::{FakeNode, Rig, eventually},
+    rig::{FakeNode, Rig, eventually, new_volume},
 };
 use crate::Identity;
 
@@ -138,11 +138,14 @@ async fn a_restarted_node_keeps_its_id_and_its_devices_are_tracked() {
 async fn a_node_is_sent_only_what_differs_for_it() {
     let rig = Rig::new().await;
     let mut nodes = rig.nodes(3).await;
-    let before = nodes[2].desired(|_| true).await;
+    // Without parity it has no standby. The groups for it are news to all.
+    let local = v1::CreateVolumeRequest { scheme: Some(v1::Scheme { data: 1, parity: 0 }), ..new_volume("v") };
+    rig.admin().create_volume(local).await.unwrap();
+    let before = nodes[2].desired(|state| state.map.groups.values().any(|group| group.slots.len() == 1)).await;
     nodes[2].devices[0].used_bytes = 77;
     nodes[2].report(before.revision, &[]);
     eventually("usage", async || rig.status().await.used_bytes == 77).await;
-    let volume = rig.create("v").await;
+    let volume = rig.volume("v").await.id.parse().unwrap();
     rig.publish("v", 0).await.unwrap_err();
     nodes[0].open(volume).await;
     // The answer follows, on the same connection, whatever was sent before it.

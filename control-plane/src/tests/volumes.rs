@@ -127,7 +127,15 @@ async fn publish_waits_for_the_present_epoch_and_the_present_allow_list() {
     head.report(u64::MAX, &serving(volume, 1));
     eventually("serving", async || state().await == v1::VolumeState::Serving).await;
     assert_fails(rig.publish("v", SHORT).await, Code::DeadlineExceeded, "has not confirmed the host");
-    let shown = head.confirming(&serving(volume, 1), rig.publish("v", LONG)).await.unwrap();
+    let epoch_1 = serving(volume, 1);
+    let lagging = async || {
+        let refusal = head.confirming(&epoch_1, nodes[1].confirming(&[], rig.publish("v", SHORT))).await.unwrap_err();
+        refusal.message().contains("its standby n2 has not confirmed the host")
+    };
+    eventually("only a standby lags", lagging).await;
+    let publish = async || nodes[1].confirming(&[], nodes[2].confirming(&[], rig.publish("v", LONG))).await;
+    let shown = head.confirming(&epoch_1, publish()).await.unwrap();
+    assert_eq!((shown.exports.len(), &*shown.exports[0].node), (3, "n0"));
     assert_eq!((&*shown.exports[0].address, shown.exports[0].port), ("::1", 4420));
     assert_eq!((shown.hosts, shown.stats.unwrap().live_bytes), (vec![HOST.to_owned()], 4096));
 
@@ -142,7 +150,7 @@ async fn publish_waits_for_the_present_epoch_and_the_present_allow_list() {
     let stale = head.confirming(&serving(volume, 1), rig.publish("v", SHORT)).await;
     assert_fails(stale, Code::DeadlineExceeded, "still opening");
     assert_eq!(head.open(volume).await.predecessor, Predecessor::Closed { epoch: Epoch(1), root: vec![1] });
-    assert_eq!(head.confirming(&serving(volume, 2), rig.publish("v", LONG)).await.unwrap().epoch, 2);
+    assert_eq!(head.confirming(&serving(volume, 2), publish()).await.unwrap().epoch, 2);
 }
 
 #[tokio::test]
@@ -168,7 +176,10 @@ async fn of_racing_grants_only_the_highest_is_activated() {
 async fn an_offline_head_is_reported_and_learns_of_a_deletion_later() {
     let mut rig = Rig::new().await;
     let mut nodes = rig.nodes(4).await;
-    let volume = rig.create("v").await;
+    // Without parity it cannot fail over.
+    let local = v1::CreateVolumeRequest { scheme: Some(v1::Scheme { data: 1, parity: 0 }), ..new_volume("v") };
+    rig.admin().create_volume(local).await.unwrap();
+    let volume = rig.volume("v").await.id.parse().unwrap();
     rig.publish("v", 0).await.unwrap_err();
     nodes[0].open(volume).await;
     let mut devices = nodes.remove(0).devices;
@@ -191,4 +202,19 @@ async fn an_offline_head_is_reported_and_learns_of_a_deletion_later() {
     back.report(0, &[]);
     let state = back.desired(|state| !state.tombstones.is_empty()).await;
     assert_eq!((&state.tombstones, state.volumes.len()), (&[volume].into(), 0));
+}
+
+#[tokio::test]
+async fn the_volumes_of_a_node_that_hangs_up_are_taken_over() {
+    let rig = Rig::new().await;
+    let mut nodes = rig.nodes(4).await;
+    let volume = rig.create("v").await;
+    rig.publish("v", 0).await.unwrap_err();
+    let old = nodes.remove(0).open(volume).await;
+    eventually("a new head", async || rig.volume("v").await.head != "n0").await;
+
+    let successor = &nodes[rig.volume("v").await.head[1..].parse::<usize>().unwrap() - 1];
+    successor.desired(|state| state.volumes.iter().any(|volume| volume.role == Role::Head)).await;
+    let predecessor = Predecessor::Open { epoch: old.epoch, journal: old.journal };
+    assert_eq!(successor.open(volume).await.predecessor, predecessor);
 }

@@ -1,0 +1,47 @@
+//! Gathers independent changes until they fill one transaction.
+
+use super::{Decision, MAX_CHANGES};
+use crate::model::{Change, Cluster, Record, Task, Work};
+
+/// Changes that a step may still make once the batch is full, since it looks only between items.
+const SPARE_CHANGES: usize = 8;
+/// Half a transaction, which leaves room for the largest record.
+const MOST_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub(super) struct Batch {
+    changes: Vec<Change>,
+    bytes: usize,
+}
+
+impl Batch {
+    pub(super) fn is_full(&self) -> bool {
+        self.changes.len() + SPARE_CHANGES >= MAX_CHANGES || self.bytes >= MOST_BYTES
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    pub(super) fn push(&mut self, change: Change) {
+        // All else in a record, with its key, is under 4 KiB.
+        self.bytes += 4096;
+        self.bytes += match &change {
+            Change::Put(Record::Volume(volume)) => {
+                let root = volume.activated.as_ref().and_then(|activated| activated.root.as_ref());
+                root.map_or(0, Vec::len) + volume.hosts.iter().map(String::len).sum::<usize>()
+            }
+            Change::Put(Record::Task(Task { work: Work::Scrub { owing, .. }, .. })) => 17 * owing.len(),
+            _ => 0,
+        };
+        self.changes.push(change);
+    }
+
+    pub(super) fn put(&mut self, record: Record) {
+        self.push(Change::Put(record));
+    }
+
+    pub(super) fn decide<T>(self, cluster: &Cluster, outcome: T) -> Decision<T> {
+        Decision::new(cluster, self.changes, outcome)
+    }
+}
