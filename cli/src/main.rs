@@ -17,7 +17,7 @@ use std::{
 use clap::{Args, Parser, Subcommand, error::ErrorKind};
 
 use crate::{
-    commands::{cert, cluster, inventory, parse, pool, replica, run, volume},
+    commands::{cert, cluster, inventory, parse, pool, replica, run, task, volume},
     output::Format,
 };
 
@@ -49,7 +49,7 @@ struct Globals {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the cluster's health and capacity
+    /// Show the cluster's health and capacity, and what is being done
     Status,
     /// Create, publish and manage volumes
     #[command(subcommand)]
@@ -59,16 +59,26 @@ enum Command {
     /// Manage pools, which give volumes their scheme
     #[command(subcommand)]
     Pool(pool::Command),
-    /// Show storage nodes
+    /// Show and drain storage nodes
     #[command(subcommand)]
     Node(inventory::NodeCommand),
-    /// Show devices
+    /// Show, drain and give up devices
     #[command(subcommand)]
     Device(inventory::DeviceCommand),
     /// Show the groups of devices that data is coded over
     #[command(subcommand)]
     Group(inventory::GroupCommand),
-    /// Create and list clusters
+    /// Follow and cancel repairs, drains and other long work
+    #[command(subcommand)]
+    Task(task::Command),
+    /// Verify every shard, and mend those that are damaged
+    Scrub(task::Wait),
+    /// Move data from the fuller devices to the emptier ones
+    Rebalance(task::Wait),
+    /// Show what has happened lately
+    #[command(subcommand)]
+    Event(task::EventCommand),
+    /// Create, list and configure clusters
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Show the control plane's replicas
@@ -97,6 +107,10 @@ fn main() -> ExitCode {
         Command::Node(command) => inventory::node(command, &globals),
         Command::Device(command) => inventory::device(command, &globals),
         Command::Group(command) => inventory::group(command, &globals),
+        Command::Task(command) => task::run(command, &globals),
+        Command::Scrub(wait) => task::scrub(wait, &globals),
+        Command::Rebalance(wait) => task::rebalance(wait, &globals),
+        Command::Event(command) => task::event(command, &globals),
         Command::Cluster(command) => cluster::run(command, &globals),
         Command::Replica(command) => replica::run(command, &globals),
         Command::Cert(command) => cert::run(command, &globals),

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 use varve_proto::v1;
 use varve_types::{Scheme, StripSize};
 
-use super::{created_text, health, parse, scheme, strip_bytes};
+use super::{created_text, health, parse, scheme, strip_bytes, task, word};
 use crate::{
     Globals,
     client::{Admin, Client, present},
+    output::{fields, table},
 };
 
 #[derive(clap::Subcommand)]
@@ -90,20 +91,31 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
 pub(crate) fn status(globals: &Globals) -> Result<()> {
     let status = Client::connect(globals)?.status()?;
     let cluster = present(status.cluster.as_ref())?;
-    globals.output.object(&json!({
+    let tasks: Vec<_> = status.tasks.iter().map(task::to_json).collect();
+    let value = json!({
         "cluster": cluster.name,
         "health": health(status.health()),
+        "tolerance": status.tolerance,
+        "capacity": word(status.capacity().as_str_name()),
         "problems": status.problems,
         "scheme": scheme(cluster.layout),
         "raw_bytes": status.raw_bytes,
         "used_bytes": status.used_bytes,
+        "room_bytes": status.room_bytes,
+        "narrow_bytes": status.narrow_bytes,
         "nodes": status.nodes,
         "nodes_online": status.nodes_online,
         "devices": status.devices,
         "devices_online": status.devices_online,
         "failure_domains": status.failure_domains,
         "volumes": status.volumes,
-    }))
+        "tasks": tasks,
+    });
+    let mut text = fields(&value, &["tasks"]);
+    if !tasks.is_empty() {
+        text += &format!("\n\n{}", table(&tasks, &task::COLUMNS));
+    }
+    globals.output.print(&value, &text)
 }
 
 fn to_json(cluster: &v1::Cluster) -> Value {

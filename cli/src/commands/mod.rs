@@ -7,6 +7,7 @@ pub(crate) mod parse;
 pub(crate) mod pool;
 pub(crate) mod replica;
 pub(crate) mod run;
+pub(crate) mod task;
 pub(crate) mod volume;
 
 use varve_proto::v1;

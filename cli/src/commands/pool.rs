@@ -23,6 +23,9 @@ pub(crate) enum Command {
         /// The bytes that one device holds of a row [default: the cluster's]
         #[arg(long, value_name = "SIZE", value_parser = parse::strip_size)]
         strip_size: Option<StripSize>,
+        /// The fewest copies that a write may have while failure domains are down [default: M+1]
+        #[arg(long, value_name = "N")]
+        min_copies: Option<u32>,
     },
     /// List the pools
     List,
@@ -42,9 +45,9 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     let (cluster, output) = (client.cluster(), globals.output);
     match command {
-        Command::Create { name, stripe, strip_size } => {
+        Command::Create { name, stripe, strip_size, min_copies } => {
             let (asked, strip_bytes) = (stripe.map(Into::into), strip_size.map(Into::into));
-            let request = v1::CreatePoolRequest { cluster, name, scheme: asked, strip_bytes };
+            let request = v1::CreatePoolRequest { cluster, name, scheme: asked, strip_bytes, min_copies };
             let response = client.call(Admin::create_pool, request)?;
             let pool = present(response.pool)?;
             let mut value = to_json(&pool);
@@ -54,7 +57,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
         }
         Command::List => {
             let pools = client.call(Admin::list_pools, v1::ListPoolsRequest { cluster })?.pools;
-            let columns = ["name", "scheme", "strip_bytes", "volumes", "provisioned_bytes"];
+            let columns = ["name", "scheme", "strip_bytes", "min_copies", "volumes", "provisioned_bytes"];
             output.list(pools.iter().map(to_json).collect(), &columns)
         }
         Command::Show { name } => {
@@ -73,6 +76,7 @@ fn to_json(pool: &v1::Pool) -> Value {
         "id": pool.id,
         "scheme": scheme(pool.layout),
         "strip_bytes": strip_bytes(pool.layout),
+        "min_copies": pool.min_copies,
         "volumes": pool.volumes,
         "provisioned_bytes": pool.provisioned_bytes,
     })

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use varve_proto::v1;
 use varve_types::Scheme;
 
-use super::{created_text, health, parse, print_deleted, scheme, strip_bytes, word};
+use super::{created_text, health, parse, print_deleted, scheme, strip_bytes, task, word};
 use crate::{
     Globals,
     client::{Admin, Client, present},
@@ -58,6 +58,17 @@ pub(crate) enum Command {
     Publish(Publication),
     /// Shut a host out
     Unpublish(Publication),
+    /// Make another node its head, and return once that serves it
+    Migrate {
+        #[command(flatten)]
+        volume: Name,
+        /// The new head
+        #[arg(long, value_name = "NODE", value_parser = parse::name("node"))]
+        to: String,
+        /// How long the hosts that are connected may take to reach that node
+        #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..=3600))]
+        timeout: u32,
+    },
 }
 
 #[derive(clap::Args)]
@@ -113,6 +124,16 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
         }
         Command::Publish(publication) => publish(&client, output, &publication),
         Command::Unpublish(publication) => unpublish(&client, output, &publication),
+        Command::Migrate { volume: Name { name }, to, timeout } => {
+            let request =
+                v1::MigrateVolumeRequest { cluster, name: name.clone(), node: to, patience_seconds: Some(timeout) };
+            let started = client.call(Admin::migrate_volume, request)?.task;
+            let done = started.map(|started| task::await_done(&client, started)).transpose()?;
+            let volume = client.volume(&name)?;
+            let mut value = to_json(&volume);
+            value["moved"] = done.is_some().into();
+            output.print(&value, &format!("the head of volume {name} is {}", volume.head))
+        }
     }
 }
 
@@ -147,6 +168,10 @@ fn paths(volume: &v1::Volume) -> Value {
     volume.exports.iter().map(|path| json!({"node": path.node, "address": path.address, "port": path.port})).collect()
 }
 
+fn connections(export: &v1::Export) -> impl Iterator<Item = Value> {
+    export.connected_hosts.iter().map(|host| json!({"node": export.node, "host_nqn": host}))
+}
+
 fn to_json(volume: &v1::Volume) -> Value {
     let mut value = json!({
         "name": volume.name,
@@ -159,14 +184,18 @@ fn to_json(volume: &v1::Volume) -> Value {
         "state": word(volume.state().as_str_name()),
         "waiting_for": volume.waiting_for,
         "health": health(volume.health()),
+        "tolerance": volume.tolerance,
+        "min_copies": volume.min_copies,
         "epoch": volume.epoch,
         "nqn": volume.nqn,
         "hosts": volume.hosts,
         "paths": paths(volume),
+        "connections": volume.exports.iter().flat_map(connections).collect::<Value>(),
     });
     if let Some(stats) = volume.stats {
         value["live_bytes"] = stats.live_bytes.into();
         value["allocated_bytes"] = stats.allocated_bytes.into();
+        value["narrow_bytes"] = stats.narrow_bytes.into();
         value["client_written_bytes"] = stats.client_written_bytes.into();
         value["cleaner_written_bytes"] = stats.cleaner_written_bytes.into();
         value["map_written_bytes"] = stats.map_written_bytes.into();

@@ -1,54 +1,125 @@
-//! Makes groups for every layout in use. Existing groups are never changed.
+//! Makes groups for every layout in use, and the narrower ones that its volumes fall back on.
 //!
-//! Reads go to data slots. So each set of devices becomes several groups, rotated by m slots at a time, in which every
-//! member holds parity equally often. That stays true whatever sets are added later.
+//! Reads go to data slots. So each full set of devices becomes several groups, rotated by m slots at a time, in which
+//! every member holds parity equally often. That stays true whatever sets are added later.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use varve_proto::limits::MAX_GROUPS;
 use varve_types::{DeviceId, Generation, GroupId, Layout, NodeId, Scheme};
 
 use super::{
     Decision, MAX_CHANGES,
+    cover::Cover,
     spread::{Candidate, Set, Spread},
 };
-use crate::model::{Change, Cluster, Device, Group, Record};
+use crate::model::{Change, Cluster, Device, Duty, Group, Record, Work};
+
+/// A repair that can begin its handovers has done so within this time.
+const REPAIR_START: Duration = Duration::from_secs(1);
+
+/// Groups to add, each set of them whole or not at all.
+struct Additions {
+    room: usize,
+    last_id: GroupId,
+    changes: Vec<Change>,
+}
+
+impl Additions {
+    /// Returns whether there was room.
+    fn add(&mut self, layout: Layout, orders: Vec<Vec<DeviceId>>) -> bool {
+        let fits = self.changes.len() + orders.len() <= self.room;
+        for slots in orders.into_iter().filter(|_| fits) {
+            self.last_id.0 += 1;
+            let group =
+                Group { id: self.last_id, generation: Generation(1), layout, slots, handovers: BTreeMap::new() };
+            self.changes.push(Change::Put(Record::Group(group)));
+        }
+        fits
+    }
+}
 
 /// Adds groups that are lacking. Repeat it until it asks for no change.
 pub fn extend(cluster: &Cluster) -> Decision<()> {
-    let room = MAX_CHANGES.min(MAX_GROUPS.saturating_sub(cluster.groups.len()));
-    let mut id = cluster.groups.keys().next_back().copied().unwrap_or(GroupId(0));
-    let mut changes = Vec::new();
-    for (layout, devices) in demands(cluster) {
+    let mut in_use = BTreeMap::new();
+    for volume in cluster.volumes.values() {
+        let copies = in_use.entry(volume.layout).or_insert(volume.min_copies);
+        *copies = volume.min_copies.min(*copies);
+    }
+    let mut layouts: BTreeSet<_> = in_use.keys().copied().chain([cluster.spec.layout]).collect();
+    if are_slots_on_the_move(cluster) {
+        cluster.groups.values().for_each(|group| _ = layouts.remove(&group.layout));
+        in_use.retain(|layout, _| layouts.contains(layout));
+    }
+    let devices: Vec<_> = cluster.usable_devices().collect();
+    let digest = digest(cluster, &devices, (&layouts, &in_use));
+    if cluster.watch.groups_complete.get() == Some(digest) {
+        return Decision::unchanged(cluster, ());
+    }
+
+    let mut additions = Additions {
+        room: MAX_CHANGES.min(MAX_GROUPS.saturating_sub(cluster.groups.len())),
+        last_id: cluster.groups.keys().next_back().copied().unwrap_or(GroupId(0)),
+        changes: Vec::new(),
+    };
+    add_full(cluster, &devices, layouts, &mut additions);
+    for (layout, min_copies) in in_use.into_iter().filter(|(layout, _)| layout.scheme.parity() > 0) {
+        if additions.changes.is_empty() {
+            add_fallbacks(cluster, &devices, layout, min_copies, &mut additions);
+        }
+    }
+    if additions.changes.is_empty() {
+        cluster.watch.groups_complete.set(Some(digest));
+    }
+    Decision::new(cluster, additions.changes, ())
+}
+
+/// Whether groups that lack a device are about to get another. New groups in their place would only be more of the same.
+fn are_slots_on_the_move(cluster: &Cluster) -> bool {
+    let about_to_be_lost = |device: &Device| {
+        !device.removed && cluster.duty(device.id) == Duty::Active && cluster.is_device_broken(device.id)
+    };
+    cluster.devices.values().any(about_to_be_lost)
+        || cluster.running_tasks().any(|task| {
+            let drains = matches!(task.work, Work::DrainDevice(_) | Work::DrainNode(_));
+            let mut handovers = cluster.groups.values().flat_map(|group| group.handovers.values());
+            (drains || matches!(task.work, Work::Repair(_))) && !cluster.has_lasted(task.started, REPAIR_START)
+                || drains && handovers.any(|handover| handover.task == Some(task.id))
+        })
+}
+
+/// Of everything that decides which groups are lacking.
+fn digest(cluster: &Cluster, devices: &[&Device], demands: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    demands.hash(&mut hasher);
+    for device in devices {
+        (device.id, device.node, device.size_bytes, cluster.domain_of(device.id)).hash(&mut hasher);
+    }
+    cluster.groups.values().for_each(|group| group.generation.hash(&mut hasher));
+    hasher.finish()
+}
+
+fn add_full(cluster: &Cluster, devices: &[&Device], layouts: BTreeSet<Layout>, additions: &mut Additions) {
+    for (layout, devices) in demands(devices, layouts) {
         for set in new_sets(cluster, layout, &devices) {
-            let orders = rotations(set.iter().map(|index| devices[*index].id).collect(), layout.scheme);
-            if changes.len() + orders.len() > room {
-                return Decision::new(cluster, changes, ());
-            }
-            for slots in orders {
-                id = GroupId(id.0 + 1);
-                changes.push(Change::Put(Record::Group(Group {
-                    id,
-                    generation: Generation(1),
-                    layout,
-                    slots,
-                    handovers: BTreeMap::new(),
-                })));
+            if !additions.add(layout, rotations(set.iter().map(|index| devices[*index].id).collect(), layout.scheme)) {
+                return;
             }
         }
     }
-    Decision::new(cluster, changes, ())
 }
 
 /// Each layout that groups are needed in, with the devices to make them from.
-fn demands(cluster: &Cluster) -> Vec<(Layout, Vec<&Device>)> {
-    let in_use: BTreeSet<_> =
-        cluster.volumes.values().map(|volume| volume.layout).chain([cluster.spec.layout]).collect();
-    let (local, coded): (Vec<_>, Vec<_>) = in_use.into_iter().partition(|layout| layout.scheme.parity() == 0);
-    let mut demands: Vec<_> = coded.into_iter().map(|layout| (layout, cluster.usable_devices().collect())).collect();
+fn demands<'a>(devices: &[&'a Device], layouts: BTreeSet<Layout>) -> Vec<(Layout, Vec<&'a Device>)> {
+    let (local, coded): (Vec<_>, Vec<_>) = layouts.into_iter().partition(|layout| layout.scheme.parity() == 0);
+    let mut demands: Vec<_> = coded.into_iter().map(|layout| (layout, devices.to_vec())).collect();
 
     let mut by_node = BTreeMap::<NodeId, Vec<&Device>>::new();
-    for device in cluster.usable_devices() {
+    for device in devices {
         by_node.entry(device.node).or_default().push(device);
     }
     for devices in by_node.into_values() {
@@ -64,25 +135,54 @@ fn demands(cluster: &Cluster) -> Vec<(Layout, Vec<&Device>)> {
 }
 
 fn new_sets(cluster: &Cluster, layout: Layout, devices: &[&Device]) -> Spread {
-    let mut domains = BTreeMap::new();
-    let mut candidates = Vec::new();
-    for (index, device) in devices.iter().enumerate() {
-        let domain = match layout.scheme.parity() {
-            0 => index,
-            _ => *domains.entry(cluster.domain_of(device.id)).or_insert(index),
-        };
-        candidates.push(Candidate { domain, size_bytes: device.size_bytes });
-    }
-    let indexes: BTreeMap<_, _> = devices.iter().enumerate().map(|(index, device)| (device.id, index)).collect();
-    // A group with a lost member or a broken placement takes no writes, so it counts for nothing.
-    let existing = (cluster.groups.values())
-        .filter(|group| group.layout == layout && !cluster.is_retired(group))
-        .filter_map(|group| {
-            let mut set = group.slots.iter().map(|device| indexes.get(device).copied()).collect::<Option<Set>>()?;
-            set.sort_unstable();
-            Some(set)
-        });
+    let domains = if layout.scheme.parity() == 0 { (0..devices.len()).collect() } else { domains(cluster, devices) };
+    let candidates: Vec<_> = devices
+        .iter()
+        .zip(domains)
+        .map(|(device, domain)| Candidate { domain, size_bytes: device.size_bytes })
+        .collect();
+    let existing = writable_sets(cluster, devices, |other| other == layout).into_iter().map(|(_, set)| set);
     Spread::new(layout.scheme.width().into(), &candidates, existing.collect())
+}
+
+fn add_fallbacks(cluster: &Cluster, devices: &[&Device], full: Layout, min_copies: u8, additions: &mut Additions) {
+    let usable = |Layout { scheme, strip }| {
+        strip == full.strip
+            && scheme.data() <= full.scheme.data()
+            && (min_copies - 1..=full.scheme.parity()).contains(&scheme.parity())
+    };
+    let cover = Cover::new(domains(cluster, devices), writable_sets(cluster, devices, usable));
+    for (number, (scheme, set)) in cover.complete(full.scheme, min_copies).into_iter().enumerate() {
+        let mut orders = rotations(set.iter().map(|index| devices[*index].id).collect(), scheme);
+        // A narrow group is used for a short time only, so it does not pay to have it in every order.
+        if scheme != full.scheme {
+            orders = vec![orders.swap_remove(number % orders.len())];
+        }
+        if !additions.add(Layout { scheme, ..full }, orders) {
+            return;
+        }
+    }
+}
+
+/// For each device, the number of its failure domain.
+fn domains(cluster: &Cluster, devices: &[&Device]) -> Vec<usize> {
+    let mut numbers = BTreeMap::new();
+    let mut number = |device: &&Device| {
+        let next = numbers.len();
+        *numbers.entry(cluster.domain_of(device.id)).or_insert(next)
+    };
+    devices.iter().map(&mut number).collect()
+}
+
+/// A group with a lost member or a broken placement takes no writes, so it counts for nothing.
+fn writable_sets(cluster: &Cluster, devices: &[&Device], wanted: impl Fn(Layout) -> bool) -> Vec<(Scheme, Set)> {
+    let indexes: BTreeMap<_, _> = devices.iter().enumerate().map(|(index, device)| (device.id, index)).collect();
+    let set = |group: &Group| {
+        let mut set = group.slots.iter().map(|device| indexes.get(device).copied()).collect::<Option<Set>>()?;
+        set.sort_unstable();
+        (!cluster.is_misplaced(group)).then_some((group.layout.scheme, set))
+    };
+    cluster.groups.values().filter(|group| wanted(group.layout)).filter_map(set).collect()
 }
 
 fn rotations(first: Vec<DeviceId>, scheme: Scheme) -> Vec<Vec<DeviceId>> {

@@ -1,12 +1,14 @@
 //! How things are, from which devices and heads are online.
-//!
-//! The control plane knows nothing of segments, so it assumes that a volume has data in every group that it may use.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeSet};
 
-use varve_types::{HeadState, Layout, NodeId};
+use varve_types::{HeadState, NodeId};
 
-use crate::model::{Cluster, DeviceStatus, Group, Volume};
+use super::{
+    redundancy::{self, Footing, Footings, Writable},
+    tasks,
+};
+use crate::model::{Cluster, DeviceStatus, Fullness, Group, Task, Volume};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
@@ -31,6 +33,8 @@ pub enum Activity<'a> {
         waiting_for: &'a str,
     },
     Serving,
+    /// Open, with commands waiting for devices.
+    Blocked,
     Closing,
     /// Assigned to a head that is offline.
     Offline,
@@ -49,82 +53,73 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
         Some(HeadState::Opening { waiting_for }) => Activity::Opening { waiting_for },
         _ if volume.hosts.is_empty() => Activity::Closing,
         Some(HeadState::Serving { epoch }) if Some(*epoch) == open_epoch => Activity::Serving,
+        Some(HeadState::Blocked { .. }) => Activity::Blocked,
         Some(HeadState::Closing) => Activity::Closing,
-        Some(HeadState::Serving { .. } | HeadState::Blocked { .. } | HeadState::Resigned) | None => {
-            Activity::Opening { waiting_for: "" }
-        }
+        Some(HeadState::Serving { .. } | HeadState::Resigned) | None => Activity::Opening { waiting_for: "" },
     }
 }
 
 pub fn of_group(cluster: &Cluster, group: &Group) -> Health {
-    match group.slots.iter().filter(|device| !cluster.is_device_online(**device)).count() {
-        0 if !cluster.is_retired(group) => Health::Ok,
-        down if down <= group.layout.scheme.parity().into() => Health::Degraded,
-        _ => Health::Unavailable,
+    match redundancy::of_group(cluster, group) {
+        ..0 => Health::Unavailable,
+        left if left < group.layout.scheme.parity().into() || cluster.is_misplaced(group) => Health::Degraded,
+        _ => Health::Ok,
     }
 }
 
 /// Judges volumes, and looks at the groups of a layout only once.
 pub struct Assessor<'a> {
     cluster: &'a Cluster,
-    layouts: BTreeMap<(Layout, Option<NodeId>), Option<Problem>>,
+    footings: Footings<'a>,
 }
 
 impl<'a> Assessor<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, layouts: BTreeMap::new() }
+        Self { cluster, footings: Footings::new(cluster) }
     }
 
     pub fn health(&mut self, volume: &Volume) -> Health {
         self.problem(volume).map_or(Health::Ok, |problem| problem.health)
     }
 
+    /// How many more failure domains may be lost for good without the volume losing data.
+    pub fn tolerance(&mut self, volume: &Volume) -> u32 {
+        let journal = redundancy::of_journal(self.cluster, volume).unwrap_or(i32::MAX);
+        self.footings.of(volume).tolerance.min(journal).try_into().unwrap_or(0)
+    }
+
     /// Whether its groups can be read and written.
     pub fn has_devices_for(&mut self, volume: &Volume) -> bool {
-        let cluster = self.cluster;
-        let problem = self.layouts.entry((volume.layout, None)).or_insert_with(|| groups_problem(cluster, volume));
-        problem.as_ref().is_none_or(|problem| problem.health < Health::Unavailable)
+        let footing = self.footings.of(volume);
+        footing.tolerance >= 0 && footing.writable != Writable::Nothing
     }
 
     /// The worst that is wrong with the volume.
     fn problem(&mut self, volume: &Volume) -> Option<Problem> {
         let cluster = self.cluster;
-        let key = (volume.layout, (volume.layout.scheme.parity() == 0).then_some(volume.head));
-        let groups = self.layouts.entry(key).or_insert_with(|| groups_problem(cluster, volume)).clone();
+        let groups = groups_problem(volume, self.footings.of(volume));
         let problems = [head_problem(cluster, volume), groups, journal_problem(cluster, volume)];
         problems.into_iter().flatten().min_by_key(|problem| Reverse(problem.health))
     }
 }
 
+/// The least tolerance of any volume. Without volumes, what the default scheme would give.
+pub fn tolerance(cluster: &Cluster) -> u32 {
+    let mut assessor = Assessor::new(cluster);
+    let least = cluster.volumes.values().map(|volume| assessor.tolerance(volume)).min();
+    least.unwrap_or(cluster.spec.layout.scheme.parity().into())
+}
+
 /// All that is wrong with a cluster, worst first. Its health is that of the first.
 pub fn problems(cluster: &Cluster) -> Vec<Problem> {
-    let mut problems = Vec::new();
-    for node in cluster.nodes.values().filter(|node| !cluster.is_node_online(node.id)) {
-        problems.push(degraded(format!("node {} is offline", node.name)));
-    }
-    for device in cluster.devices.values() {
-        let what = match cluster.device_status(device.id) {
-            DeviceStatus::Online | DeviceStatus::Offline => continue,
-            DeviceStatus::Stalled => "has stalled".to_owned(),
-            DeviceStatus::Missing => "is missing".to_owned(),
-            DeviceStatus::Failed(reason) => format!("has failed: {reason}"),
-        };
-        problems.push(degraded(format!("device {} on {} {what}", device.path, cluster.nodes[&device.node].name)));
-    }
-    for (node, presence) in cluster.presence.iter().filter(|(node, _)| cluster.is_node_online(**node)) {
-        for report in presence.devices.values() {
-            let why = match cluster.devices.get(&report.id) {
-                Some(device) if device.node == *node => continue,
-                Some(device) => format!("it is a copy of one on {}", cluster.nodes[&device.node].name),
-                None => "it is not on record".to_owned(),
-            };
-            problems.push(degraded(format!("device {} on {} is unused: {why}", report.path, cluster.nodes[node].name)));
-        }
-    }
+    let mut problems: Vec<_> =
+        lost_data(cluster).chain(absences(cluster)).chain(strays(cluster)).map(degraded).collect();
     let layout = cluster.spec.layout;
-    let writable =
-        |node: &NodeId| cluster.groups_for(layout, *node).any(|group| of_group(cluster, group) == Health::Ok);
-    if !cluster.nodes.keys().any(writable) {
+    let is_default = |group: &&Group| match layout.scheme.parity() {
+        0 => (group.layout.strip, group.layout.scheme.parity()) == (layout.strip, 0),
+        _ => group.layout == layout,
+    };
+    if !cluster.groups.values().filter(is_default).any(|group| redundancy::is_writable(cluster, group)) {
         let health = if cluster.volumes.is_empty() { Health::Unavailable } else { Health::Degraded };
         let text = format!("too few failure domains are online for the default scheme {}", layout.scheme);
         problems.push(Problem { health, text });
@@ -137,6 +132,65 @@ pub fn problems(cluster: &Cluster) -> Vec<Problem> {
     }
     problems.sort_by_key(|problem| Reverse(problem.health));
     problems
+}
+
+/// It is no part of health, which is about redundancy and service.
+pub fn capacity_warning(cluster: &Cluster) -> Option<String> {
+    let (level, device, percent) = cluster.fullest()?;
+    let (settings, device) = (cluster.spec.settings, cluster.device_name(device));
+    let past = |name, threshold| format!("{device} is {percent}% full, past the {name} threshold of {threshold}%");
+    match level {
+        Fullness::Ok => None,
+        Fullness::Warning => Some(past("warning", settings.warning_percent)),
+        Fullness::Critical => Some(past("critical", settings.critical_percent)),
+        Fullness::Full => Some(format!("{device} is full: writes that find no other room fail")),
+    }
+}
+
+/// What the last scrub found lost, and what tasks have given up since it began.
+fn lost_data(cluster: &Cluster) -> impl Iterator<Item = String> {
+    let scrub = tasks::last_scrub(cluster);
+    let stands = move |task: &&Task| {
+        scrub.is_none_or(|scrub| task.id == scrub.id || task.end.as_ref().is_none_or(|end| end.at > scrub.started))
+    };
+    (cluster.tasks.values().filter(|task| task.tally.lost > 0).filter(stands))
+        .map(|task| format!("{} task {} found {} shard(s) beyond repair", task.work.kind(), task.id, task.tally.lost))
+}
+
+/// Nodes and devices that are down and still count.
+fn absences(cluster: &Cluster) -> impl Iterator<Item = String> {
+    let in_use = || cluster.devices.values().filter(|device| !device.removed);
+    let needed: BTreeSet<_> = in_use().map(|device| device.node).collect();
+    let written_off = |node: NodeId| {
+        cluster.drained.contains(&node) || cluster.is_node_away_for(node, cluster.spec.settings.repair_grace)
+    };
+    let emptied: BTreeSet<_> = cluster.devices.values().filter(|d| d.removed).map(|device| device.node).collect();
+    let counts = move |node: NodeId| needed.contains(&node) || !(emptied.contains(&node) || written_off(node));
+    let nodes = cluster.nodes.values().filter(move |node| !cluster.is_node_online(node.id) && counts(node.id));
+    let devices = in_use().filter_map(|device| {
+        let what = match cluster.device_status(device.id) {
+            DeviceStatus::Online | DeviceStatus::Offline => return None,
+            DeviceStatus::Stalled => "has stalled".to_owned(),
+            DeviceStatus::Missing => "is missing".to_owned(),
+            DeviceStatus::Failed(reason) => format!("has failed: {reason}"),
+        };
+        Some(format!("{} {what}", cluster.device_name(device.id)))
+    });
+    nodes.map(|node| format!("node {} is offline", node.name)).chain(devices)
+}
+
+/// Devices that nodes report and cannot use.
+fn strays(cluster: &Cluster) -> impl Iterator<Item = String> {
+    let online = cluster.presence.iter().filter(|(node, _)| cluster.is_node_online(**node));
+    let reports = online.flat_map(|(node, presence)| presence.devices.values().map(move |report| (node, report)));
+    reports.filter_map(|(node, report)| {
+        let why = match cluster.devices.get(&report.id) {
+            Some(device) if device.node == *node => return None,
+            Some(device) => format!("it is a copy of one on {}", cluster.nodes[&device.node].name),
+            None => "it is not on record".to_owned(),
+        };
+        Some(format!("device {} on {} is unused: {why}", report.path, cluster.nodes[node].name))
+    })
 }
 
 fn degraded(text: String) -> Problem {
@@ -152,24 +206,23 @@ fn head_problem(cluster: &Cluster, volume: &Volume) -> Option<Problem> {
     match activity(cluster, volume) {
         Activity::Closed | Activity::Serving => None,
         Activity::Offline => Some(unavailable(format!("its head {head} is offline"))),
+        Activity::Blocked => Some(unavailable(format!("its head {head} waits for devices that it cannot reach"))),
         Activity::Opening { .. } | Activity::Closing if volume.hosts.is_empty() => None,
         Activity::Opening { waiting_for: "" } | Activity::Closing => Some(unavailable(format!("{head} is opening it"))),
         Activity::Opening { waiting_for } => Some(unavailable(format!("{head} cannot open it yet: {waiting_for}"))),
     }
 }
 
-fn groups_problem(cluster: &Cluster, volume: &Volume) -> Option<Problem> {
+fn groups_problem(volume: &Volume, Footing { tolerance, writable }: Footing) -> Option<Problem> {
     let scheme = volume.layout.scheme;
-    let healths: Vec<_> =
-        cluster.groups_for(volume.layout, volume.head).map(|group| of_group(cluster, group)).collect();
-    if healths.contains(&Health::Unavailable) {
+    if tolerance < 0 {
         Some(unavailable(format!("more devices are down than scheme {scheme} tolerates")))
-    } else if !healths.contains(&Health::Ok) {
-        Some(unavailable(format!("no {scheme} group has all its devices online to take writes")))
-    } else if healths.contains(&Health::Degraded) {
-        Some(degraded(format!("some {scheme} groups have a device down, or two in one failure domain")))
+    } else if writable == Writable::Nothing {
+        Some(unavailable("no group has all its devices online to take writes".into()))
+    } else if tolerance < scheme.parity().into() {
+        Some(degraded(format!("its data can take {tolerance} more failure(s), not {}", scheme.parity())))
     } else {
-        None
+        (writable == Writable::Narrow).then(|| degraded(format!("it writes to groups narrower than {scheme}")))
     }
 }
 
@@ -179,7 +232,10 @@ fn journal_problem(cluster: &Cluster, volume: &Volume) -> Option<Problem> {
     let text = format!("{online} of its {} journal devices are online", journal.members.len());
     if online < journal.write_quorum.into() {
         Some(unavailable(text))
+    } else if online < journal.members.len() {
+        Some(degraded(text))
     } else {
-        (online < journal.members.len()).then(|| degraded(text))
+        let thin = journal.write_quorum <= volume.layout.scheme.parity();
+        thin.then(|| degraded(format!("its writes are acknowledged at {} copies", journal.write_quorum)))
     }
 }

@@ -5,22 +5,31 @@
 
 mod batch;
 pub mod clusters;
+mod cover;
 pub mod desired;
+pub mod duties;
 pub mod epochs;
+mod evacuate;
 mod exports;
 pub mod groups;
+mod handovers;
 mod heads;
 pub mod health;
 mod journals;
 pub mod members;
 pub mod migrate;
+pub mod rebalance;
+mod redundancy;
+pub mod scrub;
 mod spread;
 pub mod steer;
-mod tasks;
+mod survey;
+pub mod tasks;
 pub mod volumes;
 
+pub use survey::total;
 use varve_proto::{limits::MIN_VOLUME_BYTES, names::NameError};
-use varve_types::{ClusterId, Epoch, Scheme, VolumeId};
+use varve_types::{ClusterId, DeviceId, Epoch, Scheme, VolumeId};
 
 use crate::model::{Change, Cluster, Record};
 
@@ -75,6 +84,10 @@ pub enum Refusal {
     NotFound { kind: &'static str, name: String },
     #[error("there is no volume with id {0}")]
     UnknownVolume(VolumeId),
+    #[error("there is no device with id {0}")]
+    UnknownDevice(DeviceId),
+    #[error("there is no task {0}")]
+    UnknownTask(u64),
     #[error("{kind} {name} already exists, with {differs}")]
     Exists { kind: &'static str, name: String, differs: String },
     #[error("the limit of {limit} {what} is reached")]
@@ -100,6 +113,8 @@ pub enum Refusal {
     Immovable(String),
     #[error("node {name} cannot take a volume: it is {why}")]
     NodeUnfit { name: String, why: &'static str },
+    #[error("node {0} is drained: resume the node")]
+    NodeDrained(String),
     #[error("task {task} is moving volume {name} to another node: wait for it, or cancel it")]
     Migrating { name: String, task: u64 },
 

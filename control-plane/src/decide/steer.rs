@@ -1,10 +1,26 @@
 //! All that the control plane does of its own accord.
 
-use super::{Decision, batch::Batch, exports, groups, heads, journals, members, migrate};
+use super::{
+    Decision, batch::Batch, duties, evacuate, exports, groups, handovers, heads, journals, members, migrate, rebalance,
+    scrub, tasks,
+};
 use crate::model::Cluster;
 
 /// In order of urgency. Each sees what the ones before it have changed.
-const STEPS: &[fn(&Cluster, &mut Batch)] = &[heads::steer, migrate::steer, journals::steer, exports::tend];
+const STEPS: &[fn(&Cluster, &mut Batch)] = &[
+    heads::steer,
+    migrate::steer,
+    duties::steer,
+    journals::steer,
+    handovers::finish,
+    evacuate::start_moves,
+    exports::tend,
+    evacuate::remove_emptied,
+    evacuate::end_tasks,
+    rebalance::steer,
+    scrub::steer,
+    tasks::trim,
+];
 
 /// The next changes. Call [`Cluster::observe`] first, apply them, and repeat both until there are none. After that,
 /// nothing is due before the next report or [`Cluster::deadline`].

@@ -116,12 +116,10 @@ impl Cluster {
         self.count_domains(self.devices.keys().copied().filter(serves))
     }
 
+    /// False for one that an operator may pull at any time.
     pub fn may_be_written(&self, device: DeviceId) -> bool {
-        match self.duty(device) {
-            Duty::Active | Duty::Lost => true,
-            Duty::Drained => !self.devices[&device].removed,
-            Duty::Condemned => false,
-        }
+        let device = &self.devices[&device];
+        !device.removed && device.duty != Duty::Condemned
     }
 
     pub fn count_domains(&self, devices: impl Iterator<Item = DeviceId>) -> usize {

@@ -185,6 +185,10 @@ impl Cluster {
         self.presence.get(&node).is_some_and(|presence| presence.stage == Stage::Online)
     }
 
+    pub fn is_everyone_online(&self) -> bool {
+        self.nodes.keys().all(|node| self.is_node_online(*node))
+    }
+
     pub fn is_stopping(&self, node: NodeId) -> bool {
         self.presence.get(&node).is_some_and(|presence| presence.stopping)
     }

@@ -201,6 +201,8 @@ impl Watch {
     fn observe_tasks(&mut self, cluster: &Cluster) {
         let now = cluster.now;
         let under_way = cluster.running_tasks().next().map(|_| cluster.bytes_under_way()).unwrap_or_default();
+        // A node that arrives reports all that it has done before, which says nothing of the pace.
+        let arrival = self.nodes.values().any(|node| node.online && node.since == now);
         for task in cluster.tasks.values() {
             let (id, kind, subject) = (task.id, task.work.kind(), &task.subject);
             let is_new = self.last_task.is_some_and(|last| id > last);
@@ -213,7 +215,7 @@ impl Watch {
                 let still = Pace { marks: [(now, done_bytes); 2], done_bytes };
                 let pace = self.paces.entry(id).or_insert(still);
                 pace.done_bytes = done_bytes;
-                if done_bytes <= pace.marks[0].1 {
+                if arrival || done_bytes <= pace.marks[0].1 {
                     *pace = still;
                 } else if now - pace.marks[1].0 >= PACE_SPAN {
                     pace.marks = [pace.marks[1], (now, done_bytes)];

@@ -6,21 +6,25 @@ use tonic::{Request, Response, Status};
 use tracing::info;
 use varve_proto::{
     ConvertError,
-    names::check_name,
     v1::{self, admin_service_server::AdminService},
 };
 use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, StripSize, VolumeId};
 
-use super::{Access, authorize_admin, describe, publish};
+use super::{Access, authorize_admin, describe, publish, tasks};
 use crate::{
     decide::{
         Ensured, Refusal,
         clusters::{self, DEFAULT_POOL},
+        duties, members, migrate, rebalance, scrub,
         volumes::{self, NewVolume},
     },
-    model::{Cluster, ClusterSpec, Pool, Settings},
+    model::{Cluster, ClusterSpec, Pool, Settings, TaskId},
     plane::Plane,
+    steering,
 };
+
+const USUAL_PATIENCE_SECONDS: u32 = 60;
+const MOST_PATIENCE_SECONDS: u32 = 3600;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -43,6 +47,13 @@ impl AdminApi {
     ) -> Reply<R> {
         let cluster = self.admit(request, Access::Read, cluster)?;
         self.plane.read(cluster, read).map(Response::new)
+    }
+
+    /// For an answer that goes by the time, which stands still while the steering loop sleeps.
+    fn read_now<T, R>(&self, request: &Request<T>, cluster: &str, read: impl FnOnce(&Cluster) -> R) -> Reply<R> {
+        let cluster = self.admit(request, Access::Read, cluster)?;
+        steering::observe(&self.plane, cluster);
+        Ok(Response::new(self.plane.read(cluster, read)))
     }
 }
 
@@ -101,16 +112,12 @@ impl AdminService for AdminApi {
     }
 
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::ClusterStatus> {
-        self.read(&request, &request.get_ref().cluster, |cluster| Ok(describe::status(cluster)))
+        self.read_now(&request, &request.get_ref().cluster, describe::status)
     }
 
     async fn get_node(&self, request: Request<v1::GetNodeRequest>) -> Reply<v1::Node> {
         let v1::GetNodeRequest { cluster, name } = request.get_ref();
-        self.read(&request, cluster, |cluster| {
-            check_name("node", name)?;
-            let node = cluster.node_named(name).ok_or(Refusal::NotFound { kind: "node", name: name.clone() })?;
-            Ok(describe::node(cluster, node))
-        })
+        self.read(&request, cluster, |cluster| Ok(describe::node(cluster, members::find_node(cluster, name)?)))
     }
 
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
@@ -134,9 +141,10 @@ impl AdminService for AdminApi {
 
     async fn create_pool(&self, request: Request<v1::CreatePoolRequest>) -> Reply<v1::CreatePoolResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreatePoolRequest { name, scheme, strip_bytes, .. } = request.into_inner();
+        let v1::CreatePoolRequest { name, scheme, strip_bytes, min_copies, .. } = request.into_inner();
         let layout = layout_or(self.plane.read(cluster, |cluster| cluster.spec.layout), scheme, strip_bytes)?;
-        let pool = Pool { id: PoolId::random(), name, layout, min_copies: None };
+        let small = |asked: u32| u8::try_from(asked).map_err(|_| Refusal::MinCopies { scheme: layout.scheme, asked });
+        let pool = Pool { id: PoolId::random(), name, layout, min_copies: min_copies.map(small).transpose()? };
         let asked = pool.clone();
         let Ensured { id, created } =
             self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, asked.clone())).await?;
@@ -170,7 +178,7 @@ impl AdminService for AdminApi {
         let pool = if pool.is_empty() { DEFAULT_POOL.into() } else { pool };
         let scheme = scheme.map(TryInto::try_into).transpose()?;
         let new = NewVolume { id: VolumeId::random(), name, size_bytes, pool, scheme };
-        self.plane.settle(cluster, |cluster| cluster.nodes.keys().all(|node| cluster.is_node_online(*node))).await;
+        self.plane.settle(cluster, Cluster::is_everyone_online).await;
         let plane = &self.plane;
         let Ensured { id, created } = plane.change(cluster, move |cluster| volumes::create(cluster, &new)).await?;
         // Its layout may be new. If the caller leaves before this ends, publishing does the same.
@@ -215,5 +223,79 @@ impl AdminService for AdminApi {
     ) -> Reply<v1::UnpublishVolumeResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
         publish::unpublish(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn migrate_volume(&self, request: Request<v1::MigrateVolumeRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::MigrateVolumeRequest { name, node, patience_seconds, .. } = request.into_inner();
+        let patience =
+            Duration::from_secs(patience_seconds.unwrap_or(USUAL_PATIENCE_SECONDS).min(MOST_PATIENCE_SECONDS).into());
+        let begin = move |cluster: &Cluster| migrate::begin(cluster, &name, &node, patience);
+        tasks::start(&self.plane, cluster, begin).await.map(Response::new)
+    }
+
+    async fn drain_node(&self, request: Request<v1::NodeRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        tasks::start(&self.plane, cluster, move |cluster| duties::drain_node(cluster, &name)).await.map(Response::new)
+    }
+
+    async fn drain_device(&self, request: Request<v1::DeviceRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let id = tasks::device_id(&request.get_ref().id)?;
+        tasks::start(&self.plane, cluster, move |cluster| duties::drain_device(cluster, id)).await.map(Response::new)
+    }
+
+    async fn fail_device(&self, request: Request<v1::DeviceRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let id = tasks::device_id(&request.get_ref().id)?;
+        tasks::start(&self.plane, cluster, move |cluster| duties::fail_device(cluster, id)).await.map(Response::new)
+    }
+
+    async fn rebalance(&self, request: Request<v1::RebalanceRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        tasks::start(&self.plane, cluster, |cluster| Ok(rebalance::begin(cluster))).await.map(Response::new)
+    }
+
+    async fn scrub(&self, request: Request<v1::ScrubRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        tasks::start(&self.plane, cluster, |cluster| Ok(scrub::begin(cluster))).await.map(Response::new)
+    }
+
+    async fn resume_node(&self, request: Request<v1::NodeRequest>) -> Reply<v1::ResumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        let resumed = tasks::change(&self.plane, cluster, move |cluster| duties::resume_node(cluster, &name)).await?;
+        Ok(Response::new(v1::ResumeResponse { resumed }))
+    }
+
+    async fn resume_device(&self, request: Request<v1::DeviceRequest>) -> Reply<v1::ResumeResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let id = tasks::device_id(&request.get_ref().id)?;
+        let resumed = tasks::change(&self.plane, cluster, move |cluster| duties::resume_device(cluster, id)).await?;
+        Ok(Response::new(v1::ResumeResponse { resumed }))
+    }
+
+    async fn get_task(&self, request: Request<v1::GetTaskRequest>) -> Reply<v1::Task> {
+        let cluster = self.admit(&request, Access::Read, &request.get_ref().cluster)?;
+        let v1::GetTaskRequest { id, wait_ms, .. } = request.into_inner();
+        tasks::get(&self.plane, cluster, TaskId(id), wait_ms).await.map(Response::new)
+    }
+
+    async fn list_tasks(&self, request: Request<v1::ListTasksRequest>) -> Reply<v1::ListTasksResponse> {
+        self.read_now(&request, &request.get_ref().cluster, |cluster| v1::ListTasksResponse {
+            tasks: tasks::describe(cluster, cluster.tasks.values()),
+        })
+    }
+
+    async fn cancel_task(&self, request: Request<v1::CancelTaskRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        tasks::cancel(&self.plane, cluster, TaskId(request.get_ref().id)).await.map(Response::new)
+    }
+
+    async fn list_events(&self, request: Request<v1::ListEventsRequest>) -> Reply<v1::ListEventsResponse> {
+        self.read_now(&request, &request.get_ref().cluster, |cluster| v1::ListEventsResponse {
+            events: tasks::events(cluster),
+        })
     }
 }

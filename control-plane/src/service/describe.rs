@@ -6,12 +6,17 @@ use tonic::Status;
 use varve_proto::{limits::PAGE_ITEMS, v1};
 use varve_types::{GroupId, HeadState};
 
+use super::tasks;
 use crate::{
-    decide::health::{self, Activity, Assessor, Health},
-    model::{Cluster, Device, DeviceStatus, Group, Node, Pool, Volume},
+    decide::{
+        health::{self, Activity, Assessor, Health},
+        total,
+    },
+    model::{Cluster, Device, DeviceStatus, Duty, Fullness, Group, Node, Pool, Volume},
 };
 
 const MAX_PROBLEMS: usize = 20;
+const MAX_STATUS_TASKS: usize = 20;
 
 fn health_code(health: Health) -> i32 {
     match health {
@@ -24,11 +29,6 @@ fn health_code(health: Health) -> i32 {
 
 fn count<T>(items: impl Iterator<Item = T>) -> u64 {
     items.count() as u64
-}
-
-/// Sizes come from nodes and callers, so their sum may be anything.
-fn total(bytes: impl Iterator<Item = u64>) -> u64 {
-    bytes.fold(0, u64::saturating_add)
 }
 
 pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
@@ -44,19 +44,35 @@ pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
 
 pub(super) fn status(cluster: &Cluster) -> v1::ClusterStatus {
     let problems = health::problems(cluster);
-    let reports = cluster.devices.keys().filter_map(|device| cluster.device_report(*device));
+    let devices = || cluster.devices.values().filter(|device| !device.removed);
+    let online = || devices().filter(|device| cluster.is_device_online(device.id));
+    let in_use = online().filter(|device| cluster.duty(device.id) == Duty::Active);
+    let heads = cluster.volumes.values().filter_map(|volume| cluster.head_report(volume));
+    let capacity = match cluster.fullest().map_or(Fullness::Ok, |(level, ..)| level) {
+        Fullness::Ok => v1::Capacity::Ok,
+        Fullness::Warning => v1::Capacity::Warning,
+        Fullness::Critical => v1::Capacity::Critical,
+        Fullness::Full => v1::Capacity::Full,
+    };
     v1::ClusterStatus {
         cluster: Some(self::cluster(cluster)),
         health: health_code(problems.first().map_or(Health::Ok, |worst| worst.health)),
-        problems: problems.into_iter().take(MAX_PROBLEMS).map(|problem| problem.text).collect(),
-        raw_bytes: total(cluster.devices.values().map(|device| device.size_bytes)),
-        used_bytes: total(reports.map(|report| report.used_bytes)),
+        problems: (problems.into_iter().take(MAX_PROBLEMS).map(|problem| problem.text))
+            .chain(health::capacity_warning(cluster))
+            .collect(),
+        raw_bytes: total(devices().map(|device| device.size_bytes)),
+        used_bytes: total(devices().filter_map(|device| Some(cluster.device_report(device.id)?.used_bytes))),
         nodes: count(cluster.nodes.keys()),
         nodes_online: count(cluster.nodes.keys().filter(|node| cluster.is_node_online(**node))),
-        devices: count(cluster.devices.keys()),
-        devices_online: count(cluster.devices.keys().filter(|device| cluster.is_device_online(**device))),
+        devices: count(devices()),
+        devices_online: count(online()),
         failure_domains: cluster.domain_count() as u64,
         volumes: count(cluster.volumes.keys()),
+        tolerance: health::tolerance(cluster),
+        capacity: capacity.into(),
+        room_bytes: total(in_use.filter_map(|device| Some(cluster.device_report(device.id)?.room_bytes))),
+        narrow_bytes: total(heads.map(|head| head.stats.narrow_bytes)),
+        tasks: tasks::describe(cluster, cluster.running_tasks().take(MAX_STATUS_TASKS)),
     }
 }
 
@@ -70,6 +86,7 @@ pub(super) fn node(cluster: &Cluster, node: &Node) -> v1::Node {
         nvme_address: node.nvme_address.to_string(),
         devices: devices(cluster, |device| device.node == node.id),
         volumes: cluster.load.heads.of(node.id) as u64,
+        drained: cluster.drained.contains(&node.id),
     }
 }
 
@@ -88,15 +105,23 @@ fn device(cluster: &Cluster, device: &Device) -> v1::Device {
         DeviceStatus::Missing => (v1::DeviceState::Missing, None),
         DeviceStatus::Failed(reason) => (v1::DeviceState::Failed, Some(reason.to_owned())),
     };
+    let duty = match cluster.duty(device.id) {
+        Duty::Active => v1::Duty::Active,
+        Duty::Lost => v1::Duty::Lost,
+        Duty::Drained => v1::Duty::Drained,
+        Duty::Condemned => v1::Duty::Condemned,
+    };
     v1::Device {
         id: device.id.to_string(),
         node: cluster.nodes[&device.node].name.clone(),
         path: device.path.clone(),
-        state: state.into(),
+        state: if device.removed { v1::DeviceState::Removed } else { state }.into(),
+        duty: duty.into(),
         failure,
         size_bytes: device.size_bytes,
         used_bytes: report.map(|report| report.used_bytes),
         written_bytes: report.map(|report| report.written_bytes),
+        room_bytes: report.map(|report| report.room_bytes),
     }
 }
 
@@ -112,10 +137,11 @@ pub(super) fn groups(cluster: &Cluster, page_token: &str) -> Result<v1::ListGrou
 }
 
 fn group(cluster: &Cluster, group: &Group) -> v1::Group {
-    let slots = group.slots.iter().map(|&device| v1::group::Slot {
+    let slots = group.slots.iter().enumerate().map(|(slot, &device)| v1::group::Slot {
         device: device.to_string(),
         node: cluster.node_of(device).name.clone(),
         online: cluster.is_device_online(device),
+        handover_from: group.holders_of(slot).skip(1).map(|holder| holder.to_string()).collect(),
     });
     v1::Group {
         id: group.id.0,
@@ -135,6 +161,7 @@ pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
         layout: Some(pool.layout.into()),
         volumes: count(volumes()),
         provisioned_bytes: total(volumes().map(|volume| volume.size_bytes)),
+        min_copies: pool.min_copies.unwrap_or(pool.layout.scheme.parity() + 1).into(),
     }
 }
 
@@ -155,6 +182,7 @@ fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'
         Activity::Closed => (v1::VolumeState::Closed, ""),
         Activity::Opening { waiting_for } => (v1::VolumeState::Opening, waiting_for),
         Activity::Serving => (v1::VolumeState::Serving, ""),
+        Activity::Blocked => (v1::VolumeState::Blocked, ""),
         Activity::Closing => (v1::VolumeState::Closing, ""),
         Activity::Offline => (v1::VolumeState::Offline, ""),
     };
@@ -174,6 +202,7 @@ fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'
             address: node.nvme_address.ip().to_string(),
             port: node.nvme_address.port().into(),
             controller_ids: Some((&export.controller_ids).into()),
+            connected_hosts: cluster.hosts_on(volume, export.node).into_iter().map(Into::into).collect(),
         }
     });
     v1::Volume {
@@ -190,6 +219,8 @@ fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'
         waiting_for: (!waiting_for.is_empty()).then(|| waiting_for.to_owned()),
         epoch: volume.epoch().0,
         health: health_code(assessor.health(volume)),
+        tolerance: assessor.tolerance(volume),
+        min_copies: volume.min_copies.into(),
         stats: open_report.map(|report| report.stats.into()),
     }
 }

@@ -6,6 +6,7 @@ mod epoch_queue;
 mod node;
 mod publish;
 mod session;
+mod tasks;
 
 pub(crate) use admin::AdminApi;
 pub(crate) use epoch_queue::EpochQueue;
@@ -57,7 +58,7 @@ impl From<Refusal> for Status {
             | MinCopies { .. }
             | RootTooLarge { .. }
             | AmbiguousCluster(_) => Code::InvalidArgument,
-            NotFound { .. } | UnknownVolume(_) | NoCluster => Code::NotFound,
+            NotFound { .. } | UnknownVolume(_) | UnknownDevice(_) | UnknownTask(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
             Limit { .. }
             | DefaultPool
@@ -67,6 +68,7 @@ impl From<Refusal> for Status {
             | Shrink { .. }
             | Published { .. }
             | Immovable(_)
+            | NodeDrained(_)
             | NodeUnfit { .. }
             | Migrating { .. }
             | NotHead(_)

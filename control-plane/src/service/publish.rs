@@ -71,6 +71,7 @@ fn obstacle(cluster: &Cluster, volume: &Volume, revision: u64) -> Option<String>
         }
         Activity::Serving => format!("its head {head} has not confirmed the host"),
         Activity::Offline => format!("its head {head} is offline"),
+        Activity::Blocked => format!("its head {head} waits for devices that it cannot reach"),
         Activity::Closing => format!("its head {head} is still closing it"),
         Activity::Opening { waiting_for: "" } | Activity::Closed => format!("its head {head} is still opening it"),
         Activity::Opening { waiting_for } => format!("its head {head} cannot open it: {waiting_for}"),

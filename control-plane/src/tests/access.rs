@@ -36,17 +36,24 @@ async fn each_identity_may_do_its_own_part_only() {
             get_node(v1::GetNodeRequest::default()) list_nodes(v1::ListNodesRequest::default())
             list_devices(v1::ListDevicesRequest::default()) list_groups(v1::ListGroupsRequest::default())
             get_pool(v1::GetPoolRequest::default()) list_pools(v1::ListPoolsRequest::default())
-            get_volume(v1::GetVolumeRequest::default()) list_volumes(v1::ListVolumesRequest::default()));
+            get_volume(v1::GetVolumeRequest::default()) list_volumes(v1::ListVolumesRequest::default())
+            get_task(v1::GetTaskRequest::default()) list_tasks(v1::ListTasksRequest::default())
+            list_events(v1::ListEventsRequest::default()));
         let writes = denials!(admin,
             create_cluster(v1::CreateClusterRequest::default()) create_pool(v1::CreatePoolRequest::default())
             delete_pool(v1::DeletePoolRequest::default()) create_volume(v1::CreateVolumeRequest::default())
             resize_volume(v1::ResizeVolumeRequest::default()) delete_volume(v1::DeleteVolumeRequest::default())
             publish_volume(v1::PublishVolumeRequest::default())
-            unpublish_volume(v1::UnpublishVolumeRequest::default()));
+            unpublish_volume(v1::UnpublishVolumeRequest::default()) update_cluster(v1::UpdateClusterRequest::default())
+            migrate_volume(v1::MigrateVolumeRequest::default()) cancel_task(v1::CancelTaskRequest::default())
+            drain_node(v1::NodeRequest::default()) resume_node(v1::NodeRequest::default())
+            drain_device(v1::DeviceRequest::default()) fail_device(v1::DeviceRequest::default())
+            resume_device(v1::DeviceRequest::default()) rebalance(v1::RebalanceRequest::default())
+            scrub(v1::ScrubRequest::default()));
         let node_calls = denials!(node,
             follow(tokio_stream::empty()) grant_epoch(v1::GrantEpochRequest::default())
             activate_epoch(v1::ActivateEpochRequest::default()) close_epoch(v1::CloseEpochRequest::default()));
-        assert_eq!((reads, writes, node_calls), ([!may_read; 10], [!may_write; 8], [!is_node; 4]), "{identity}");
+        assert_eq!((reads, writes, node_calls), ([!may_read; 13], [!may_write; 18], [!is_node; 4]), "{identity}");
     }
 }
 

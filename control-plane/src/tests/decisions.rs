@@ -3,7 +3,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use varve_proto::limits::{MAX_HOSTS_PER_VOLUME, MAX_ROOT_BYTES};
 use varve_types::*;
 
-use super::model::{GIB, HOST, Model};
+use super::{
+    model::{GIB, HOST, Model},
+    world::World,
+};
 use crate::decide::{
     Refusal, desired, epochs,
     health::{self, Health},
@@ -170,21 +173,24 @@ fn allow_lists_are_bounded() {
 fn health_follows_what_the_scheme_tolerates() {
     use Health::*;
     assert_eq!(health(&Model::new("2+1", 1)), Unavailable);
-    // Node 0 is the head. On three nodes, one down leaves no group to write to.
-    for (scheme, count, down, expected) in [
-        ("2+1", 4, &[][..], Ok),
-        ("2+1", 4, &[3], Degraded),
-        ("2+1", 4, &[0], Unavailable),
-        ("2+1", 4, &[2, 3], Unavailable),
-        ("2+1", 3, &[2], Unavailable),
-        ("2+2", 6, &[4, 5], Degraded),
-        ("1+0", 2, &[1], Degraded),
-        ("1+0", 2, &[0], Unavailable),
+    // Node 0 is the head, and has no time to fail over.
+    for (scheme, count, down, expected, tolerance) in [
+        ("2+1", 4, &[][..], Ok, 1),
+        ("2+1", 4, &[3], Degraded, 0),
+        ("2+1", 4, &[0], Unavailable, 0),
+        ("2+1", 4, &[2, 3], Unavailable, 0),
+        ("2+1", 3, &[2], Degraded, 0),
+        ("1+1", 2, &[1], Unavailable, 0),
+        ("2+2", 6, &[5], Degraded, 1),
+        ("2+2", 6, &[4, 5], Degraded, 0),
+        ("1+0", 2, &[1], Degraded, 0),
+        ("1+0", 2, &[0], Unavailable, 0),
     ] {
-        let (mut model, nodes) = Model::with_nodes(scheme, count);
-        model.create("v", None).unwrap();
-        open(&mut model, "v");
-        down.iter().for_each(|node| model.disconnect(nodes[*node]));
-        assert_eq!(health(&model), expected, "{scheme} on {count} without {down:?}");
+        let mut world = World::new(scheme, count);
+        world.serve("v");
+        world.fill(10);
+        down.iter().for_each(|node| world.kill(world.nodes[*node]));
+        let found = (health(&world), health::tolerance(world.cluster()));
+        assert_eq!(found, (expected, tolerance), "{scheme} on {count} without {down:?}");
     }
 }

@@ -9,6 +9,7 @@ mod failover;
 mod format;
 mod model;
 mod placement;
+mod repair;
 mod replicas;
 mod rig;
 mod sessions;

@@ -1,9 +1,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use varve_types::DeviceId;
+use varve_types::{DeviceId, PoolId, VolumeId};
 
 use super::model::{GIB, Model, layout};
-use crate::model::Cluster;
+use crate::{
+    decide::{clusters, volumes},
+    model::{Cluster, Pool},
+};
 
 fn sets(cluster: &Cluster) -> BTreeSet<BTreeSet<DeviceId>> {
     cluster.groups.values().map(|group| group.slots.iter().copied().collect()).collect()
@@ -109,4 +112,58 @@ fn a_device_that_moves_in_with_a_partner_retires_their_groups() {
         assert_eq!(cluster.is_retired(group), group.slots.contains(&moved.id) && group.slots.contains(&resident.id));
     }
     assert_eq!(cluster.groups.len(), 12);
+}
+
+fn subsets(of: usize, most: usize) -> impl Iterator<Item = u32> {
+    (0..1u32 << of).filter(move |down| down.count_ones() as usize <= most)
+}
+
+#[test]
+fn whichever_domains_go_down_within_the_promise_a_group_is_whole() {
+    for seed in 0..80 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let name = rng.choice(["1+1", "2+1", "2+2", "4+1", "4+2", "1+4", "3+4", "8+3"]).unwrap();
+        let (layout, mut model) = (layout(name), Model::new(name, seed));
+        let (width, parity) = (usize::from(layout.scheme.width()), usize::from(layout.scheme.parity()));
+        let min_copies = if rng.bool() { parity + 1 } else { rng.usize(1..=parity) };
+        let mut join = |model: &mut Model, rack: usize| {
+            model.add_node(Some(&format!("{rack}")), &vec![GIB * rng.u64(1..4); rng.usize(1..3)]);
+        };
+        (0..width).for_each(|rack| join(&mut model, rack));
+        let id = PoolId::from_bytes([2; 16]);
+        let pool = Pool { id, name: "p".into(), layout, min_copies: min_copies.try_into().ok() };
+        model.decide(|cluster| clusters::create_pool(cluster, pool.clone())).unwrap();
+        let id = VolumeId::from_bytes([3; 16]);
+        let new = volumes::NewVolume { id, name: "v".into(), size_bytes: GIB, pool: "p".into(), scheme: None };
+        model.decide(|cluster| volumes::create(cluster, &new)).unwrap();
+
+        for domains in width..width + 4 {
+            model.reconcile();
+            let cluster = model.cluster();
+            let rack = |device: &DeviceId| cluster.node_of(*device).failure_domain.as_ref()?.parse::<u32>().ok();
+            let groups: Vec<_> = (cluster.groups.values())
+                .map(|group| (group.layout.scheme, group.slots.iter().fold(0u32, |set, d| set | 1 << rack(d).unwrap())))
+                .collect();
+            assert!(groups.iter().all(|(scheme, racks)| racks.count_ones() == scheme.width().into()), "seed {seed}");
+            assert!(groups.iter().all(|(scheme, _)| usize::from(scheme.parity()) + 1 >= min_copies), "seed {seed}");
+            for down in subsets(domains, parity.min(domains - min_copies)) {
+                let up = domains - down.count_ones() as usize;
+                let whole = groups.iter().filter(|(_, racks)| racks & down == 0);
+                let (found, wide) = whole.map(|(scheme, _)| (scheme.parity(), scheme.width())).max().expect("a group");
+                assert_eq!(usize::from(found), parity.min(up - 1), "seed {seed}: {name} on {domains} without {down:b}");
+                assert!(down.count_ones() > 1 || usize::from(wide) == width.min(up), "seed {seed}");
+            }
+            join(&mut model, domains);
+        }
+    }
+}
+
+#[test]
+fn few_groups_are_made_to_fall_back_on() {
+    for (scheme, nodes, most) in [("2+1", 3, 3), ("2+1", 4, 0), ("4+2", 6, 21), ("4+2", 8, 24), ("8+3", 14, 40)] {
+        let (mut model, _) = Model::with_nodes(scheme, nodes);
+        model.create("v", None).unwrap();
+        let narrow = model.cluster().groups.values().filter(|group| group.layout != layout(scheme)).count();
+        assert!(narrow <= most, "{scheme} on {nodes}: {narrow}");
+    }
 }

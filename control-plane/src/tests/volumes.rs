@@ -218,3 +218,39 @@ async fn the_volumes_of_a_node_that_hangs_up_are_taken_over() {
     let predecessor = Predecessor::Open { epoch: old.epoch, journal: old.journal };
     assert_eq!(successor.open(volume).await.predecessor, predecessor);
 }
+
+#[tokio::test]
+async fn a_scrub_outlives_the_control_plane_and_bad_requests_name_their_cause() {
+    let mut rig = Rig::new().await;
+    let (mut node, mut admin) = (rig.node("main", "n0").await, rig.admin());
+    let id = admin.scrub(v1::ScrubRequest::default()).await.unwrap().into_inner().task.unwrap().id;
+    rig.stop();
+    rig.start().await;
+    let pass = node.desired(|state| !state.scrubs.is_empty()).await.scrubs[&node.devices[0].id];
+    let report = ScrubReport { pass, total_bytes: 9, done_bytes: 9, repaired: 2, lost: 1, finished: true };
+    node.devices[0].scrub = Some(report);
+    node.report(0, &[]);
+    let mut admin = rig.admin();
+    let task =
+        admin.get_task(v1::GetTaskRequest { id, wait_ms: LONG, ..Default::default() }).await.unwrap().into_inner();
+    assert_eq!((task.state(), task.repaired, task.lost, task.done_bytes), (v1::TaskState::Done, 2, 1, 9));
+    node.desired(|state| state.scrubs.is_empty()).await;
+    assert!(rig.status().await.problems.iter().any(|problem| problem.contains("1 shard(s) beyond repair")));
+
+    let device = |id: &str| v1::DeviceRequest { id: id.into(), ..Default::default() };
+    assert_fails(admin.drain_device(device("sda")).await, Code::InvalidArgument, "a device id is a UUID");
+    assert_fails(admin.fail_device(device(&DeviceId::random().to_string())).await, Code::NotFound, "no device with id");
+    assert_fails(admin.cancel_task(v1::CancelTaskRequest::default()).await, Code::NotFound, "no task 0");
+    for min_copies in [0, 3, 257] {
+        let pool = v1::CreatePoolRequest { name: "p".into(), min_copies: Some(min_copies), ..Default::default() };
+        assert_fails(admin.create_pool(pool).await, Code::InvalidArgument, "a minimum of 1 to 2 copies");
+    }
+    for (settings, text) in [
+        (v1::ClusterSettings { repair_grace_seconds: Some(0), ..Default::default() }, "at least one second"),
+        (v1::ClusterSettings { warning_percent: Some(91), ..Default::default() }, "no higher than the critical"),
+        (v1::ClusterSettings { critical_percent: Some(356), ..Default::default() }, "from 1 to 100"),
+    ] {
+        let request = v1::UpdateClusterRequest { settings: Some(settings), ..Default::default() };
+        assert_fails(admin.update_cluster(request).await, Code::InvalidArgument, text);
+    }
+}

@@ -10,7 +10,7 @@ use std::{
 
 use varve_types::*;
 
-use super::model::{GIB, Model};
+use super::model::{GIB, Model, device};
 use crate::{
     decide::{desired, epochs},
     model::{Cluster, Stage},
@@ -124,6 +124,24 @@ impl World {
         self.volume(name)
     }
 
+    /// The node restarts with a blank device in place of its first.
+    pub(super) fn wipe(&mut self, node: NodeId) {
+        self.kill(node);
+        let (id, size) = (DeviceId::from_bytes(self.model.id()), self.puppets[&node].devices[0].size_bytes);
+        self.puppet(node).devices[0] = device(id, size);
+        self.start(node);
+    }
+
+    /// Puts as much in every group of the default scheme as makes the devices `percent` full on average.
+    pub(super) fn fill(&mut self, percent: u64) {
+        let (cluster, layout) = (self.cluster(), self.cluster().spec.layout);
+        let groups: Vec<_> = cluster.groups.values().filter(|group| group.layout == layout).map(|g| g.id).collect();
+        let raw_bytes: u64 = cluster.devices.values().map(|device| device.size_bytes).sum();
+        let slot_bytes = raw_bytes / 100 * percent / (groups.len() as u64 * u64::from(layout.scheme.width()));
+        self.data = groups.into_iter().map(|group| (group, slot_bytes / 100 * 100)).collect();
+        self.run(Duration::ZERO);
+    }
+
     pub(super) fn run(&mut self, span: Duration) {
         let end = self.model.now + span;
         loop {
@@ -169,8 +187,21 @@ impl World {
             presence.take_report(report);
             presence.stage = Stage::Online;
             self.model.reconcile();
+            self.check_placement();
         }
         is_new
+    }
+
+    fn check_placement(&self) {
+        let cluster = self.cluster();
+        for group in cluster.groups.values().filter(|group| !group.handovers.is_empty()) {
+            let domains = (0..group.slots.len()).map(|slot| cluster.count_domains(group.holders_of(slot)));
+            assert_eq!(domains.sum::<usize>(), cluster.count_domains(group.holders()), "two slots share a domain");
+            assert_eq!(group.holders().count(), group.holders().collect::<BTreeSet<_>>().len());
+            assert!(
+                group.handovers.values().all(|handover| (1..=Handover::MAX_SOURCES).contains(&handover.from.len()))
+            );
+        }
     }
 
     fn head(&mut self, node: NodeId, puppet: &Puppet, volume: &VolumeAssignment) -> Option<(VolumeId, HeadState)> {
