@@ -173,7 +173,7 @@ impl Headship {
         let mut closed = false;
         if self.wanted.get() == Wanted::Closed {
             self.enter(node, Some(HeadState::Closing));
-            match unless(volume.close(&*node.control), self.until_unwanted()).await {
+            match unless(volume.close(&*node.control), self.until(|wanted| wanted != Wanted::Closed)).await {
                 Some(Ok(())) => closed = true,
                 Some(Err(error)) => tracing::warn!(volume = %id, %error, "a volume was not closed"),
                 None => {}

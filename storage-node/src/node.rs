@@ -14,7 +14,7 @@ use varve_io::{Listener, Network, Runtime, Signal};
 use varve_link::Identity;
 use varve_nvme::{Export, Target};
 use varve_peer::Peers;
-use varve_repair::{Keeper, Throttle};
+use varve_repair::Keeper;
 use varve_types::{DesiredState, DeviceId, NodeReport, Role, VolumeAssignment, VolumeId};
 use varve_volume::{Resources, Tuning};
 
@@ -73,11 +73,13 @@ impl Node {
         let identity = Identity { cluster: first.cluster, node: first.node, key: first.peer_key.clone() };
         let peers = Peers::new(runtime.clone(), network, identity, devices.iter().filter_map(Device::store).cloned());
         let repair_bytes = volume_memory_bytes / 12;
-        let throttle = Throttle::new(runtime.clone(), repair_bytes);
         let keep = |node: &Weak<Self>, store: &Rc<DeviceStore>| {
             let node = node.clone();
             let news = Rc::new(move || node.upgrade().iter().for_each(Self::report_soon));
-            (store.label().device, Keeper::start(peers.clone(), store.clone(), throttle.clone(), news))
+            (
+                store.label().device,
+                Keeper::start(peers.clone(), store.clone(), repair_bytes / devices.len() as u64, news),
+            )
         };
         let node = Rc::new_cyclic(|node| Self {
             keepers: devices.iter().filter_map(Device::store).map(|store| keep(node, store)).collect(),

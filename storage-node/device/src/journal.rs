@@ -192,7 +192,9 @@ impl Journals {
 
     /// Marks the journals that have lost a frame, so that their heads replace them. Says how many it newly found.
     pub(crate) async fn scrub(&self) -> u64 {
-        let journals: Vec<_> = self.journals.borrow().values().cloned().collect();
+        // An only copy cannot be replaced, and its head may yet trim past the damage.
+        let journals: Vec<_> =
+            self.journals.borrow().values().filter(|journal| journal.entry.get().members > 1).cloned().collect();
         let mut found = 0;
         for journal in journals {
             let mut cursor = None;
@@ -278,10 +280,8 @@ impl Journals {
     }
 
     async fn scan(&self, piece: &Piece, first_frame: u64) -> PieceScan {
-        match self.allocator.media.read_units(&piece.units, 0, piece.size_bytes()).await {
-            Ok(bytes) => scan_piece(&bytes, piece.nonce, first_frame),
-            Err(_) => PieceScan { next_frame: first_frame, damaged: true, ..PieceScan::default() },
-        }
+        let (bytes, unreadable) = self.allocator.media.salvage(&piece.units, 0, piece.size_bytes()).await;
+        scan_piece(&bytes, &unreadable, piece.nonce, first_frame)
     }
 
     /// The position of the piece that was last written, and the index of the next frame.
@@ -292,7 +292,7 @@ impl Journals {
                 let scan = self.scan(piece, frame).await;
                 (piece.first_frame, piece.used_bytes, piece.end) = (frame, scan.used_bytes, scan.end);
                 last = if scan.batches.is_empty() { last } else { position };
-                (frame, damaged) = (scan.next_frame, damaged || scan.damaged);
+                (frame, damaged) = (scan.next_frame, damaged || scan.damaged || scan.may_go_on);
             }
             log.tail = Tail::At { piece: last, frame };
             journal.damaged.update(|known| known || damaged);
@@ -372,6 +372,8 @@ impl Journals {
         if let Tail::At { piece, frame } = log.tail {
             let is_last = log.pieces.get(piece).is_none_or(|last| last.number <= cursor.piece);
             scan.damaged |= is_last && frame > scan.next_frame;
+        } else {
+            scan.damaged |= scan.may_go_on;
         }
         (scan, next)
     }

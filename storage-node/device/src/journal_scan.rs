@@ -17,13 +17,16 @@ pub(crate) struct PieceScan {
     /// Past every record in the piece.
     pub(crate) end: Sequence,
     pub(crate) damaged: bool,
+    /// Where one more frame would be, a sector cannot be read.
+    pub(crate) may_go_on: bool,
 }
 
 pub(crate) fn frame_bytes(batch_bytes: usize) -> usize {
     (FRAME_HEADER_BYTES + batch_bytes).next_multiple_of(SECTOR_BYTES)
 }
 
-pub(crate) fn scan_piece(piece: &Bytes, nonce: u64, first_frame: u64) -> PieceScan {
+/// `unreadable` are the offsets of the sectors that zeros stand in for.
+pub(crate) fn scan_piece(piece: &Bytes, unreadable: &[usize], nonce: u64, first_frame: u64) -> PieceScan {
     let mut scan = PieceScan { next_frame: first_frame, ..PieceScan::default() };
     let mut at = 0;
     while at < piece.len() {
@@ -45,5 +48,8 @@ pub(crate) fn scan_piece(piece: &Bytes, nonce: u64, first_frame: u64) -> PieceSc
         at += frame_bytes(header.batch_bytes);
         scan.used_bytes = at;
     }
+    let next_bytes =
+        FrameHeader::decode(&piece[scan.used_bytes..], nonce).map_or(1, |header| frame_bytes(header.batch_bytes));
+    scan.may_go_on = unreadable.iter().any(|at| (scan.used_bytes..scan.used_bytes + next_bytes).contains(at));
     scan
 }

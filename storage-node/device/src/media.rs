@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::join_all;
 use varve_format::UNIT_BYTES;
-use varve_io::{AlignedBuf, Disk};
+use varve_io::{AlignedBuf, Disk, SECTOR_BYTES};
 
 use crate::{DeviceError, space::Units};
 
@@ -110,6 +110,25 @@ impl Media {
         let parts = join_all(extents(units, offset, len).into_iter().map(|(start, len)| self.read(start, len))).await;
         let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
         Ok(AlignedBuf::gather(parts.iter().map(|part| &part[..])).freeze())
+    }
+
+    /// Like [`Media::read_units`], but a bad sector costs only itself. Zeros stand in for those, whose offsets
+    /// among the bytes it returns.
+    pub(crate) async fn salvage(&self, units: &Units, offset: u32, len: usize) -> (Bytes, Vec<usize>) {
+        if len == 0 {
+            return Default::default();
+        }
+        if let Ok(bytes) = self.read_units(units, offset, len).await {
+            return (bytes, Vec::new());
+        }
+        let (mut bytes, mut unreadable) = (AlignedBuf::zeroed(len), Vec::new());
+        for ((nth, sector), at) in bytes.chunks_mut(SECTOR_BYTES).enumerate().zip((offset..).step_by(SECTOR_BYTES)) {
+            match self.read_units(units, at, SECTOR_BYTES).await {
+                Ok(read) => sector.copy_from_slice(&read),
+                Err(_) => unreadable.push(nth * SECTOR_BYTES),
+            }
+        }
+        (bytes.freeze(), unreadable)
     }
 
     pub(crate) async fn write_units(&self, units: &Units, offset: u32, mut data: Bytes) -> Result<(), DeviceError> {

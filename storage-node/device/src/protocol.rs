@@ -43,7 +43,7 @@ pub enum StripCheck {
     Crc(u32),
     /// Its checksum was lost in a restart, or it was never written.
     Unknown,
-    /// Zeros stand in for it.
+    /// Zeros stand in for some of its sectors.
     Unreadable,
 }
 

@@ -255,15 +255,16 @@ impl Shards {
     }
 
     pub(crate) async fn delete(&self, ids: impl Iterator<Item = ShardId>) -> Result<Response, DeviceError> {
-        let (mut entries, mut units) = (Vec::new(), Vec::new());
+        let mut units = Vec::new();
         for id in ids {
             let _alone = self.hold(id).await;
             if let Some(stored) = self.holdings.borrow_mut().remove(id) {
-                entries.push(stored.index);
+                // At once, so that a new copy of the shard cannot reach the table before this does.
+                let _committed_below = self.allocator.table.remove(stored.index);
                 units.extend(stored.units.to_vec());
             }
         }
-        self.allocator.free(&entries, &units, Holder::Shard).await?;
+        self.allocator.free(&[], &units, Holder::Shard).await?;
         Ok(self.room())
     }
 

@@ -296,6 +296,22 @@ fn rot_in_a_journal_is_told_from_a_torn_end() {
 }
 
 #[test]
+fn a_bad_sector_damages_a_journal_only_where_a_frame_may_be() {
+    for (sectors_past_the_end, restart, damaged) in
+        [(0, false, false), (0, true, true), (3, true, false), (-2, true, true)]
+    {
+        let mut bench = Bench::with_journal(1);
+        bench.journal(1, 4).unwrap();
+        let end = bench.find_sector(|sector| sector.starts_with(b"VJF1")) + 5 * 4096;
+        bench.disk.make_unreadable(end.checked_add_signed(sectors_past_the_end * 4096).unwrap());
+        if restart {
+            bench.restart();
+        }
+        assert_eq!(bench.recover().1, damaged, "{sectors_past_the_end}");
+    }
+}
+
+#[test]
 fn a_trim_frees_only_pieces_that_are_wholly_below_it() {
     let mut bench = Bench::with_journal(1);
     (1..=40).for_each(|sequence| drop(bench.journal(sequence, 14).unwrap()));

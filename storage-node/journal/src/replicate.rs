@@ -52,7 +52,8 @@ impl Head {
                 None
             };
             let Some((member, result)) = answer else {
-                patience = runtime.sleep(PATIENCE);
+                // An earlier batch's success may have ended the wait that this one is still in.
+                patience = runtime.sleep_until(self.begin_asking() + PATIENCE);
                 untried.extend(failed.drain(..));
                 wanted = usize::MAX;
                 continue;

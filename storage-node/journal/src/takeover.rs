@@ -158,7 +158,7 @@ async fn create_journal(peers: &Rc<Peers>, id: JournalId, grant: &EpochGrant) ->
     let calls = set.members.iter().map(|member| (*member, peers.call(*member, request.clone(), Vec::new())));
     // The next grant can do without a member that is given up, since w others have answered.
     let has_quorum = |successes, _| successes >= set.write_quorum.into();
-    let answers = peers.gather(calls.collect(), STRAGGLER_PATIENCE, has_quorum).await;
+    let answers = peers.gather(calls.collect(), 2 * STRAGGLER_PATIENCE, has_quorum).await;
     let mut limit_bytes = MAX_JOURNAL_BYTES;
     for (device, answer) in set.members.iter().copied().zip(answers) {
         match answer.map(|reply| reply.response) {

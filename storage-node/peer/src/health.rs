@@ -7,6 +7,7 @@ use std::{fmt::Display, future::poll_fn, pin::pin, rc::Rc, task::Poll, time::Dur
 
 use futures_util::future::{Either, join_all, select};
 use varve_device::{Reply, Request};
+use varve_io::Time;
 use varve_types::{ClusterMap, DeviceId};
 
 use crate::{Call, CallError, Peers};
@@ -15,6 +16,11 @@ const FIRST_PROBE: Duration = Duration::from_millis(25);
 const LONGEST_PROBE: Duration = Duration::from_millis(400);
 /// The control plane usually says when such a device is back, but running I/O must not depend on it.
 const LONGEST_PROBE_WHILE_OFFLINE: Duration = Duration::from_secs(3);
+/// A probe only reads, so it does not show that a device has stopped being slow to write. Longer than a head waits
+/// between two attempts to open a volume.
+const SLOWNESS_LASTS: Duration = Duration::from_millis(1500);
+/// Shorter silences happen to any busy device.
+const TELLING_SILENCE: Duration = Duration::from_millis(400);
 /// A device that answers others but not this call is given up after this many times the patience.
 const LAG_LIMIT: u32 = 10;
 
@@ -29,6 +35,7 @@ pub(crate) struct Health {
     suspect: bool,
     probed: bool,
     logged: bool,
+    fell_silent: Option<Time>,
     /// When it last got shards by another way than from their owners.
     filled: Stamp,
 }
@@ -39,10 +46,18 @@ impl Peers {
         self.health.borrow().get(&device).is_some_and(|health| health.suspect)
     }
 
-    /// The suspects that the control plane takes to be online.
+    /// The devices that the control plane takes to be online, and that are suspect or have just been too slow.
     pub fn unreachable(&self) -> Vec<DeviceId> {
-        let map = self.map();
-        map.devices.iter().filter(|(id, entry)| entry.online && self.is_suspect(**id)).map(|(id, _)| *id).collect()
+        let (map, now) = (self.map(), self.runtime.now());
+        let is_poor =
+            |health: &Health| health.suspect || health.fell_silent.is_some_and(|at| now - at < SLOWNESS_LASTS);
+        let is_online = |device: &DeviceId| map.devices.get(device).is_some_and(|entry| entry.online);
+        self.health
+            .borrow()
+            .iter()
+            .filter(|(device, health)| is_poor(health) && is_online(device))
+            .map(|(device, _)| *device)
+            .collect()
     }
 
     pub fn stamp(&self) -> Stamp {
@@ -72,7 +87,9 @@ impl Peers {
             if was_online.is_none() {
                 mark_filled(*device);
             }
-            if !entry.online && was_online != Some(false) && !self.is_local(*device) {
+            let has_gone_offline = !entry.online && was_online != Some(false) && !self.is_local(*device);
+            // One that was called before the map had it is suspect, and could not be probed.
+            if has_gone_offline || was_online.is_none() && self.is_suspect(*device) {
                 self.suspect(*device, None);
             }
         }
@@ -155,6 +172,9 @@ impl Peers {
             }
         }
         self.suspect(device, None);
+        if patience >= TELLING_SILENCE {
+            self.health.borrow_mut().entry(device).or_default().fell_silent = Some(self.runtime.now());
+        }
     }
 
     /// The outcomes of `calls`, in their order. Once `enough` says so of the counts of successes and failures, a

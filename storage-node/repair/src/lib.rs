@@ -16,17 +16,18 @@ use std::{
     rc::Rc,
 };
 
-pub use throttle::Throttle;
 use varve_device::DeviceStore;
 use varve_io::{Runtime, Signal};
 use varve_peer::Peers;
 use varve_types::{CopyReport, DeviceId, GroupId, ScrubReport};
 
+use crate::throttle::Throttle;
+
 /// One for each device of a node.
 pub struct Keeper {
     peers: Rc<Peers>,
     store: Rc<DeviceStore>,
-    throttle: Rc<Throttle>,
+    throttle: Throttle,
     copies: RefCell<BTreeMap<GroupId, CopyReport>>,
     scrub_order: Cell<Option<u64>>,
     scrub_ordered: Signal,
@@ -36,7 +37,8 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn start(peers: Rc<Peers>, store: Rc<DeviceStore>, throttle: Rc<Throttle>, news: Rc<dyn Fn()>) -> Rc<Self> {
+    pub fn start(peers: Rc<Peers>, store: Rc<DeviceStore>, memory_bytes: u64, news: Rc<dyn Fn()>) -> Rc<Self> {
+        let throttle = Throttle::new(peers.runtime().clone(), memory_bytes);
         let (copies, scrub_order, scrub_ordered, scrub) = Default::default();
         let keeper = Rc::new(Self { peers, store, throttle, copies, scrub_order, scrub_ordered, scrub, news });
         keeper.runtime().spawn(keeper.clone().follow_map());

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use futures_util::future::join_all;
-use varve_device::{DeviceError, Request, Response, Seat, ShardId};
+use varve_device::{DeviceError, Request, Response, Seat, ShardId, StripCheck};
 use varve_format::ShardEntry;
 use varve_io::AlignedBuf;
 use varve_peer::CallError;
@@ -47,6 +47,8 @@ pub(crate) struct Fetched {
     pub(crate) strips: Vec<Strip>,
     sealed_rows: Option<u32>,
     pub(crate) busy: bool,
+    /// For each strip, whether some of it could not be read.
+    gaps: Vec<bool>,
 }
 
 /// Where one shard's strips are sought, and what has come of it.
@@ -91,13 +93,15 @@ impl Keeper {
         if checks.len() > rows.len() || reply.payload.len() != checks.len() * strip_bytes {
             return Err(CallError::unexpected());
         }
+        let gaps = checks.iter().map(|check| *check == StripCheck::Unreadable).collect();
         let strips =
             checks.into_iter().map(|check| Strip::checked(holder.slot, reply.payload.split_to(strip_bytes), check));
-        Ok(Fetched { strips: strips.collect(), sealed_rows, busy })
+        Ok(Fetched { strips: strips.collect(), sealed_rows, busy, gaps })
     }
 
-    /// Asks no more holders than it takes to be sure of each row. Also returns this device's own strips.
-    async fn gather_rows(&self, search: &mut Search, rows: Range<u32>) -> (Vec<Vec<Strip>>, Vec<Strip>) {
+    /// Asks no more holders than it takes to be sure of each row. Also returns this device's own strips, each with
+    /// whether it has a gap.
+    async fn gather_rows(&self, search: &mut Search, rows: Range<u32>) -> (Vec<Vec<Strip>>, Vec<(Strip, bool)>) {
         let ShardEntry { layout, slot, .. } = search.shard;
         let (mut found, mut own, mut unasked) = (vec![Vec::new(); rows.len()], Vec::new(), search.sources.clone());
         let mut answered = BTreeSet::new();
@@ -123,7 +127,7 @@ impl Keeper {
                     }
                 };
                 if holder.device == self.device() {
-                    own.clone_from(&fetched.strips);
+                    own = fetched.strips.iter().cloned().zip(fetched.gaps).collect();
                 } else if fetched.strips.iter().any(|strip| strip.trust == Trust::Damaged)
                     && self.store.shard(search.id).is_none()
                 {
@@ -147,6 +151,7 @@ impl Keeper {
             return Err(DeviceError::Closed.into());
         }
         let (mut draft, mut improves, mut next_row) = (self.store.draft(search.id, shard).await?, held.is_none(), 0);
+        let mut harms = false;
         while next_row < shard.rows {
             let began = self.runtime().now();
             let step = Throttle::step_rows(shard.layout, search.is_busy || self.store.is_busy());
@@ -166,10 +171,13 @@ impl Keeper {
                         Strip::vouched(shard.slot, AlignedBuf::zeroed(shard.layout.strip.bytes() as usize).freeze())
                     }
                 };
-                let before = own.get(nth);
-                improves |= before.is_none_or(|before| before.trust != strip.trust);
-                rebuilt.corrected |=
-                    before.is_some_and(|before| before.trust == Trust::Damaged || before.bytes != strip.bytes);
+                if let Some((before, has_gap)) = own.get(nth).filter(|_| row < search.needed_rows) {
+                    improves |= !before.is_vouched() && strip.is_vouched()
+                        || before.trust == Trust::Damaged && strip.trust == Trust::Unknown;
+                    // The old sectors may be readable again one day, and zeros in their place never will.
+                    harms |= *has_gap && strip.trust == Trust::Damaged;
+                    rebuilt.corrected |= before.trust == Trust::Damaged || before.bytes != strip.bytes;
+                }
                 rebuilt.damaged |= strip.trust == Trust::Damaged;
                 rebuilt.doubtful |= strip.trust == Trust::Damaged || shard.sealed && !strip.is_vouched();
                 crcs.push(strip.stored_crc());
@@ -179,7 +187,7 @@ impl Keeper {
             draft.append(strips, &crcs).await?;
             self.throttle.after_step(began, search.is_busy).await;
         }
-        if improves || rebuilt.doubtful != shard.doubtful {
+        if !harms && (improves || !rebuilt.doubtful) {
             draft.install(rebuilt.doubtful).await?;
         }
         Ok(rebuilt)

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use itertools::Itertools;
 use varve_device::StripCheck;
+use varve_format::ShardHeader;
 use varve_io::AlignedBuf;
 use varve_segment::decode;
 use varve_types::Scheme;
@@ -29,6 +30,10 @@ impl Strip {
         let trust = match check {
             StripCheck::Crc(crc) if crc == crc32fast::hash(&bytes) => Trust::Vouched(crc),
             StripCheck::Crc(_) | StripCheck::Unreadable => Trust::Damaged,
+            // A header cannot tell this checksum from none.
+            StripCheck::Unknown if crc32fast::hash(&bytes) == ShardHeader::UNKNOWN_CRC => {
+                Trust::Vouched(ShardHeader::UNKNOWN_CRC)
+            }
             StripCheck::Unknown => Trust::Unknown,
         };
         Self { slot, bytes, trust }

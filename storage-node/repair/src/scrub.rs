@@ -82,7 +82,7 @@ impl Keeper {
             let condition = match outcome {
                 // It was sealed, replaced or deleted meanwhile.
                 Err(_) if self.store.shard(id) != Some(shard) => continue,
-                Err(RebuildError::Local(DeviceError::NoSpace) | RebuildError::TooFewShards) => Condition::Damaged,
+                Err(RebuildError::TooFewShards) => Condition::Damaged,
                 Err(RebuildError::Local(error)) => return Err(error),
                 Ok(rebuilt) if !rebuilt.doubtful && (rebuilt.corrected || !shard.doubtful) => Condition::Repaired,
                 Ok(rebuilt) if !rebuilt.doubtful => Condition::Sound,
@@ -145,12 +145,16 @@ impl Keeper {
 
     /// `None` if it was called off.
     async fn scrub_pass(&self, report: &mut ScrubReport) -> Option<()> {
-        report.repaired += self.persist(report.pass, || self.store.scrub_metadata()).await?;
+        report.repaired += self.persist(report.pass, async || self.store.scrub_metadata().await).await?;
         let mut next = Some(ShardId::FIRST);
         while let Some(from) = next {
             let page = self.store.page(from, |_, _| true);
             for (id, shard) in page.shards {
-                let condition = self.persist(report.pass, || self.check(id)).await?.condition;
+                let check = async || match self.check(id).await {
+                    Err(DeviceError::NoSpace) => Ok(Condition::Damaged),
+                    outcome => outcome.map(|finding| finding.condition),
+                };
+                let condition = self.persist(report.pass, check).await?;
                 report.repaired += u64::from(condition == Condition::Repaired);
                 report.lost += u64::from(condition == Condition::Damaged);
                 report.done_bytes = report.total_bytes.min(report.done_bytes + shard.stored_bytes());
@@ -162,11 +166,7 @@ impl Keeper {
     }
 
     /// Repeats `step` while the device fails it, for as long as the pass is wanted.
-    async fn persist<T, F: Future<Output = Result<T, DeviceError>>>(
-        &self,
-        pass: u64,
-        step: impl Fn() -> F,
-    ) -> Option<T> {
+    async fn persist<T>(&self, pass: u64, step: impl AsyncFn() -> Result<T, DeviceError>) -> Option<T> {
         while self.scrub_order.get() == Some(pass) {
             match step().await {
                 Ok(value) => return Some(value),

@@ -1,4 +1,4 @@
-//! Bounding the memory of a node's repairs and scrubs, and making them give way to clients.
+//! Bounding the memory of a device's repairs and scrubs, and making them give way to clients.
 
 use std::{rc::Rc, time::Duration};
 
@@ -14,7 +14,8 @@ const REST_RATIO: u32 = 4;
 /// So that repair goes on however slow the devices are under load.
 const LONGEST_REST: Duration = Duration::from_millis(100);
 
-pub struct Throttle {
+/// Each device has its own, so that one that hangs holds up no other.
+pub(crate) struct Throttle {
     runtime: Rc<dyn Runtime>,
     kibibytes: Semaphore,
     limit_kibibytes: u32,
@@ -22,10 +23,10 @@ pub struct Throttle {
 }
 
 impl Throttle {
-    pub fn new(runtime: Rc<dyn Runtime>, memory_bytes: u64) -> Rc<Self> {
+    pub(crate) fn new(runtime: Rc<dyn Runtime>, memory_bytes: u64) -> Self {
         let limit_kibibytes = u32::try_from(memory_bytes.clamp(1 << 20, 1 << 30) >> 10).expect("it is clamped");
         let kibibytes = Semaphore::new(limit_kibibytes as usize);
-        Rc::new(Self { runtime, kibibytes, limit_kibibytes, resting: Mutex::new(()) })
+        Self { runtime, kibibytes, limit_kibibytes, resting: Mutex::new(()) }
     }
 
     pub(crate) fn step_rows(layout: Layout, is_busy: bool) -> u32 {

@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use varve_format::{SHARD_HEADER_BYTES, ShardHeader};
-use varve_io::AlignedBuf;
 
 use super::Shards;
 use crate::{DeviceError, MAX_READ_BYTES, Seat, ShardId, StripCheck, index::Stored, protocol::require};
@@ -36,27 +35,9 @@ impl Shards {
                 |row: u32| crcs.get(row as usize).copied().flatten().map_or(StripCheck::Unknown, StripCheck::Crc);
             let mut checks: Vec<_> = rows.clone().map(check).collect();
 
-            let read = async |row, count: usize| {
-                self.allocator
-                    .media
-                    .read_units(&stored.units, SHARD_HEADER_BYTES + row * strip, count * strip as usize)
-                    .await
-            };
-            let whole = if rows.is_empty() { Ok(Bytes::new()) } else { read(rows.start, rows.len()).await };
-            let data = match whole {
-                Ok(data) => data,
-                // One bad sector fails the whole read, and should cost only its own strip.
-                Err(_) => {
-                    let mut data = AlignedBuf::zeroed(rows.len() * strip as usize);
-                    for ((row, check), place) in rows.zip(&mut checks).zip(data.chunks_mut(strip as usize)) {
-                        match read(row, 1).await {
-                            Ok(bytes) => place.copy_from_slice(&bytes),
-                            Err(_) => *check = StripCheck::Unreadable,
-                        }
-                    }
-                    data.freeze()
-                }
-            };
+            let (offset, len) = (SHARD_HEADER_BYTES + rows.start * strip, rows.len() * strip as usize);
+            let (data, unreadable) = self.allocator.media.salvage(&stored.units, offset, len).await;
+            unreadable.into_iter().for_each(|at| checks[at / strip as usize] = StripCheck::Unreadable);
             if self.stored(id).as_ref() == Ok(&stored) {
                 return Ok(Strips { checks, sealed_rows: stored.shard.sealed.then_some(stored.shard.rows), data });
             }

@@ -47,9 +47,9 @@ impl Head {
             || self.wants_wider_table()
     }
 
-    /// Only at rest, since a failure then holds up no checkpoint that writes are waiting for.
+    /// Not where room is short, since a failure holds up the checkpoints that free some.
     fn wants_wider_table(&self) -> bool {
-        self.chores.is_idle() && !self.closing.get() && self.makeshift().table
+        !self.closing.get() && !self.chores.short_of_room.get() && self.makeshift().table
     }
 
     /// Asks for the journal to be cut down to what comes from now on, and waits until it has been.

@@ -9,6 +9,7 @@ use varve_peer::Stamp;
 use varve_segment::is_narrower;
 use varve_types::{GroupId, Scheme};
 
+use super::policy::BLOCKS_PER_UNIT;
 use crate::{head::Head, ledger::Kind};
 
 #[derive(Clone, Copy, Default)]
@@ -63,6 +64,10 @@ impl Head {
         self.ledger.visit_holdings(|group, _, units| {
             narrow += if scheme.parity() > 0 && self.is_narrower_than(group, scheme) { units } else { 0 };
         });
-        narrow
+        let table = self.ledger.snapshot().1;
+        let table = table
+            .iter()
+            .filter(|chunk| scheme.parity() > 0 && self.is_narrower_than(chunk.address.segment.group, scheme));
+        narrow + table.map(|chunk| u64::from(chunk.pages).div_ceil(BLOCKS_PER_UNIT)).sum::<u64>()
     }
 }
