@@ -73,13 +73,11 @@ impl Node {
         let identity = Identity { cluster: first.cluster, node: first.node, key: first.peer_key.clone() };
         let peers = Peers::new(runtime.clone(), network, identity, devices.iter().filter_map(Device::store).cloned());
         let repair_bytes = volume_memory_bytes / 12;
+        let keeper_bytes = repair_bytes / devices.len().max(1) as u64;
         let keep = |node: &Weak<Self>, store: &Rc<DeviceStore>| {
             let node = node.clone();
             let news = Rc::new(move || node.upgrade().iter().for_each(Self::report_soon));
-            (
-                store.label().device,
-                Keeper::start(peers.clone(), store.clone(), repair_bytes / devices.len() as u64, news),
-            )
+            (store.label().device, Keeper::start(peers.clone(), store.clone(), keeper_bytes, news))
         };
         let node = Rc::new_cyclic(|node| Self {
             keepers: devices.iter().filter_map(Device::store).map(|store| keep(node, store)).collect(),
