@@ -2,7 +2,10 @@
 
 use std::{fs, path::Path, thread, time::Duration};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::{Signal, kill},
+};
 use serde_json::Value;
 
 use crate::{
@@ -91,11 +94,14 @@ impl Bench {
 }
 
 fn first_standby(volume: &Value) -> &str {
-    let exports = volume["paths"].as_array().unwrap().iter().map(|path| path["node"].as_str().unwrap());
-    exports.into_iter().find(|node| volume["head"] != *node).unwrap()
+    let mut exports = volume["paths"].as_array().unwrap().iter().map(|path| path["node"].as_str().unwrap());
+    exports.find(|node| volume["head"] != *node).unwrap()
 }
 
 pub(crate) fn run(dir: &Path, volumes: usize) {
+    // Each volume takes nine sockets.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let cluster = Cluster::start(dir, None, "");
     let fill = |index| {
         let name = format!("v{index}");

@@ -3,11 +3,12 @@
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    time::Duration,
 };
 
 use crate::{
     harness::{Cluster, HOST, MIB, number, stdout, wait_until},
-    host::{Host, address, noise},
+    host::{Host, addresses, is_refused, noise},
     skip,
 };
 
@@ -31,7 +32,8 @@ fn a_volume_lives_from_create_to_delete() {
     let publication = cluster.volume("data", "1.5T");
     let shown = cluster.json("volume show data");
     assert_eq!((&shown["name"], number(&shown["size_bytes"])), (&"data".into(), 3 << 39));
-    assert_eq!(shown["head"], publication["paths"][0]["node"]);
+    let paths = publication["paths"].as_array().unwrap();
+    assert!(paths.len() == 3 && paths.iter().any(|path| path["node"] == shown["head"]), "{publication}");
     assert_eq!(cluster.json("volume list")[0]["name"], "data");
     let table = stdout(&mut cluster.command(&format!("volume publish data --host-nqn {HOST}")));
     assert!(table.contains("nvme connect") && table.contains(publication["nqn"].as_str().unwrap()), "{table}");
@@ -49,7 +51,8 @@ fn a_volume_lives_from_create_to_delete() {
 
     // Without hosts the volume is closed, and opened again on demand, here after a restart.
     cluster.json(&format!("volume unpublish data --host-nqn {HOST}"));
-    assert!(host.read(0..4096).is_err() && Host::connect(&publication, HOST).is_err());
+    assert_eq!(host.run(async |host, runtime| runtime.timeout(Duration::from_secs(1), host.read(0, 4096)).await), None);
+    wait_until("every path refuses the host", || is_refused(&publication, HOST));
     wait_until("the volume is closed", || cluster.json("volume show data")["state"] == "closed");
     stdout(cluster.command("dev down").arg(cluster.dir()));
     cluster.restart();
@@ -67,7 +70,8 @@ fn io_goes_on_without_the_control_plane_and_one_node() {
     let publication = cluster.volume("data", "1G");
     let (host, data) = (Host::connect(&publication, HOST).unwrap(), noise(1, 64 * MIB));
     host.write(0, &data[..32 << 20]).unwrap();
-    let other = cluster.nodes().into_iter().find(|node| publication["paths"][0]["node"] != **node).unwrap();
+    let head = cluster.json("volume show data")["head"].clone();
+    let other = cluster.nodes().into_iter().find(|node| head != **node).unwrap();
     cluster.kill(&other);
     wait_until("the status is degraded", || cluster.json("status")["health"] == "degraded");
     cluster.kill("control-plane");
@@ -113,7 +117,7 @@ fn bench_verifies_over_ipv6_with_digests() {
 
     // It takes a flag to overwrite what bench did not write, and verification notices such data.
     let publication = cluster.json(&format!("volume publish scratch --host-nqn {HOST}"));
-    assert!(address(&publication).is_ipv6());
+    assert!(addresses(&publication)[0].is_ipv6());
     Host::connect(&publication, HOST).unwrap().write(MIB, &noise(1, 4096)).unwrap();
     assert!(complaint(&cluster, "bench scratch --pattern write").contains("--overwrite"));
     assert!(complaint(&cluster, "bench scratch --pattern read --bytes 32M --verify").contains("1048576"));
@@ -153,20 +157,22 @@ fn bad_input_gets_one_clear_line_or_a_closed_socket_and_others_carry_on() {
     }
     assert_eq!(cluster.json("volume list").as_array().unwrap().len(), 1);
 
-    assert!(Host::connect(&publication, "nqn.2026-01.io.varve:stranger").is_err());
+    assert!(is_refused(&publication, "nqn.2026-01.io.varve:stranger"));
     assert!(host.read(1 << 30..(1 << 30) + 4096).is_err());
-    let nvme = address(&publication);
+    let head = cluster.json("volume show data")["head"].clone();
+    let to_head = publication["paths"].as_array().unwrap().iter().position(|path| path["node"] == head).unwrap();
+    let nvme = addresses(&publication)[to_head];
     let peer = std::net::SocketAddr::new(nvme.ip(), nvme.port() - 1);
     let oversized_icreq = [[0, 0, 128, 0], [0xff; 4]].concat().repeat(16);
     for address in [nvme, peer] {
         for bytes in [noise(2, 4096), oversized_icreq.clone(), Vec::new()] {
             let mut socket = TcpStream::connect(address).unwrap();
-            socket.set_read_timeout(Some(std::time::Duration::from_secs(120))).unwrap();
+            socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
             socket.write_all(&bytes).unwrap();
             let ended = socket.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
             assert!(matches!(ended, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{address}: {ended:?}");
         }
     }
-    assert!(host.read(0..MIB).unwrap() == data);
+    assert!(host.read(0..MIB).unwrap() == data && host.switches() == 0);
     assert_eq!(cluster.json("status")["health"], "ok");
 }

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Command, Stdio},
 };
 
 use serde_json::Value;
@@ -14,6 +14,7 @@ use crate::{
     can_run,
     harness::{HOST, MIB, VARVE, free_ports, stdout, succeeds, wait_until},
     host::{Host, noise},
+    site::Daemon,
     tool,
 };
 
@@ -55,15 +56,6 @@ impl Drop for Loop {
     fn drop(&mut self) {
         succeeds(Command::new("umount").arg(&self.path));
         succeeds(Command::new("losetup").args(["--detach", &self.path]));
-    }
-}
-
-/// Gets kill -9 when it is dropped.
-struct Daemon(Child);
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
     }
 }
 

@@ -1,120 +1,27 @@
-//! Linux's own nvme-tcp driver, in a QEMU guest, runs ext4 and xfs on volumes of a real cluster.
-//!
-//! The guest runs lab/filesystems, and asks this side for things by making files in a shared folder.
-
-use std::{
-    fs,
-    process::{Child, Command},
-};
+//! Linux's own nvme-tcp driver and native multipath, in a QEMU guest, on volumes of a real cluster.
 
 use crate::{
-    can_run,
-    harness::{Cluster, HOST, MIB, number, succeeds, wait_until},
-    skip, tool,
+    guest::{Guest, can_boot},
+    harness::{Cluster, MIB, number, wait_until},
+    site::{Network, Plan, Side, Site},
 };
 
-const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab");
 const FILESYSTEMS: [&str; 2] = ["ext4", "xfs"];
 /// What the guest writes to each filesystem, deletes, and trims.
 const TRIMMED_BYTES: u64 = 48 * MIB;
 
-/// A network namespace with a bridge at 10.77.0.1, and no way out.
-struct Network(String);
-
-impl Network {
-    fn new() -> Option<Self> {
-        let name = format!("varve-lab-{}", std::process::id());
-        let network = succeeds(Command::new("ip").args(["netns", "add", &name])).then_some(()).map(|()| Self(name))?;
-        for line in ["link set lo up", "link add br0 type bridge", "addr add 10.77.0.1/24 dev br0", "link set br0 up"] {
-            tool("ip", &["-n", &network.0].into_iter().chain(line.split(' ')).collect::<Vec<_>>());
-        }
-        Some(network)
-    }
-}
-
-impl Drop for Network {
-    fn drop(&mut self) {
-        succeeds(Command::new("ip").args(["netns", "delete", &self.0]));
-    }
-}
-
-struct Guest {
-    process: Child,
-    share: tempfile::TempDir,
-}
-
-impl Guest {
-    fn file(&self, name: &str) -> std::path::PathBuf {
-        self.share.path().join(name)
-    }
-
-    fn output(&self) -> String {
-        fs::read_to_string(self.file("output")).unwrap()
-    }
-
-    /// Waits for the guest to ask, does the deed, and lets the guest go on.
-    fn when_asked(&mut self, request: &str, deed: impl FnOnce()) {
-        wait_until(request, || {
-            assert_eq!(self.process.try_wait().unwrap(), None, "before {request}:\n{}", self.output());
-            self.file(request).exists()
-        });
-        deed();
-        fs::write(self.file(&format!("{request}.done")), "").unwrap();
-    }
-}
-
-impl Drop for Guest {
-    fn drop(&mut self) {
-        if let (Ok(None), Ok(pid)) = (self.process.try_wait(), self.process.id().try_into()) {
-            let _ = (
-                nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGTERM),
-                self.process.wait(),
-            );
-        }
-    }
-}
-
+/// The guest runs lab/filesystems.
 #[test]
 fn linux_runs_ext4_and_xfs_and_finds_them_whole_after_kill_9() {
-    let tools = [
-        "qemu-system-x86_64",
-        "busybox",
-        "cpio",
-        "depmod",
-        "xz",
-        "ip",
-        "apt-get",
-        "nvme",
-        "fio",
-        "mkfs.xfs",
-        "mkfs.ext4",
-    ];
-    if !can_run("the kernel lab", &tools, "/dev/net/tun") {
-        return;
-    }
-    if !cfg!(target_arch = "x86_64") {
-        return skip("the kernel lab", "its guest runs this machine's programs, and is x86-64");
-    }
-    let Some(network) = Network::new() else { return skip("the kernel lab", "network namespaces cannot be made") };
-    let cluster = Cluster::start(&std::env::temp_dir(), Some(&network.0), "--device-size 512Mi --address 10.77.0.1");
-
-    let share = tempfile::tempdir().unwrap();
-    for filesystem in FILESYSTEMS {
-        let publication = cluster.volume(filesystem, "1G");
-        let (nqn, port, connect) = (&publication["nqn"], &publication["paths"][0]["port"], &publication["connect"][0]);
-        let facts = format!("{}\n{port}\n{}\n", nqn.as_str().unwrap(), connect.as_str().unwrap());
-        fs::write(share.path().join(filesystem), facts).unwrap();
-    }
-    let output = fs::File::create(share.path().join("output")).unwrap();
-    let mut command = Command::new(format!("{LAB}/guest-run"));
-    command.args(["-t", "1500", "-n", &network.0, "-i", "br0,10.77.0.2/24", "-d"]).arg(share.path());
-    command.args([&format!("{LAB}/filesystems"), HOST]).stderr(output.try_clone().unwrap()).stdout(output);
-    let mut guest = Guest { process: command.spawn().unwrap(), share };
+    const LAB: &str = "the kernel lab";
+    let Some(network) = can_boot(LAB).then(|| Network::enter(LAB)).flatten() else { return };
+    let flags = format!("--device-size 512Mi --address {}", Side::Hosts.hub_address());
+    let cluster = Cluster::start(&std::env::temp_dir(), Some(network.hub()), &flags);
+    let mut guest = Guest::boot(&network, "filesystems", &FILESYSTEMS.map(|name| cluster.volume(name, "1G")));
 
     let allocated = |volume: &str| number(&cluster.json(&format!("volume show {volume}"))["allocated_bytes"]);
-    let mut before = [0; 2];
-    guest.when_asked("note-space", || {
-        before = FILESYSTEMS.map(|volume| number(&cluster.settled(volume, TRIMMED_BYTES)["allocated_bytes"]));
+    let before = guest.when_asked("note-space", || {
+        FILESYSTEMS.map(|volume| number(&cluster.settled(volume, TRIMMED_BYTES)["allocated_bytes"]))
     });
     guest.when_asked("check-space", || {
         for (volume, before) in FILESYSTEMS.into_iter().zip(before) {
@@ -128,6 +35,70 @@ fn linux_runs_ext4_and_xfs_and_finds_them_whole_after_kill_9() {
             cluster.restart();
         });
     }
-    let status = guest.process.wait().unwrap();
-    assert!(status.success() && guest.output().ends_with("all passed\n"), "{status}:\n{}", guest.output());
+    guest.finish();
+}
+
+/// The guest runs lab/failover. After each fault it sees its load advance before it asks for the cure, and after each
+/// cure it waits for all its paths.
+#[test]
+fn linux_multipath_carries_xfs_through_every_failure() {
+    const LAB: &str = "the kernel failover lab";
+    let plan = Plan { device_bytes: 512 * MIB, ..Plan::default() };
+    let Some(mut site) = can_boot(LAB).then(|| Site::start(LAB, plan)).flatten() else { return };
+    let mut guest = Guest::boot(&site.network, "failover", &[site.volume("xfs", "1G")]);
+
+    type Deed = fn(&mut Site, u8);
+    let plug_in: Deed = |site, node| site.network.plug_in(node);
+    let losses_of_the_head: [(&str, Deed, Deed); 5] = [
+        ("kill-head", Site::kill, Site::revive),
+        ("freeze-head", |site, node| site.freeze(node), |site, node| site.thaw(node)),
+        ("cut-head-off", |site, node| site.network.cut(node, &Side::BOTH), plug_in),
+        ("cut-head-from-cluster", |site, node| site.network.cut(node, &[Side::Storage]), plug_in),
+        ("cut-head-from-host", |site, node| site.network.cut(node, &[Side::Hosts]), plug_in),
+    ];
+    let cure = |guest: &mut Guest, site: &mut Site, deed: Deed, node: u8| {
+        guest.when_asked("cure", || {
+            deed(site, node);
+            site.await_health("ok");
+        });
+    };
+    for (request, fault, remedy) in losses_of_the_head {
+        let head = guest.when_asked(request, || {
+            let head = site.head("xfs");
+            fault(&mut site, head);
+            site.await_head_other_than("xfs", &[head]);
+            head
+        });
+        cure(&mut guest, &mut site, remedy, head);
+    }
+
+    let other = guest.when_asked("kill-another", || {
+        let other = site.other_than(&[site.head("xfs")]);
+        site.kill(other);
+        other
+    });
+    cure(&mut guest, &mut site, Site::revive, other);
+
+    guest.when_asked("migrate", || {
+        let standby = site.standbys("xfs")[0];
+        site.json(&format!("volume migrate xfs --to node-{standby}"));
+        assert_eq!(site.head("xfs"), standby);
+    });
+
+    for node in site.nodes() {
+        guest.when_asked("stop-next-node", || site.stop(node));
+        cure(&mut guest, &mut site, Site::revive, node);
+    }
+
+    guest.when_asked("drop-all-paths", || site.nodes().iter().for_each(|node| site.network.cut(*node, &[Side::Hosts])));
+    guest.when_asked("cure", || site.nodes().iter().for_each(|node| site.network.plug_in(*node)));
+
+    let others = guest.when_asked("freeze-all-but-head", || {
+        let head = site.head("xfs");
+        let others: Vec<_> = site.nodes().into_iter().filter(|node| *node != head).collect();
+        others.iter().for_each(|node| site.freeze(*node));
+        others
+    });
+    guest.when_asked("cure", || others.iter().for_each(|node| site.thaw(*node)));
+    guest.finish();
 }

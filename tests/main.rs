@@ -4,9 +4,14 @@ mod commands;
 mod dev;
 mod devices;
 mod endurance;
+mod guest;
 mod harness;
 mod host;
 mod kernel;
+mod ledger;
+mod outages;
+mod site;
+mod upkeep;
 
 use std::{io::Write, process::Command};
 

@@ -1,0 +1,91 @@
+//! A QEMU guest on the hosts' network, which runs a script of lab/ and talks to the test by files in a shared folder.
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Child, Command},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    can_run,
+    harness::{HOST, wait_until},
+    site::{Network, Side},
+    skip,
+};
+
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab");
+
+pub(crate) fn can_boot(lab: &str) -> bool {
+    let tools = "qemu-system-x86_64 busybox cpio depmod xz ip apt-get nvme fio mkfs.xfs mkfs.ext4";
+    if !cfg!(target_arch = "x86_64") {
+        skip(lab, "its guest runs this machine's programs, and is x86-64");
+        return false;
+    }
+    can_run(lab, &tools.split(' ').collect::<Vec<_>>(), "/dev/net/tun")
+}
+
+pub(crate) struct Guest {
+    process: Child,
+    share: TempDir,
+}
+
+impl Guest {
+    /// The script finds each publication as a file with the volume's name: the NQN, and then the connect lines.
+    pub(crate) fn boot(network: &Network, script: &str, publications: &[Value]) -> Self {
+        let share = TempDir::new().unwrap();
+        for publication in publications {
+            let lines = [&publication["nqn"]].into_iter().chain(publication["connect"].as_array().unwrap());
+            let text: String = lines.map(|line| format!("{}\n", line.as_str().unwrap())).collect();
+            fs::write(share.path().join(publication["name"].as_str().unwrap()), text).unwrap();
+        }
+        fs::copy(format!("{SCRIPTS}/common.sh"), share.path().join("common.sh")).unwrap();
+        let output = fs::File::create(share.path().join("output")).unwrap();
+        let interface = format!("{},10.77.0.2/24", Side::Hosts.bridge());
+        let mut command = Command::new(format!("{SCRIPTS}/guest-run"));
+        command.args(["-t", "1500", "-n", network.hub(), "-i", &interface, "-d"]).arg(share.path());
+        command.args([&format!("{SCRIPTS}/{script}"), HOST]).stderr(output.try_clone().unwrap()).stdout(output);
+        Self { process: command.spawn().unwrap(), share }
+    }
+
+    /// Waits for the guest to ask, does the deed, and lets the guest go on.
+    pub(crate) fn when_asked<T>(&mut self, request: &str, deed: impl FnOnce() -> T) -> T {
+        let asked = self.file(request);
+        wait_until(request, || {
+            assert_eq!(self.process.try_wait().unwrap(), None, "the guest ended before {request}");
+            asked.exists()
+        });
+        fs::remove_file(asked).unwrap();
+        let outcome = deed();
+        fs::write(self.file(&format!("{request}.done")), "").unwrap();
+        outcome
+    }
+
+    pub(crate) fn finish(mut self) {
+        let status = self.process.wait().unwrap();
+        assert!(status.success() && self.output().ends_with("all passed\n"), "the guest ended with {status}");
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.share.path().join(name)
+    }
+
+    fn output(&self) -> String {
+        fs::read_to_string(self.file("output")).unwrap_or_default()
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if let (Ok(None), Ok(pid)) = (self.process.try_wait(), self.process.id().try_into()) {
+            let _ = (kill(Pid::from_raw(pid), Signal::SIGTERM), self.process.wait());
+        }
+        eprintln!("{}", self.output());
+    }
+}
