@@ -207,6 +207,11 @@ impl Ledger {
         Totals { pinned_segments: state.pins.len(), changed_segments: state.changed.len(), ..state.totals }
     }
 
+    /// Whether a flush of the records before `sequence` would unpin a segment.
+    pub(crate) fn has_pin_before(&self, sequence: Sequence) -> bool {
+        self.state.borrow().pins.values().any(|pin| pin.newest < sequence)
+    }
+
     /// Shows `visit` the data units of each kind of segment in each group.
     pub(crate) fn visit_holdings(&self, mut visit: impl FnMut(GroupId, Kind, u64)) {
         self.state.borrow().holdings.iter().for_each(|((group, kind), units)| visit(*group, *kind, *units));

@@ -121,7 +121,9 @@ impl Head {
         if map.frozen.is_some() {
             return true;
         }
-        if map.runs.len() >= MAX_RUNS || map.mapped_before == self.applied.get() && totals.pinned_segments == 0 {
+        // A flush that changes nothing waits for nothing either, so asking for one would never let the reactor go on.
+        let applied = self.applied.get();
+        if map.runs.len() >= MAX_RUNS || map.mapped_before == applied && !self.ledger.has_pin_before(applied) {
             return false;
         }
         let (changes, base_is_merging) =
