@@ -83,12 +83,16 @@ fn are_slots_on_the_move(cluster: &Cluster) -> bool {
     let about_to_be_lost = |device: &Device| {
         !device.removed && cluster.duty(device.id) == Duty::Active && cluster.is_device_broken(device.id)
     };
+    // A drain may take hours, or wait for a device that is down, and writes need a whole group meanwhile.
+    let is_up = |device: &Device| device.removed || cluster.is_device_online(device.id);
     cluster.devices.values().any(about_to_be_lost)
         || cluster.running_tasks().any(|task| {
             let drains = matches!(task.work, Work::DrainDevice(_) | Work::DrainNode(_));
             let mut handovers = cluster.groups.values().flat_map(|group| group.handovers.values());
             (drains || matches!(task.work, Work::Repair(_))) && !cluster.has_lasted(task.started, REPAIR_START)
-                || drains && handovers.any(|handover| handover.task == Some(task.id))
+                || drains
+                    && cluster.devices.values().all(is_up)
+                    && handovers.any(|handover| handover.task == Some(task.id))
         })
 }
 
