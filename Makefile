@@ -3,7 +3,7 @@
 SHELL := /bin/bash
 CARGO := . scripts/env.sh && cargo
 
-.PHONY: build demo test bench lint
+.PHONY: build demo test sim sabotage bench lint
 
 # The varve executable, optimized.
 build:
@@ -19,6 +19,17 @@ demo: build
 test:
 	@scripts/setup lab
 	$(CARGO) test --workspace --locked
+
+# The simulator: 10,000 seeds, or SEEDS=FIRST..END, or SEED=N with its log.
+sim:
+	@scripts/setup
+	$(CARGO) build --locked --workspace --bin varve-simulator
+	. scripts/env.sh && "$$CARGO_TARGET_DIR/debug/varve-simulator" $(or $(SEED),$(SEEDS),0..10000)
+
+# Takes safeguards out of a copy of the code, one at a time, and sees the simulator notice.
+sabotage:
+	@scripts/setup
+	@scripts/sabotage
 
 # Speed, and the figures for the budgets. BENCH="pauses repair" picks parts, and BENCH=--help lists the options.
 bench:

@@ -88,6 +88,16 @@ impl SimDisk {
         self.medium.unreadable.borrow_mut().insert(offset / SECTOR);
     }
 
+    /// Their offsets.
+    pub fn unreadable_sectors(&self) -> Vec<u64> {
+        self.medium.unreadable.borrow().iter().map(|sector| sector * SECTOR).collect()
+    }
+
+    /// Replaces each unreadable sector with one of zeros.
+    pub fn remap_unreadable_sectors(&self) {
+        self.medium.unreadable.take().into_iter().for_each(|sector| self.poke(sector * SECTOR, &ZEROS));
+    }
+
     /// The next write that completes reports success, and lands at `offset` or as near as it fits. `None` calls it off.
     pub fn misdirect_next_write(&self, offset: Option<u64>) {
         self.medium.next_write_lands_at.set(offset);

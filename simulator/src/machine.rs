@@ -1,0 +1,166 @@
+//! A storage server: its drives, and the production node that runs on it.
+
+use std::{
+    cell::{OnceCell, RefCell},
+    net::{IpAddr, SocketAddr},
+    rc::Rc,
+};
+
+use varve_control_plane::model;
+use varve_format::{Label, MIN_DEVICE_BYTES, SUPERBLOCK_OFFSETS, Superblock};
+use varve_io::{BlockDevice, Runtime};
+use varve_node::{Device, Node, Parts};
+use varve_nvme::{Limits, Target};
+use varve_sim::{Process, SimDisk};
+use varve_types::{DeviceId, NodeId};
+
+use crate::{
+    Shape,
+    agent::Agent,
+    log::labelled,
+    plane::{CLUSTER, ControlPlane},
+};
+
+const PEER_PORT: u16 = 7000;
+const NVME_PORT: u16 = 4420;
+
+#[derive(Clone)]
+pub struct Drive {
+    pub id: DeviceId,
+    pub disk: SimDisk,
+}
+
+pub struct Machine {
+    pub index: usize,
+    pub domain: usize,
+    pub id: NodeId,
+    pub name: String,
+    pub ip: IpAddr,
+    shape: Shape,
+    drives: RefCell<Vec<Drive>>,
+    boot: RefCell<Option<Rc<Boot>>>,
+}
+
+/// One life of the node's process.
+pub(crate) struct Boot {
+    pub(crate) process: Process,
+    pub(crate) runtime: Rc<dyn Runtime>,
+    target: Rc<Target>,
+    node: OnceCell<Rc<Node>>,
+}
+
+impl Boot {
+    /// What the path to this node leads to, if it says that it is optimized.
+    pub(crate) fn device(&self, nqn: &str) -> Option<Rc<dyn BlockDevice>> {
+        self.target.device(nqn)
+    }
+}
+
+/// An id that is in no order with others, and whose last digits say in a log what it stands for.
+pub(crate) fn id_bytes(runtime: &dyn Runtime, number: usize) -> [u8; 16] {
+    (u128::from(runtime.random() >> 48) << 112 | number as u128).to_be_bytes()
+}
+
+impl Machine {
+    pub(crate) fn new(runtime: &dyn Runtime, shape: Shape, index: usize, domain: usize) -> Self {
+        let machine = Self {
+            index,
+            domain,
+            id: NodeId::from_bytes(id_bytes(runtime, index)),
+            name: format!("n{index}"),
+            ip: [192, 0, 2, u8::try_from(index + 1).expect("a few nodes")].into(),
+            shape,
+            drives: RefCell::default(),
+            boot: RefCell::default(),
+        };
+        machine.drives.replace((0..shape.drives_per_node).map(|bay| machine.new_drive(runtime, bay)).collect());
+        machine
+    }
+
+    pub fn drives(&self) -> Vec<Drive> {
+        self.drives.borrow().clone()
+    }
+
+    /// Puts a new drive in the place of one. The node finds it at its next start.
+    pub(crate) fn replace_drive(&self, runtime: &dyn Runtime, old: DeviceId) {
+        for (bay, drive) in self.drives.borrow_mut().iter_mut().enumerate().filter(|(_, drive)| drive.id == old) {
+            *drive = self.new_drive(runtime, bay);
+        }
+    }
+
+    fn new_drive(&self, runtime: &dyn Runtime, bay: usize) -> Drive {
+        let id = DeviceId::from_bytes(id_bytes(runtime, self.index << 4 | bay));
+        let label = Label { cluster: CLUSTER, node: self.id, device: id };
+        let mut plan = Superblock::plan(label, MIN_DEVICE_BYTES, runtime.random()).expect("the least size");
+        if let Some(room) = self.shape.room_units {
+            plan.units =
+                plan.first_data_unit() + plan.journal_units + plan.maintenance_units + plan.takeover_units + room;
+        }
+        let disk = SimDisk::new(plan.size_bytes());
+        SUPERBLOCK_OFFSETS.into_iter().for_each(|offset| disk.poke(offset, &plan.encode()));
+        Drive { id, disk }
+    }
+
+    pub(crate) fn boot(&self) -> Option<Rc<Boot>> {
+        self.boot.borrow().clone().filter(|boot| !boot.process.has_crashed())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.boot().is_some()
+    }
+
+    /// Does what `varve_node::run` does, with simulated parts.
+    pub(crate) fn start(&self, process: Process, plane: Rc<ControlPlane>) {
+        let (runtime, network) = (labelled(process.runtime(), &self.name), process.network());
+        let (peer_address, nvme_address) = (SocketAddr::new(self.ip, PEER_PORT), SocketAddr::new(self.ip, NVME_PORT));
+        let peer_listener = network.listen(peer_address).expect("the last process is gone");
+        let failure_domain = (self.shape.nodes_per_domain > 1).then(|| format!("rack-{}", self.domain));
+        let hello = model::Node { id: self.id, name: self.name.clone(), failure_domain, peer_address, nvme_address };
+        let agent = Agent::start(runtime.clone(), network.clone(), plane, hello);
+        let target = Target::new(runtime.clone(), Limits::default());
+        let boot = Rc::new(Boot { process, runtime: runtime.clone(), target: target.clone(), node: OnceCell::new() });
+        self.boot.replace(Some(boot.clone()));
+
+        let (drives, Shape { tuning, volume_memory_bytes, .. }) = (self.drives(), self.shape);
+        runtime.clone().spawn(async move {
+            let first = agent.next_state().await;
+            let mut devices = Vec::new();
+            for (bay, Drive { id, disk }) in drives.into_iter().enumerate() {
+                devices
+                    .push(Device::open(runtime.clone(), boot.process.open(&disk), id, format!("/dev/bay{bay}")).await);
+            }
+            let control = agent.clone();
+            let parts =
+                Parts { runtime, network, peer_listener, control, target, devices, volume_memory_bytes, tuning };
+            let node = Node::start(parts, first).expect("the first state is the node's own");
+            let node = boot.node.get_or_init(|| node);
+            loop {
+                node.apply(agent.next_state().await).expect("a node keeps its identity");
+            }
+        });
+    }
+
+    /// A power cut.
+    pub fn crash(&self) {
+        self.boot.take().inspect(|boot| boot.process.crash());
+    }
+
+    /// SIGTERM. The process ends when the node has handed its heads over.
+    pub fn stop(&self) {
+        let Some(boot) = self.boot() else { return };
+        boot.runtime.clone().spawn(async move {
+            if let Some(node) = boot.node.get() {
+                node.hand_over().await;
+            }
+            boot.process.crash();
+        });
+    }
+
+    pub fn pause(&self) {
+        self.boot().inspect(|boot| boot.process.pause());
+    }
+
+    pub fn resume(&self) {
+        self.boot().inspect(|boot| boot.process.resume());
+    }
+}

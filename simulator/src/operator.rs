@@ -1,0 +1,168 @@
+//! What an operator asks of the cluster, through the decisions that the admin service calls.
+//!
+//! A call that gives `false` or `None` was refused, or the control plane did not answer.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Duration,
+};
+
+use varve_control_plane::{
+    decide::{Ensured, clusters, duties, migrate, scrub, volumes},
+    model::{Cluster, Pool, Tally, TaskId},
+};
+use varve_types::{DeviceId, PoolId, VolumeId};
+
+use crate::{
+    Drive, Machine, Volume, World,
+    history::{BLOCK, History},
+    machine::id_bytes,
+};
+
+const HOST_NQN: &str = "nqn.2026-01.io.varve:simulated-host";
+const POOL: &str = "simulated";
+const PATIENCE: Duration = Duration::from_secs(120);
+
+impl World {
+    /// Creates a volume and publishes it.
+    pub fn create_volume(&self, blocks: usize) -> Option<Rc<Volume>> {
+        let pool = Pool {
+            id: PoolId::from_bytes([2; 16]),
+            name: POOL.into(),
+            layout: self.shape.layout,
+            min_copies: Some(self.shape.min_copies),
+        };
+        self.plane.ask(|cluster| clusters::create_pool(cluster, pool))?.expect("a valid pool");
+        let number = self.number();
+        let (id, name) = (VolumeId::from_bytes(id_bytes(&*self.runtime, number)), format!("v{number}"));
+        let size_bytes = (blocks * BLOCK) as u64;
+        let new = volumes::NewVolume { id, name: name.clone(), size_bytes, pool: POOL.into(), scheme: None };
+        self.plane.ask(|cluster| volumes::create(cluster, &new))?.ok()?;
+        tracing::info!("CREATE {name} as {id}");
+        let volume = Rc::new(Volume {
+            id,
+            name,
+            blocks,
+            may_fail_reads: Cell::new(false),
+            may_run_out_of_room: self.shape.room_units.is_some(),
+            nqn: self.plane.inspect(|cluster| cluster.volumes[&id].nqn.clone())?,
+            history: RefCell::new(History::new(number.try_into().expect("a few volumes"), blocks)),
+        });
+        assert!(self.publish(&volume));
+        self.volumes.borrow_mut().push(volume.clone());
+        Some(volume)
+    }
+
+    pub fn publish(&self, volume: &Volume) -> bool {
+        matches!(self.plane.ask(|cluster| volumes::publish(cluster, &volume.name, HOST_NQN)), Some(Ok(_)))
+    }
+
+    pub fn unpublish(&self, volume: &Volume) -> bool {
+        matches!(self.plane.ask(|cluster| volumes::unpublish(cluster, &volume.name, HOST_NQN)), Some(Ok(_)))
+    }
+
+    /// By force: hosts may still be at it.
+    pub fn delete(&self, volume: &Volume) -> bool {
+        tracing::info!("DELETE {}", volume.name);
+        let deleted =
+            matches!(self.plane.ask(|cluster| volumes::delete(cluster, &volume.name, None, true)), Some(Ok(_)));
+        if deleted {
+            volume.may_fail_reads.set(true);
+            self.volumes.borrow_mut().retain(|other| other.id != volume.id);
+        }
+        deleted
+    }
+
+    /// Closes every volume and opens it again.
+    pub async fn reopen_volumes(&self) {
+        self.volumes().iter().for_each(|volume| assert!(self.unpublish(volume)));
+        let closed = |cluster: &Cluster| match cluster.volumes.values().find(|volume| volume.is_assigned()) {
+            Some(open) => Err(format!("{} is open: {:?}", open.name, cluster.head_report(open))),
+            None => Ok(()),
+        };
+        self.eventually("a volume does not close", PATIENCE, || self.inspect(closed)).await;
+        self.volumes().iter().for_each(|volume| assert!(self.publish(volume)));
+    }
+
+    pub fn head(&self, volume: &Volume) -> Option<Rc<Machine>> {
+        let head = self.plane.inspect(|cluster| Some(cluster.volumes.get(&volume.id)?.head))??;
+        self.machines().into_iter().find(|machine| machine.id == head)
+    }
+
+    /// Cuts the machine's power, changes a drive for a blank one, and starts it again if it was running.
+    pub fn swap_drive(&self, machine: &Machine, old: DeviceId) {
+        tracing::info!("SWAP drive {old} of {}", machine.name);
+        let was_running = machine.is_running();
+        machine.crash();
+        machine.replace_drive(&*self.runtime, old);
+        if was_running {
+            self.start(machine);
+        }
+    }
+
+    pub async fn wait_for_nodes(&self) {
+        let online =
+            |cluster: &Cluster| match self.machines().iter().find(|machine| !cluster.is_node_online(machine.id)) {
+                Some(machine) => Err(format!("{} is offline", machine.name)),
+                None => Ok(()),
+            };
+        self.eventually("a node does not join", PATIENCE, || self.inspect(online)).await;
+    }
+
+    pub fn migrate(&self, volume: &Volume, to: &Machine) -> bool {
+        tracing::info!("MIGRATE {} to {}", volume.name, to.name);
+        matches!(
+            self.plane.ask(|cluster| migrate::begin(cluster, &volume.name, &to.name, Duration::from_secs(10))),
+            Some(Ok(_))
+        )
+    }
+
+    pub fn events(&self) -> Vec<String> {
+        self.plane
+            .inspect(|cluster| cluster.watch.events.after(0).map(|event| event.text.clone()).collect())
+            .unwrap_or_default()
+    }
+
+    pub fn is_in_a_group(&self, drive: &Drive) -> bool {
+        let holds =
+            |cluster: &Cluster| cluster.groups.values().any(|group| group.holders().any(|holder| holder == drive.id));
+        self.plane.inspect(holds).unwrap_or(true)
+    }
+
+    pub fn drain_node(&self, machine: &Machine) -> bool {
+        tracing::info!("DRAIN {}", machine.name);
+        matches!(self.plane.ask(|cluster| duties::drain_node(cluster, &machine.name)), Some(Ok(_)))
+    }
+
+    pub fn drain_drive(&self, drive: &Drive) -> bool {
+        tracing::info!("DRAIN {}", drive.id);
+        matches!(self.plane.ask(|cluster| duties::drain_device(cluster, drive.id)), Some(Ok(_)))
+    }
+
+    /// Says that a drive will not come back.
+    pub fn fail_drive(&self, drive: DeviceId) -> bool {
+        tracing::info!("FAIL {drive}");
+        matches!(self.plane.ask(|cluster| duties::fail_device(cluster, drive)), Some(Ok(_)))
+    }
+
+    /// If one is running already, that is the answer.
+    pub fn start_scrub(&self) -> Option<Ensured<TaskId>> {
+        self.plane.ask(|cluster| Ok(scrub::begin(cluster)))?.ok()
+    }
+
+    /// Runs a whole scrub that begins after this call.
+    pub async fn scrub(&self) -> Tally {
+        loop {
+            let Ensured { id, created } = self.start_scrub().expect("the control plane answers");
+            let ended = |cluster: &Cluster| {
+                let task = &cluster.tasks[&id];
+                task.end.as_ref().map(|_| task.tally).ok_or_else(|| format!("{task:?} goes on"))
+            };
+            let tally = self.eventually("a scrub does not end", PATIENCE, || self.inspect(ended)).await;
+            if created {
+                return tally;
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+use std::rc::Rc;
+
+use varve_io::BlockError;
+
+use super::{BLOCKS, MINUTE, fill, scenario};
+use crate::{Command, Outage, Shape, Volume, World};
+
+const STEP: usize = 32;
+
+/// Writes new data until it is refused twice in a row, and says how many blocks were taken.
+async fn overfill(world: &World, volume: &Rc<Volume>) -> usize {
+    let (mut host, mut taken, mut refusals) = (world.host(volume), 0, 0);
+    while refusals < 2 {
+        match host.complete(Command::Write(taken..taken + STEP), MINUTE).await {
+            Some(Ok(())) => (taken, refusals) = (taken + STEP, 0),
+            Some(Err(BlockError::CapacityExceeded)) => refusals += 1,
+            other => panic!("a write to a full cluster gives {other:?}"),
+        }
+    }
+    taken
+}
+
+#[test]
+fn a_full_cluster_refuses_writes_and_goes_on_with_reads_failovers_discards_and_deletions() {
+    for (seed, (scheme, domains)) in (0..).zip([("1+1", 3), ("2+1", 4), ("4+2", 6)]) {
+        scenario(seed, Shape { room_units: Some(16), ..Shape::plain(scheme, domains) }, async |world, volume| {
+            let hog = world.create_volume(8192).unwrap();
+            let taken = overfill(world, &hog).await;
+            assert!(taken > BLOCKS, "only {taken} blocks fit");
+            world.read_everything().await;
+
+            for failing_over in [volume, &hog] {
+                let head = world.head(failing_over).unwrap();
+                let outage = Outage::PowerCut(vec![head.clone()]).begin(world);
+                world.demand(failing_over, Command::Read(0..STEP)).await;
+                assert_ne!(world.head(failing_over).unwrap().index, head.index);
+                outage.end(world);
+                world.wait_for_health().await;
+            }
+
+            world.demand(&hog, Command::Discard(0..hog.blocks)).await;
+            assert!(overfill(world, &hog).await > taken / 2, "a discard gives too little room back");
+            assert!(world.delete(&hog));
+            fill(world, volume).await;
+        });
+    }
+}

@@ -1,0 +1,172 @@
+use std::{rc::Rc, time::Duration};
+
+use fastrand::Rng;
+use varve_control_plane::decide::health;
+use varve_format::TableEntry;
+
+use super::{MINUTE, SECOND, fill, holds, scenario};
+use crate::{Command, Damage, Drive, Event, Inventory, Load, Machine, Outage, Pace, Shape, Volume, World};
+
+fn bystander(world: &World, volume: &Volume) -> Rc<Machine> {
+    world.machine((world.head(volume).unwrap().index + 1) % world.machines().len())
+}
+
+fn shards(drive: &Drive) -> Vec<TableEntry> {
+    Inventory::of(drive).unwrap().shards().map(|(entry, _)| entry.clone()).collect()
+}
+
+/// Stretches a repair over seconds.
+fn slow_down(world: &World, delay: Duration) {
+    world.machines().iter().flat_map(|machine| machine.drives()).for_each(|drive| drive.disk.set_delay(delay));
+}
+
+async fn add_data(world: &World) {
+    fill(world, &world.create_volume(2048).unwrap()).await;
+    world.wait_for_rest().await;
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Victim {
+    Source,
+    Destination,
+    ControlPlane,
+}
+
+#[test]
+fn a_repair_resumes_when_its_source_its_destination_or_the_control_plane_dies_at_any_stage() {
+    for victim in [Victim::Source, Victim::Destination, Victim::ControlPlane] {
+        for quarters_copied in [0, 1, 3, 4] {
+            println!("{victim:?} dies after {quarters_copied} quarters");
+            // The one new drive of a cluster with no domain to spare has to get all that the old one held.
+            scenario(quarters_copied as u64, Shape::plain("2+2", 4), async |world, volume| {
+                add_data(world).await;
+                let machine = bystander(world, volume);
+                let total = shards(&machine.drives()[0]).len();
+                assert!(total >= 8, "{total} shards make too short a repair");
+                slow_down(world, Duration::from_millis(5));
+                world.swap_drive(&machine, machine.drives()[0].id);
+                let new = machine.drives().remove(0);
+                world.tally.next(Event::HandoverBegun).await;
+                while shards(&new).len() < total * quarters_copied / 4 {
+                    world.sleep(Duration::from_millis(1)).await;
+                }
+
+                let outage = match victim {
+                    Victim::Source => Outage::PowerCut(vec![world.machine((machine.index + 1) % 4)]),
+                    Victim::Destination => Outage::PowerCut(vec![machine.clone()]),
+                    Victim::ControlPlane => Outage::PlaneDown,
+                };
+                let (outage, copied) = (outage.begin(world), shards(&new));
+                assert!(copied.len() < total || quarters_copied == 4);
+                assert!(world.tally.count(Event::HandoverEnded) < world.tally.count(Event::HandoverBegun));
+                world.sleep(2 * SECOND).await;
+                outage.end(world);
+                world.read_everything().await;
+                world.wait_for_rest().await;
+                // A shard that was copied again would be in other units. The head may have rewritten its own table.
+                let same = |a: &TableEntry, b: &TableEntry| (a.volume, a.epoch, a.body) == (b.volume, b.epoch, b.body);
+                let now = shards(&new);
+                let kept: Vec<_> =
+                    copied.iter().filter_map(|old| Some((old, now.iter().find(|new| same(old, new))?))).collect();
+                assert!(kept.len() * 2 >= copied.len() && kept.iter().all(|(old, new)| old == new), "it started over");
+            });
+        }
+    }
+}
+
+#[test]
+fn the_smallest_writes_stay_right_while_the_cluster_grows_repairs_and_drains() {
+    for seed in 0..2 {
+        scenario(seed, Shape::plain("2+1", 4), async |world, volume| {
+            add_data(world).await;
+            slow_down(world, Duration::from_millis(10));
+            let pace = Pace { rest: Duration::from_millis(40), blocks: 1 };
+            let _load = Load::start(world.volumes().iter().chain([volume]).map(|volume| world.host(volume)), pace);
+            let (dying, leaving) = (world.machine(1), world.machine(2));
+            let steps: [&dyn Fn(); 3] =
+                [&|| _ = world.add_machine(4), &|| world.swap_drive(&dying, dying.drives()[0].id), &|| {
+                    assert!(world.drain_node(&leaving))
+                }];
+            for step in steps {
+                let before =
+                    [Event::HandoverEnded, Event::WriteAcknowledged].map(|event| (event, world.tally.count(event)));
+                step();
+                let both_happened = || holds(before.iter().all(|(event, count)| world.tally.count(*event) > *count));
+                world.eventually("nothing moves", 2 * MINUTE, both_happened).await;
+                world.wait_for_health().await;
+                world.read_everything().await;
+            }
+            world.eventually("no drain", MINUTE, || holds(shards(&leaving.drives()[0]).is_empty())).await;
+        });
+    }
+}
+
+#[test]
+fn an_idle_drive_that_fails_hangs_or_vanishes_is_noticed_and_repaired() {
+    for fault in [Some(Damage::Death), None, Some(Damage::Wipe)] {
+        scenario(6, Shape::plain("2+1", 4), async |world, volume| {
+            add_data(world).await;
+            let machine = bystander(world, volume);
+            let drive = machine.drives().remove(0);
+            assert!(!shards(&drive).is_empty());
+            slow_down(world, Duration::from_millis(100));
+            match fault {
+                Some(damage) => damage.inflict(&drive, &mut Rng::with_seed(0)),
+                None => drive.disk.set_hung(true),
+            }
+            let names_it = |problem: &health::Problem| problem.text.contains(&machine.name);
+            let noticed = || world.inspect(|cluster| holds(health::problems(cluster).iter().any(names_it)));
+            world.eventually("status says nothing", 10 * SECOND, noticed).await;
+            let recorded = || holds(world.events().iter().any(|event| event.contains(&drive.id.to_string())));
+            world.eventually("there is no event", 10 * SECOND, recorded).await;
+            world.eventually("no repair", MINUTE, || holds(!world.is_in_a_group(&drive))).await;
+
+            slow_down(world, Duration::ZERO);
+            // The others now hold all that it held: every block is there with one of them ruined too.
+            Damage::Ruin.inflict(&world.machine((machine.index + 1) % 4).drives()[0], &mut Rng::with_seed(0));
+            world.read_everything().await;
+            world.swap_drive(&machine, drive.id);
+        });
+    }
+}
+
+#[test]
+fn a_stall_of_thirty_seconds_copies_nothing() {
+    for frozen in [true, false] {
+        scenario(7, Shape { settings: Default::default(), ..Shape::plain("2+1", 4) }, async |world, volume| {
+            add_data(world).await;
+            let machine = bystander(world, volume);
+            let all_shards = || world.machines().iter().map(|machine| shards(&machine.drives()[0])).collect::<Vec<_>>();
+            let before = all_shards();
+            let stall = if frozen { Outage::Freeze(machine) } else { Outage::HungDrive(machine.drives().remove(0)) };
+            let stall = stall.begin(world);
+            world.sleep(30 * SECOND).await;
+            world.read_everything().await;
+            stall.end(world);
+            world.wait_for_rest().await;
+            assert_eq!(world.tally.count(Event::HandoverBegun), 0);
+            assert_eq!(all_shards(), before);
+        });
+    }
+}
+
+#[test]
+fn no_command_waits_for_a_repair() {
+    scenario(8, Shape::plain("2+1", 4), async |world, volume| {
+        add_data(world).await;
+        let (machine, mut host) = (bystander(world, volume), world.host(volume));
+        let outage = Outage::PowerCut(vec![machine]).begin(world);
+        world.tally.next(Event::HandoverBegun).await;
+        slow_down(world, Duration::from_millis(10));
+        let mut commands = 0;
+        while world.tally.count(Event::HandoverEnded) < world.tally.count(Event::HandoverBegun) {
+            let block = commands * 37 % volume.blocks;
+            for command in [Command::Read(block..block + 1), Command::Write(block..block + 1)] {
+                assert_eq!(host.complete(command, Duration::from_millis(250)).await, Some(Ok(())));
+                commands += 1;
+            }
+        }
+        assert!(commands >= 10, "the repair took only {commands} commands");
+        outage.end(world);
+    });
+}
