@@ -3,7 +3,7 @@
 SHELL := /bin/bash
 CARGO := . scripts/env.sh && cargo
 
-.PHONY: build demo test sim sabotage bench lint
+.PHONY: build demo test sim sabotage bench fuzz lint
 
 # The varve executable, optimized.
 build:
@@ -35,6 +35,11 @@ sabotage:
 bench:
 	@scripts/setup
 	$(CARGO) bench --locked -p varve --bench budgets -- $(BENCH)
+
+# Three minutes for each fuzz target. FUZZ_SECONDS and FUZZ_TARGETS choose otherwise.
+fuzz:
+	@scripts/setup
+	scripts/fuzz $(or $(FUZZ_SECONDS),180) $(FUZZ_TARGETS)
 
 # rustfmt, clippy and shellcheck.
 lint:
