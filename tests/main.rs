@@ -10,6 +10,7 @@ mod host;
 mod kernel;
 mod ledger;
 mod outages;
+mod replicas;
 mod site;
 mod upkeep;
 
