@@ -14,14 +14,14 @@ use super::{
     heads::keeps_hosts,
     survey::{Survey, total},
 };
-use crate::model::{Cluster, Device, Duty, Group, Outcome, Record, Task, TaskId, Work};
+use crate::model::{Cluster, Device, Duty, Group, Outcome, Record, Task, TaskId, Volume, Work};
 
 /// The handovers with data that a drain gives one device at a time. A repair starts all of its own at once, since a
 /// group takes no writes while it has a lost device.
 const DRAINS_PER_TARGET: usize = 4;
 
-/// The devices whose slots are to be moved, each with the task that does it. One that is removed needs none: what it
-/// is still named in held no data then, and follows whenever there is a place for it.
+/// The devices whose slots are to be moved, each with the task that does it. A removed one needs no task: the groups
+/// that still name it were empty, and get another device whenever there is one for them.
 fn leavers(cluster: &Cluster) -> BTreeMap<DeviceId, Option<TaskId>> {
     let (mut by_device, mut by_node) = (BTreeMap::new(), BTreeMap::new());
     for task in cluster.running_tasks() {
@@ -99,9 +99,8 @@ pub(super) fn remove_emptied(cluster: &Cluster, batch: &mut Batch) {
     for group in cluster.groups.values().filter(|group| !group.handovers.is_empty() || survey.is_needed(group)) {
         group.holders().for_each(|holder| _ = emptied.remove(&holder));
     }
-    for volume in cluster.volumes.values() {
-        let open = volume.open_tenure().into_iter().flat_map(|tenure| &tenure.journal.members);
-        open.chain(volume.granted_journal()).for_each(|member| _ = emptied.remove(member));
+    for tenure in cluster.volumes.values().filter_map(Volume::open_tenure) {
+        tenure.journal.members.iter().for_each(|member| _ = emptied.remove(member));
     }
     for device in emptied {
         if batch.is_full() {

@@ -114,12 +114,13 @@ impl Judge<'_> {
         if !cluster.can_be_taken_over(volume, self.online_domains) {
             return None;
         }
-        let left = cluster.watch.nodes.get(&volume.head)?.since;
+        // A session may have begun or ended since the last observation, which then says nothing of how long ago.
+        let left = cluster.watch.nodes.get(&volume.head).filter(|head| !head.online)?.since;
         let presence = cluster.presence.get(&volume.head);
         let ended = presence.is_some_and(|presence| presence.stage == Stage::Gone && presence.session > 0);
         // A node that was here before the head left, and has spoken since, shows that the head alone is gone.
         let is_due = |node: NodeId| {
-            cluster.watch.nodes.get(&node).is_some_and(|node| {
+            cluster.watch.nodes.get(&node).filter(|node| node.online).is_some_and(|node| {
                 let witness = ended && node.since < left && node.heard >= left;
                 match witness {
                     true => cluster.has_lasted(left, FAILOVER_DELAY),

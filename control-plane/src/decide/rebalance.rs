@@ -54,9 +54,9 @@ impl<'a> Scales<'a> {
 
     /// The slot to give to `to`: the largest that the fullest device can spare.
     fn best_move(&self, mover: &Mover<'_>, to: DeviceId, moved: &[Group]) -> Option<(&'a Group, usize)> {
-        let (cluster, shortfall) = (self.cluster, self.shortfall(to));
+        let (cluster, shortfall) = (self.cluster, Some(self.shortfall(to)).filter(|bytes| *bytes > 0)?);
         let mut candidates = Vec::new();
-        for group in cluster.groups.values().filter(|group| shortfall > 0 && group.handovers.is_empty()) {
+        for group in cluster.groups.values().filter(|group| group.handovers.is_empty()) {
             let bytes = mover.survey.slot_bytes(group);
             if bytes == 0 || bytes / 2 >= shortfall || !group.slots.iter().all(|d| self.shares.contains_key(d)) {
                 continue;

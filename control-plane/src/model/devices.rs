@@ -102,7 +102,8 @@ impl Cluster {
 
     /// The devices in use that are not known to be lost.
     pub fn usable_devices(&self) -> impl Iterator<Item = &Device> {
-        self.devices.values().filter(|device| self.duty(device.id) == Duty::Active && !self.is_device_broken(device.id))
+        let in_use = self.devices.values().filter(|device| !device.removed && self.duty(device.id) == Duty::Active);
+        in_use.filter(|device| !self.is_device_broken(device.id))
     }
 
     /// The failure domains that have a usable device.

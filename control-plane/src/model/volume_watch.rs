@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use varve_types::{Epoch, HeadReport, HeadState, NodeId};
 
-use super::{Cluster, Volume};
+use super::{Cluster, Duty, Volume};
 
 /// After so long without a remedy, the next one is as prompt as the first. It is above every back-off.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(400);
@@ -81,8 +81,9 @@ impl VolumeWatch {
         if let Some(asked) = std::mem::replace(&mut self.rejournal, volume.rejournal)
             && asked != volume.epoch()
         {
-            let members = volume.open_tenure().map_or(0, |tenure| tenure.journal.members.len());
-            let whole = members >= online_domains.min(volume.most_journal_members());
+            let members = volume.open_tenure().into_iter().flat_map(|tenure| &tenure.journal.members);
+            let staying = members.filter(|member| cluster.duty(**member) == Duty::Active).count();
+            let whole = staying >= online_domains.min(volume.most_journal_members());
             if whole { self.rejournals = BackOff::default() } else { self.rejournals.note(now) }
         }
         self.moves.forgive(now);

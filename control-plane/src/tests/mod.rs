@@ -1,5 +1,5 @@
-//! `decisions`, `placement` and `format` drive the pure parts. `access`, `sessions` and `volumes` go through real gRPC,
-//! certificates and RocksDB, with the real agent.
+//! `decisions`, `failover`, `repair`, `placement` and `format` drive the pure parts. The others go through real gRPC,
+//! certificates and stores, with the real agent.
 
 mod access;
 mod decisions;

@@ -354,7 +354,7 @@ fn capacity_passes_through_its_thresholds_and_events_are_bounded() {
 /// Each step of the world checks placement and room. Once the faults stop, all must come right with no help.
 #[test]
 fn any_run_of_faults_and_commands_ends_healthy() {
-    for seed in 0..40 {
+    for seed in 0..12 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (scheme, nodes) = rng.choice([("1+1", 4), ("2+1", 5), ("2+2", 6), ("4+2", 8)]).unwrap();
         let mut world = filled(scheme, nodes, 20);

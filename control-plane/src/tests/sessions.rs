@@ -131,7 +131,8 @@ async fn a_restarted_node_keeps_its_id_and_its_devices_are_tracked() {
     node.report(0, &[]);
     eventually("renamed", async || first_device().await.path == "/dev/renamed").await;
     assert_eq!(first_device().await.failure(), "flush failed");
-    assert_eq!(rig.status().await.devices, 1);
+    eventually("removed, as it holds nothing", async || first_device().await.state() == v1::DeviceState::Removed).await;
+    assert_eq!((rig.status().await.devices, node.desired(|_| true).await.map.devices.len()), (0, 1));
 }
 
 #[tokio::test]
