@@ -17,7 +17,7 @@ use super::{
     cover::Cover,
     spread::{Candidate, Set, Spread},
 };
-use crate::model::{Change, Cluster, Device, Duty, Group, Record, Work};
+use crate::model::{Change, Cluster, Device, Duty, Group, Record, Task, Work};
 
 /// A repair that can begin its handovers has done so within this time.
 const REPAIR_START: Duration = Duration::from_secs(1);
@@ -51,10 +51,13 @@ pub fn extend(cluster: &Cluster) -> Decision<()> {
         *copies = volume.min_copies.min(*copies);
     }
     let mut layouts: BTreeSet<_> = in_use.keys().copied().chain([cluster.spec.layout]).collect();
-    if are_slots_on_the_move(cluster) {
+    // Groups that lack a device are about to get another, so new ones in their place would only be more of the same.
+    let repair_is_near = is_repair_near(cluster);
+    if repair_is_near || is_drain_at_work(cluster) {
         cluster.groups.values().for_each(|group| _ = layouts.remove(&group.layout));
-        in_use.retain(|layout, _| layouts.contains(layout));
     }
+    // A drain may take hours, which is too long to go without groups to fall back on.
+    in_use.retain(|layout, _| !repair_is_near || layouts.contains(layout));
     let devices: Vec<_> = cluster.usable_devices().collect();
     let digest = digest(cluster, &devices, (&layouts, &in_use));
     if cluster.watch.groups_complete.get() == Some(digest) {
@@ -78,22 +81,24 @@ pub fn extend(cluster: &Cluster) -> Decision<()> {
     Decision::new(cluster, additions.changes, ())
 }
 
-/// Whether groups that lack a device are about to get another. New groups in their place would only be more of the same.
-fn are_slots_on_the_move(cluster: &Cluster) -> bool {
+/// Whether a device is about to be given up, or its handovers about to begin. That lasts seconds.
+fn is_repair_near(cluster: &Cluster) -> bool {
     let about_to_be_lost = |device: &Device| {
         !device.removed && cluster.duty(device.id) == Duty::Active && cluster.is_device_broken(device.id)
     };
-    // A drain may take hours, or wait for a device that is down, and writes need a whole group meanwhile.
-    let is_up = |device: &Device| device.removed || cluster.is_device_online(device.id);
-    cluster.devices.values().any(about_to_be_lost)
-        || cluster.running_tasks().any(|task| {
-            let drains = matches!(task.work, Work::DrainDevice(_) | Work::DrainNode(_));
-            let mut handovers = cluster.groups.values().flat_map(|group| group.handovers.values());
-            (drains || matches!(task.work, Work::Repair(_))) && !cluster.has_lasted(task.started, REPAIR_START)
-                || drains
-                    && cluster.devices.values().all(is_up)
-                    && handovers.any(|handover| handover.task == Some(task.id))
-        })
+    let just_begun = |task: &Task| {
+        matches!(task.work, Work::Repair(_) | Work::DrainDevice(_) | Work::DrainNode(_))
+            && !cluster.has_lasted(task.started, REPAIR_START)
+    };
+    cluster.devices.values().any(about_to_be_lost) || cluster.running_tasks().any(just_begun)
+}
+
+/// With a device down it may be waiting instead, for any length of time.
+fn is_drain_at_work(cluster: &Cluster) -> bool {
+    let drains = |task: &Task| task.end.is_none() && matches!(task.work, Work::DrainDevice(_) | Work::DrainNode(_));
+    let handovers = cluster.groups.values().flat_map(|group| group.handovers.values());
+    handovers.filter_map(|handover| cluster.tasks.get(&handover.task?)).any(drains)
+        && cluster.devices.values().all(|device| device.removed || cluster.is_device_online(device.id))
 }
 
 /// Of everything that decides which groups are lacking.

@@ -1,6 +1,6 @@
 //! When a volume's head moves, and where to.
 //!
-//! Naming a head is always safe, since the new one fences the old. All that is at stake here is the length of the pause.
+//! Naming a head is always safe, since the new one fences the old. Only the length of the pause is at stake here.
 //! A volume without parity never moves.
 
 use std::time::Duration;

@@ -11,6 +11,8 @@ use super::{
 
 /// The pace of a task is that of the last one to two such spans.
 const PACE_SPAN: Duration = Duration::from_secs(15);
+/// Progress comes in reports, so over a shorter span it looks like a burst.
+const LEAST_PACE_SPAN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
@@ -103,7 +105,8 @@ impl Cluster {
     /// At the pace that the task has had lately, if it has had any.
     pub fn time_for(&self, task: TaskId, bytes: u64) -> Option<Duration> {
         let Pace { marks: [(then, done_then), _], done_bytes } = *self.watch.paces.get(&task)?;
-        let millis = (self.now - then).as_millis().saturating_mul(bytes.into());
+        let span = Some(self.now - then).filter(|span| *span >= LEAST_PACE_SPAN)?;
+        let millis = span.as_millis().saturating_mul(bytes.into());
         let millis = millis.checked_div(done_bytes.saturating_sub(done_then).into())?;
         Some(Duration::from_millis(millis.try_into().ok()?))
     }

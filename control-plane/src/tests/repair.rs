@@ -140,6 +140,9 @@ fn a_repair_runs_in_parallel_shows_its_progress_and_survives_a_restart() {
     world.run(secs(10));
     world.reach_percent = 50;
     world.run(secs(0));
+    assert_eq!(last_task(&world).1.time_left, None, "one report is no pace");
+    world.run(secs(10));
+    world.reconcile();
     assert_eq!(last_task(&world).1.time_left, Some(secs(20)));
     world.reach_percent = 100;
     world.run(secs(10));
