@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use varve_types::{HeadState, NodeId};
+use varve_types::NodeId;
 
 use super::{batch::Batch, exports::Placer, health::Assessor};
 use crate::model::{Cluster, Stage, Volume, VolumeWatch};
@@ -15,7 +15,8 @@ const FAILOVER_DELAY: Duration = Duration::from_millis(300);
 /// Nodes that were all cut off from the control plane, or have a new one to find, dial in within this time of each
 /// other.
 const ARRIVAL_SPREAD: Duration = Duration::from_secs(2);
-/// A head that does not resign within this time is fenced instead.
+/// A node resigns its volumes a few at a time, and serves the rest meanwhile. If it resigns none for so long, it is
+/// fenced instead.
 const RESIGN_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a head may be stuck, or reached by fewer hosts than a standby, the first time.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -97,10 +98,10 @@ impl Judge<'_> {
             let unheard = cluster.presence.get(&successor).is_none_or(|presence| presence.session == 0);
             return (!unheard || cluster.is_node_away_for(successor, ARRIVAL_SPREAD)).then_some(Move::CallOff);
         }
-        let resigned = cluster.head_report(volume).is_some_and(|report| report.state == HeadState::Resigned);
-        let overdue = || seen.leaving_since.is_some_and(|since| cluster.has_lasted(since, RESIGN_PATIENCE));
+        let last_resigned = cluster.watch.nodes.get(&volume.head)?.resigned;
+        let overdue = || seen.leaving_since.is_some_and(|t| cluster.has_lasted(t.max(last_resigned), RESIGN_PATIENCE));
         let gone = !cluster.is_node_online(volume.head);
-        (resigned || gone || !volume.is_assigned() || overdue()).then_some(Move::Seize(successor))
+        (cluster.has_resigned(volume) || gone || !volume.is_assigned() || overdue()).then_some(Move::Seize(successor))
     }
 
     /// For a volume that no host is connected to.

@@ -107,6 +107,10 @@ impl Cluster {
         self.presence.get(&volume.head)?.heads.get(&volume.id)
     }
 
+    pub fn has_resigned(&self, volume: &Volume) -> bool {
+        self.head_report(volume).is_some_and(|report| report.state == HeadState::Resigned)
+    }
+
     /// The allowed hosts that have a controller on the node's export.
     pub fn hosts_on<'a>(&'a self, volume: &'a Volume, node: NodeId) -> BTreeSet<&'a str> {
         let connected = self.presence.get(&node).and_then(|presence| presence.connected_hosts.get(&volume.id));

@@ -39,6 +39,8 @@ pub struct NodeWatch {
     pub since: Duration,
     /// When a report last came.
     pub heard: Duration,
+    /// When it last resigned a volume that it was asked to leave.
+    pub resigned: Duration,
     reports: u64,
 }
 
@@ -138,7 +140,8 @@ impl Watch {
             let presence = cluster.presence.get(&node.id);
             let online = presence.is_some_and(|presence| presence.stage == Stage::Online);
             let reports = presence.map_or(0, |presence| presence.reports);
-            let unseen = NodeWatch { online: false, since: now, heard: Duration::ZERO, reports: 0 };
+            let unseen =
+                NodeWatch { online: false, since: now, heard: Duration::ZERO, resigned: Duration::ZERO, reports: 0 };
             let seen = self.nodes.entry(node.id).or_insert(unseen);
             if seen.reports != reports {
                 (seen.reports, seen.heard) = (reports, now);
@@ -190,6 +193,9 @@ impl Watch {
         self.volumes.retain(|id, _| cluster.volumes.contains_key(id));
         let online_domains = cluster.online_domain_count();
         for volume in cluster.volumes.values() {
+            if volume.successor.is_some() && cluster.has_resigned(volume) {
+                self.nodes.entry(volume.head).and_modify(|head| head.resigned = cluster.now);
+            }
             let seen = self.volumes.entry(volume.id).or_insert_with(|| VolumeWatch::new(volume));
             let Some(old) = seen.observe(cluster, volume, online_domains) else { continue };
             let (severity, kind, verb) = match cluster.is_node_online(old) {

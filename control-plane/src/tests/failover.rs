@@ -235,6 +235,26 @@ fn a_stopping_head_resigns_first_and_is_left_out_of_the_new_journal() {
 }
 
 #[test]
+fn a_node_that_keeps_resigning_volumes_is_not_fenced() {
+    let mut world = World::new("2+1", 3);
+    let volumes: Vec<_> = (0..7).map(|number| world.serve(&format!("v{number}"))).collect();
+    let node = world.nodes[0];
+    world.puppet(node).frozen = true;
+    world.cluster_mut().presence_mut(node).stopping = true;
+    let left = |world: &World| world.cluster().volumes.values().filter(|volume| volume.head == node).count();
+    for (volume, still_there) in [(&volumes[0], 2), (&volumes[3], 1)] {
+        world.run(secs(2));
+        world.cluster_mut().presence_mut(node).heads.get_mut(&volume.id).unwrap().state = HeadState::Resigned;
+        world.run(secs(0));
+        assert_eq!(left(&world), still_there);
+    }
+    world.run(millis(2999));
+    assert_eq!(left(&world), 1);
+    world.run(millis(1));
+    assert_eq!(left(&world), 0);
+}
+
+#[test]
 fn a_migration_waits_for_the_hosts_and_then_for_the_resignation() {
     let mut world = World::new("2+1", 4);
     let (volume, to) = (world.serve("v"), outsider(&world));
