@@ -97,6 +97,7 @@ impl Machine {
                 plan.first_data_unit() + plan.journal_units + plan.maintenance_units + plan.takeover_units + room;
         }
         let disk = SimDisk::new(plan.size_bytes());
+        disk.set_delay(self.shape.drive_delay);
         SUPERBLOCK_OFFSETS.into_iter().for_each(|offset| disk.poke(offset, &plan.encode()));
         Drive { id, disk }
     }

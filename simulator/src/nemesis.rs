@@ -46,11 +46,12 @@ enum Action {
     ReplaceVolume,
 }
 
-const ACTIONS: [Action; 33] = {
+const ACTIONS: [Action; 34] = {
     use Action::*;
     [
         Crash,
         Crash,
+        Blackout,
         Blackout,
         Stop,
         Freeze,
@@ -143,6 +144,13 @@ impl<'a> Nemesis<'a> {
         for _ in 0..self.rng.usize(2..10) {
             self.wait_for_a_moment().await;
             let action = pick(&mut self.rng, &self.actions);
+            if matches!(action, Action::Blackout) && self.rng.bool() {
+                // The instant at which a promise has just been made.
+                self.world
+                    .runtime
+                    .timeout(Duration::from_secs(1), self.world.tally.next(Event::WriteAcknowledged))
+                    .await;
+            }
             if self.act(action).is_some() {
                 self.world.tally.note(Event::FaultInjected);
             }
@@ -177,8 +185,9 @@ impl<'a> Nemesis<'a> {
         if world.shape.room_units.is_some() {
             // Repair and widening need room.
             world.read_everything().await;
-            for volume in world.volumes() {
-                world.demand(&volume, Command::Discard(16..volume.blocks)).await;
+            // However little a volume holds, its blocks, its map and its table take a unit each on a drive.
+            for (volume, kept) in world.volumes().iter().zip([16].into_iter().chain(std::iter::repeat(0))) {
+                world.demand(volume, Command::Discard(kept..volume.blocks)).await;
             }
         }
         world.heal().await;

@@ -62,7 +62,7 @@ impl Outage {
             Self::Cut(ways) => ways.iter().for_each(|(from, to)| world.sim.heal_one_way(*from, *to)),
             Self::Delay(ways, _) => ways.iter().for_each(|(from, to)| world.sim.set_delay(*from, *to, Duration::ZERO)),
             Self::HungDrive(drive) => drive.disk.set_hung(false),
-            Self::SlowDrive(drive, _) => drive.disk.set_delay(Duration::ZERO),
+            Self::SlowDrive(drive, _) => drive.disk.set_delay(world.shape.drive_delay),
             Self::FailingDrive(machine, drive) => {
                 drive.disk.set_failing(false);
                 restart(machine);

@@ -12,7 +12,7 @@ use std::{
 use crate::{Summary, run};
 
 /// Hundreds of times what a seed takes. Code that loops without ever yielding is beyond the virtual clock's reach.
-const REAL_TIME_LIMIT: Duration = Duration::from_secs(90);
+const REAL_TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// Gives `report` each seed's summary or the cause of its failure, and starts no more once that returns false.
 ///

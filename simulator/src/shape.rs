@@ -19,6 +19,8 @@ pub struct Shape {
     pub drives_per_node: usize,
     /// Cuts each drive down to its reserves and this many units, so that a few megabytes fill the cluster.
     pub room_units: Option<u32>,
+    /// The most that each drive takes for an operation beyond a fraction of a millisecond.
+    pub drive_delay: Duration,
     /// Whether clocks run at different rates.
     pub drift: bool,
     pub volume_memory_bytes: u64,
@@ -41,6 +43,7 @@ impl Shape {
             nodes_per_domain: 1,
             drives_per_node: 1,
             room_units: None,
+            drive_delay: Duration::ZERO,
             drift: false,
             volume_memory_bytes: 256 << 20,
             tuning: Tuning {
@@ -71,6 +74,8 @@ impl Shape {
             shape.min_copies = rng.u8(1..=scheme.parity());
         }
         shape.layout.strip = StripSize::new(pick(rng, &[4096, 4096, 16384])).expect("a power of two");
+        // Where drives are slower than the network, a power cut finds more writes in flight.
+        shape.drive_delay = Duration::from_millis(pick(rng, &[0, 3]));
         shape.drift = rng.bool();
         // The least leaves a few pages of cache, and makes commands wait for memory.
         shape.volume_memory_bytes = pick(rng, &[1 << 20, 16 << 20, 256 << 20]);
