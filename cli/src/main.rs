@@ -21,6 +21,10 @@ use crate::{
     output::Format,
 };
 
+/// The data path allocates some tens of times for each command, which costs a tenth of its time with glibc's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Erasure-coded block storage, served over NVMe/TCP.
 ///
 /// Sizes are written as 10G, 10Gi, 10GiB, 1.5T, 512m or plain bytes. Every suffix is a power of 1024.

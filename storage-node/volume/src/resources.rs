@@ -16,6 +16,9 @@ const MEMTABLE_ENTRY_BYTES: u64 = 160;
 /// A takeover reads and copies this much in a fraction of the time that it has to wait for the lease anyway.
 const JOURNAL_BYTES: u64 = 96 << 20;
 
+/// A node that has read no map page for this long, or at most twice as long, gives its cache back.
+const CACHE_PATIENCE: Duration = Duration::from_secs(60);
+
 /// Tests shrink these, so that a few writes reach every mechanism.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
@@ -120,7 +123,7 @@ impl Resources {
     pub fn new(peers: Rc<Peers>, memory_bytes: u64, tuning: Tuning) -> Rc<Self> {
         let jobs =
             |bytes_each: u64| Semaphore::new(usize::try_from(memory_bytes / bytes_each).unwrap_or(64).clamp(1, 64));
-        Rc::new(Self {
+        let resources = Rc::new(Self {
             segments: SegmentStore::new(peers.clone()),
             peers,
             tuning,
@@ -133,6 +136,15 @@ impl Resources {
             major_merges: jobs(256 << 20),
             openings: TakeoverMemory::new(memory_bytes / 4),
             journal_bytes: Budget::new(JOURNAL_BYTES),
-        })
+        });
+        resources.peers.runtime().spawn(resources.clone().release_idle_memory());
+        resources
+    }
+
+    async fn release_idle_memory(self: Rc<Self>) {
+        loop {
+            self.peers.runtime().sleep(CACHE_PATIENCE).await;
+            self.cache.empty_if_unused();
+        }
     }
 }

@@ -36,10 +36,11 @@ pub(super) enum Urgency {
 
 impl Urgency {
     /// The share of a volume's allocated space that may be known to be dead. With what is not known yet, an idle
-    /// volume stays under a quarter. Cleaning further costs steeply more for each block that it frees.
+    /// volume stays under a quarter. Cleaning further costs steeply more for each block that it frees, so while
+    /// there are writes to serve and room to spare it is put off.
     pub(super) fn dead_percent(self) -> u64 {
         match self {
-            Self::Busy => 22,
+            Self::Busy => 33,
             Self::Idle => 20,
             Self::ShortOfRoom => 10,
             Self::Starved => 4,

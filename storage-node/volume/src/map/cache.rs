@@ -18,6 +18,7 @@ pub(crate) struct PageCache {
     pages: RefCell<Pages>,
     limit_bytes: u64,
     used_bytes: Cell<u64>,
+    was_used: Cell<bool>,
 }
 
 fn weight(page: &MapPage) -> u64 {
@@ -30,10 +31,11 @@ fn weight(page: &MapPage) -> u64 {
 
 impl PageCache {
     pub(crate) fn new(limit_bytes: u64) -> Self {
-        Self { pages: RefCell::new(Pages::new()), limit_bytes, used_bytes: Cell::new(0) }
+        Self { pages: RefCell::new(Pages::new()), limit_bytes, used_bytes: Cell::new(0), was_used: Cell::new(false) }
     }
 
     pub(crate) fn get(&self, volume: VolumeId, address: BlockAddress) -> Option<Rc<MapPage>> {
+        self.was_used.set(true);
         self.pages.borrow_mut().to_back(&(volume, address)).map(|(_, page)| page.clone())
     }
 
@@ -47,6 +49,14 @@ impl PageCache {
             used -= weight(&oldest);
         }
         self.used_bytes.set(used);
+    }
+
+    /// Empties it if nothing has looked for a page since the last call.
+    pub(crate) fn empty_if_unused(&self) {
+        if !self.was_used.take() {
+            self.pages.take();
+            self.used_bytes.set(0);
+        }
     }
 
     /// Gives back the memory of runs that will not be read again.
