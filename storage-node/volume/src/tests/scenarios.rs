@@ -271,3 +271,40 @@ fn a_map_far_larger_than_its_cache_still_reads_right() {
         assert_eq!(cluster.read(&volume, block * BLOCK, BLOCK).unwrap(), stamp(value));
     }
 }
+
+/// In the simulator's time, so it does not depend on the machine.
+fn timed<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> (Duration, T) {
+    let started = cluster.sim.runtime().now();
+    let value = work();
+    (cluster.sim.runtime().now() - started, value)
+}
+
+#[test]
+fn a_frozen_node_or_a_hung_disk_pauses_no_command_for_a_quarter_of_a_second() {
+    for (seed, victim, is_disk) in [(1, 1, false), (2, 2, false), (3, 3, false), (4, 0, true), (5, 1, true)] {
+        let cluster = small(seed, "2+1");
+        let (volume, data) = (cluster.open(0), noise(seed, 4 * MIB));
+        cluster.write(&volume, 0, &data).unwrap();
+        if is_disk { cluster.disks[victim].set_hung(true) } else { cluster.node(victim).process.pause() }
+        for (nth, len) in (0..60).zip([BLOCK, 32 * BLOCK].into_iter().cycle()) {
+            let (at, part) = (nth * 16 * BLOCK, noise(nth, len));
+            let (write, ()) = timed(&cluster, || cluster.write(&volume, 8 * MIB + at, &part).unwrap());
+            let (read, found) = timed(&cluster, || cluster.read(&volume, at, len).unwrap());
+            assert!(found == data[at.try_into().unwrap()..][..found.len()]);
+            assert!(write.max(read) < Duration::from_millis(250), "seed {seed}: {write:?} and {read:?}");
+            cluster.run_for(Duration::from_millis(200));
+        }
+    }
+}
+
+#[test]
+fn the_successor_of_a_head_that_resigned_does_not_wait_for_its_lease() {
+    let cluster = small(1, "2+1");
+    let old = cluster.open(0);
+    cluster.write(&old, 0, &stamp(1)).unwrap();
+    cluster.sim.block_on(old.resign());
+    assert_eq!(cluster.read(&old, 0, BLOCK), Err(BlockError::NotServing));
+    let (pause, new) = timed(&cluster, || cluster.open(1));
+    assert!(pause < varve_journal::LEASE / 4, "{pause:?}");
+    assert_eq!(cluster.read(&new, 0, BLOCK).unwrap(), stamp(1));
+}
