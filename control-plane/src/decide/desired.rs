@@ -5,7 +5,7 @@ use varve_types::{
     VolumeAssignment, VolumeSpec,
 };
 
-use crate::model::{Cluster, Volume};
+use crate::model::{Cluster, Duty, Volume};
 
 pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
     let held = cluster.presence.get(&node).into_iter().flat_map(|presence| {
@@ -32,7 +32,15 @@ fn map(cluster: &Cluster) -> ClusterMap {
         .map(|node| (node.id, NodeEntry { name: node.name.clone(), peer_address: node.peer_address }));
     let devices = cluster.devices.values().map(|device| {
         let online = cluster.is_device_online(device.id);
-        (device.id, DeviceEntry { node: device.node, size_bytes: device.size_bytes, online })
+        (
+            device.id,
+            DeviceEntry {
+                node: device.node,
+                size_bytes: device.size_bytes,
+                online,
+                condemned: cluster.duty(device.id) == Duty::Condemned,
+            },
+        )
     });
     let groups = cluster.groups.values().map(|group| {
         let handover = |slot| group.handovers.get(&slot).map(|h| Handover { from: h.from.clone(), since: h.since });

@@ -48,7 +48,11 @@ const CALLS: u8 = 2;
 fn map(server_address: SocketAddr) -> ClusterMap {
     ClusterMap {
         nodes: [(LABEL.node, NodeEntry { name: "server".into(), peer_address: server_address })].into(),
-        devices: [(LABEL.device, DeviceEntry { node: LABEL.node, size_bytes: 64 << 20, online: true })].into(),
+        devices: [(
+            LABEL.device,
+            DeviceEntry { node: LABEL.node, size_bytes: 64 << 20, online: true, condemned: false },
+        )]
+        .into(),
         ..ClusterMap::default()
     }
 }

@@ -76,6 +76,7 @@ impl From<&ClusterMap> for v1::ClusterMap {
             node: device.node.to_bytes().into(),
             size_bytes: device.size_bytes,
             online: device.online,
+            condemned: device.condemned,
         });
         let groups = map.groups.iter().map(|(id, group)| v1::MapGroup {
             id: id.0,
@@ -101,8 +102,12 @@ impl TryFrom<v1::ClusterMap> for ClusterMap {
             }
         }
         for device in message.devices {
-            let entry =
-                DeviceEntry { node: node_id(&device.node)?, size_bytes: device.size_bytes, online: device.online };
+            let entry = DeviceEntry {
+                node: node_id(&device.node)?,
+                size_bytes: device.size_bytes,
+                online: device.online,
+                condemned: device.condemned,
+            };
             if !map.nodes.contains_key(&entry.node) {
                 return Err(ConvertError::Dangling("a device's node"));
             }

@@ -23,7 +23,7 @@ fn desired() -> DesiredState {
         map: ClusterMap {
             nodes: [(NODE, NodeEntry { name: "a".into(), peer_address: "127.0.0.1:1".parse().unwrap() })].into(),
             devices: [DEVICES[0], DEVICES[1], DRAINED]
-                .map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true }))
+                .map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true, condemned: id == DRAINED }))
                 .into(),
             groups: [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
         },

@@ -167,6 +167,10 @@ impl Pass<'_> {
         holders(self.group).filter(|holder| !self.fenced.contains(holder))
     }
 
+    fn is_awaited(&self, holder: &Holder) -> bool {
+        self.keeper.peers.map().devices.get(&holder.device).is_none_or(|device| !device.condemned)
+    }
+
     /// The slots whose holders have all answered.
     fn complete_slots(&self) -> impl Iterator<Item = u8> {
         (0..self.group.layout.scheme.width()).filter(|slot| !self.unfenced().any(|holder| holder.slot == *slot))
@@ -190,9 +194,11 @@ impl Pass<'_> {
 
         let Tally { lost, unheard, hindrance } = self.tally.take();
         hindrance.map_or(Ok(()), Err)?;
-        let unheard: Vec<_> = self.unfenced().chain(unheard).collect();
+        // Without a complete slot there may be segments that nobody has listed.
+        let lost = lost.max(self.complete_slots().next().is_none().into());
+        let unheard: Vec<_> = self.unfenced().chain(unheard).filter(|holder| self.is_awaited(holder)).collect();
         match unheard.iter().find(|holder| holder.slot != self.slot) {
-            // The control plane may give up on the slot's earlier holders, but not on those of other slots.
+            // The control plane judges only whether to wait for this slot's earlier holders.
             Some(other) if lost > 0 => Err(Hindrance::Unheard(other.device)),
             _ => Ok(CopyState::Done { lost, heard_all: !unheard.iter().any(|holder| holder.slot == self.slot) }),
         }
@@ -219,7 +225,7 @@ impl Pass<'_> {
             }
         }
         self.report(|copy| (copy.total_bytes, copy.done_bytes) = (total_bytes, held_bytes));
-        match (self.complete_slots().next(), self.unfenced().next()) {
+        match (self.complete_slots().next(), self.unfenced().find(|holder| self.is_awaited(holder))) {
             (None, Some(holder)) => Err(Hindrance::Unheard(holder.device)),
             _ => Ok(()),
         }

@@ -25,6 +25,8 @@ pub struct DeviceEntry {
     pub size_bytes: u64,
     /// Whether the control plane hears from it. Only a hint: I/O goes by what a node can reach.
     pub online: bool,
+    /// An operator has given it up, and with it whatever only it holds.
+    pub condemned: bool,
 }
 
 /// The devices that a segment is coded over, each in a failure domain of its own.

@@ -123,7 +123,10 @@ impl Cluster {
             let entry = NodeEntry { name: format!("node-{node}"), peer_address: SocketAddr::new(ip(node), 7000) };
             let node_id = NodeId::from_bytes(id(node));
             map.nodes.insert(node_id, entry);
-            map.devices.insert(device(node), DeviceEntry { node: node_id, size_bytes: device_bytes, online: true });
+            map.devices.insert(
+                device(node),
+                DeviceEntry { node: node_id, size_bytes: device_bytes, online: true, condemned: false },
+            );
             let slots = (node..node + width).map(|member| GroupSlot::new(device(member % count))).collect();
             map.groups.insert(GroupId(group), Group { generation: Generation(1), layout, slots, retired: false });
         }

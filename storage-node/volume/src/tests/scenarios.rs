@@ -285,7 +285,11 @@ fn a_frozen_node_or_a_hung_disk_pauses_no_command_for_a_quarter_of_a_second() {
         let cluster = small(seed, "2+1");
         let (volume, data) = (cluster.open(0), noise(seed, 4 * MIB));
         cluster.write(&volume, 0, &data).unwrap();
-        if is_disk { cluster.disks[victim].set_hung(true) } else { cluster.node(victim).process.pause() }
+        if is_disk {
+            cluster.disks[victim].set_hung(true)
+        } else {
+            cluster.node(victim).process.pause()
+        }
         for (nth, len) in (0..60).zip([BLOCK, 32 * BLOCK].into_iter().cycle()) {
             let (at, part) = (nth * 16 * BLOCK, noise(nth, len));
             let (write, ()) = timed(&cluster, || cluster.write(&volume, 8 * MIB + at, &part).unwrap());
