@@ -15,6 +15,9 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// A segment that a crash cut short is rewritten by its owner, who has a checksum for each block. A scrub waits this
+/// long for that before it counts such a shard as lost.
+const OWNER_PATIENCE: Duration = Duration::from_secs(30);
 /// Further ones wait for the next scrub.
 const MAX_RETRIED_SHARDS: usize = 4096;
 
@@ -25,6 +28,8 @@ pub(crate) enum Condition {
     Repaired,
     /// Nothing is known to be wrong with it, and too few other shards can confirm that.
     Unconfirmed,
+    /// Its segment's shards have no checksums and disagree. Only the owner's map can tell which is right.
+    Disputed,
     Damaged,
 }
 
@@ -38,6 +43,11 @@ impl From<Condition> for Finding {
     fn from(condition: Condition) -> Self {
         Self { condition, unheard: Vec::new() }
     }
+}
+
+fn count(report: &mut ScrubReport, condition: Condition) {
+    report.repaired += u64::from(condition == Condition::Repaired);
+    report.lost += u64::from(matches!(condition, Condition::Damaged | Condition::Disputed));
 }
 
 impl Keeper {
@@ -88,13 +98,15 @@ impl Keeper {
                 Ok(rebuilt) if !rebuilt.doubtful => Condition::Sound,
                 // A live segment has a shard in every slot, so this is one that its owner's sweep has yet to reach.
                 Ok(_) if (0..shard.layout.scheme.width()).any(is_absent) => Condition::Sound,
-                Ok(rebuilt) if rebuilt.damaged || search.unheard.is_empty() => Condition::Damaged,
+                Ok(rebuilt) if rebuilt.damaged => Condition::Damaged,
+                Ok(_) if search.unheard.is_empty() => Condition::Disputed,
                 Ok(_) => Condition::Unconfirmed,
             };
             let (device, volume, segment) = (self.device(), id.volume, id.number);
             match condition {
                 Condition::Repaired => tracing::warn!(%device, %volume, %segment, "mended a damaged shard"),
                 Condition::Damaged => tracing::error!(%device, %volume, %segment, "a damaged shard cannot be mended"),
+                Condition::Disputed => tracing::warn!(%device, %volume, %segment, "a segment's shards disagree"),
                 Condition::Sound | Condition::Unconfirmed => {}
             }
             return Ok(Finding { condition, unheard: search.unheard });
@@ -146,23 +158,40 @@ impl Keeper {
     /// `None` if it was called off.
     async fn scrub_pass(&self, report: &mut ScrubReport) -> Option<()> {
         report.repaired += self.persist(report.pass, async || self.store.scrub_metadata().await).await?;
-        let mut next = Some(ShardId::FIRST);
+        let (mut next, mut deferred) = (Some(ShardId::FIRST), Vec::new());
         while let Some(from) = next {
             let page = self.store.page(from, |_, _| true);
             for (id, shard) in page.shards {
-                let check = async || match self.check(id).await {
-                    Err(DeviceError::NoSpace) => Ok(Condition::Damaged),
-                    outcome => outcome.map(|finding| finding.condition),
-                };
-                let condition = self.persist(report.pass, check).await?;
-                report.repaired += u64::from(condition == Condition::Repaired);
-                report.lost += u64::from(condition == Condition::Damaged);
+                match self.scrub_shard(report.pass, id).await? {
+                    Condition::Disputed | Condition::Damaged
+                        if shard.doubtful && deferred.len() < MAX_RETRIED_SHARDS =>
+                    {
+                        deferred.push(id)
+                    }
+                    condition => count(report, condition),
+                }
                 report.done_bytes = report.total_bytes.min(report.done_bytes + shard.stored_bytes());
                 self.scrub.set(Some(*report));
             }
             next = page.next;
         }
+        let deadline = self.runtime().now() + OWNER_PATIENCE;
+        for id in deferred {
+            while self.store.shard(id).is_some_and(|shard| shard.doubtful) && self.runtime().now() < deadline {
+                self.runtime().sleep(FIRST_RETRY).await;
+            }
+            let condition = self.scrub_shard(report.pass, id).await?;
+            count(report, condition);
+        }
         Some(())
+    }
+
+    async fn scrub_shard(&self, pass: u64, id: ShardId) -> Option<Condition> {
+        let check = async || match self.check(id).await {
+            Err(DeviceError::NoSpace) => Ok(Condition::Damaged),
+            outcome => outcome.map(|finding| finding.condition),
+        };
+        self.persist(pass, check).await
     }
 
     /// Repeats `step` while the device fails it, for as long as the pass is wanted.

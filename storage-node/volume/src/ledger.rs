@@ -277,6 +277,11 @@ impl Ledger {
         unpinned.take(limit).map(|(key, entry)| (*key, *entry)).collect()
     }
 
+    pub(crate) fn any_pinned(&self, condition: impl Fn(SegmentKey, &SegmentEntry) -> bool) -> bool {
+        let state = self.state.borrow();
+        state.pins.keys().any(|key| state.entries.get(key).is_some_and(|entry| condition(*key, entry)))
+    }
+
     pub(crate) fn entry(&self, key: SegmentKey) -> Option<SegmentEntry> {
         self.state.borrow().entries.get(&key).copied()
     }

@@ -19,6 +19,8 @@ pub(super) struct Makeshift {
     /// What a writer would choose now. Without one, nothing can be rewritten.
     best: Option<Scheme>,
     pub(super) blocks: bool,
+    /// Some of those blocks are in a pinned segment.
+    pub(super) pinned: bool,
     pub(super) run: Option<RunId>,
     pub(super) table: bool,
 }
@@ -40,6 +42,8 @@ impl Head {
                     Kind::Blocks => found.blocks = true,
                     Kind::Map(run) => found.run = Some(run),
                 });
+                found.pinned =
+                    found.blocks && self.ledger.any_pinned(|key, entry| self.is_worse_than(best, key, entry));
                 found.table = self
                     .ledger
                     .snapshot()
@@ -54,8 +58,12 @@ impl Head {
 
     /// For a segment of blocks.
     pub(super) fn is_makeshift(&self, key: SegmentKey, entry: &SegmentEntry) -> bool {
+        self.makeshift().best.is_some_and(|best| self.is_worse_than(best, key, entry))
+    }
+
+    fn is_worse_than(&self, best: Scheme, key: SegmentKey, entry: &SegmentEntry) -> bool {
         let was_cut_short = matches!(entry.usage, SegmentUse::Blocks { summary, .. } if summary.address.segment != key);
-        self.makeshift().best.is_some_and(|best| was_cut_short || self.is_narrower_than(key.group, best))
+        was_cut_short || self.is_narrower_than(key.group, best)
     }
 
     /// In groups narrower than the volume's scheme. Without parity, a node's own devices decide the width.

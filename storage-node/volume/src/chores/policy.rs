@@ -132,8 +132,10 @@ impl Head {
         let hides_much = changes > 0 && !base_is_merging && changes + hidden(&map.runs) >= self.hidden_limit();
         // Pinned segments cannot be cleaned.
         let pins_waste = totals.pinned_segments > 0 && self.is_at_a_standstill() && self.has_work_for_cleaner();
+        // What is makeshift may be less safe, so it does not wait for a standstill.
+        let pins_makeshift = self.may_rewrite() && self.makeshift().pinned;
         hides_much
-            || pins_waste && !self.wants_cleaning()
+            || (pins_waste || pins_makeshift) && !self.wants_cleaning()
             || self.replay_exceeds(1)
             || self.memtable_entries.is_over(50)
             || self.chores.is_idle() && totals.pinned_blocks > RESTING_BLOCKS && !self.wants_cleaning()
