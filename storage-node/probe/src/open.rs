@@ -12,6 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::{
+    fcntl::{FcntlArg, OFlag, fcntl},
+    sys::statfs::{TMPFS_MAGIC, fstatfs},
+};
 use varve_io::SECTOR_BYTES;
 
 use crate::{Cause, block, users};
@@ -69,6 +73,10 @@ fn attempt(path: &Path) -> Result<(File, Kind, u64), Cause> {
         Kind::BlockDevice => check_block_device(&file)?,
         Kind::RegularFile => lock(&file).map(|()| opened.len())?,
     };
+    // tmpfs never waits for a device, yet does not tell io_uring so, which then hands each operation to a thread.
+    if kind == Kind::RegularFile && fstatfs(&file).is_ok_and(|mounted| mounted.filesystem_type() == TMPFS_MAGIC) {
+        let _ = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT | OFlag::O_NONBLOCK));
+    }
     Ok((file, kind, size_bytes))
 }
 

@@ -110,6 +110,11 @@ impl SegmentStore {
         let group = group.ok_or(ReadError::Unavailable(number))?;
         let source = Source { id: ShardId { volume, number }, group_id: start.segment.group, group };
 
+        if count == 1 {
+            let (slot, offset) = locate(group.layout, start.offset);
+            return self.read_span(source, Span { slot, offset, pages: 1 }, check).await;
+        }
+
         // Consecutive pages of a segment are consecutive within each shard too.
         let mut spans: Vec<(Span, Vec<usize>)> = Vec::new();
         for (index, offset) in (0..count).zip((start.offset..).step_by(PAGE_BYTES)) {

@@ -60,6 +60,25 @@ impl Head {
 
     /// All that can change is looked at before the first await, so in the same instant as the lease.
     async fn read_as_of_now(&self, range: BlockRange) -> Result<Vec<Bytes>, StorageError> {
+        if range.blocks() != 1 {
+            return Box::pin(self.read_many(range)).await;
+        }
+        let (recent, runs) = {
+            let map = self.map.borrow();
+            (map.recent(range.start), map.runs.clone())
+        };
+        let found = match recent {
+            Some(found) => found,
+            None => self.look_up_one(&runs, range.start).await?.map_or(Found::Zero, Found::Stored),
+        };
+        Ok(match found {
+            Found::Buffered(data) => vec![data],
+            Found::Stored(stored) => self.resources.segments.read_blocks(self.id, &[stored]).await?,
+            Found::Zero => vec![Bytes::from_static(&ZERO_BLOCK)],
+        })
+    }
+
+    async fn read_many(&self, range: BlockRange) -> Result<Vec<Bytes>, StorageError> {
         let blocks = (range.start.0..range.end.0).map(BlockNumber);
         let (recent, runs) = {
             let map = self.map.borrow();

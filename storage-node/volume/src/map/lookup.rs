@@ -15,9 +15,17 @@ struct Leaf {
 impl Leaf {
     fn mapping(&self, block: BlockNumber) -> Option<Mapping> {
         let MapPage::Leaf(entries) = self.page.as_deref()? else { return None };
-        let entry: &MapEntry = entries[..entries.partition_point(|entry| entry.start <= block)].last()?;
+        // Where a volume is fully written, the entry's place is known, which spares a search its cache misses.
+        let place = usize::try_from(block.0.checked_sub(entries.first()?.start.0)?).ok();
+        let in_place = place.and_then(|place| entries.get(place)).filter(|entry| entry.start == block);
+        let entry: &MapEntry =
+            in_place.or_else(|| entries[..entries.partition_point(|entry| entry.start <= block)].last())?;
         (block < entry.end()).then_some(entry.mapping)
     }
+}
+
+fn stored(mapping: Mapping) -> Option<StoredBlock> {
+    if let Mapping::Data(stored) = mapping { Some(stored) } else { None }
 }
 
 impl Head {
@@ -37,8 +45,21 @@ impl Head {
                 *found = leaf.mapping(*block);
             }
         }
-        let stored = |mapping| if let Some(Mapping::Data(stored)) = mapping { Some(stored) } else { None };
-        Ok(found.into_iter().map(stored).collect())
+        Ok(found.into_iter().map(|mapping| mapping.and_then(stored)).collect())
+    }
+
+    /// [`Head::look_up`] for one block, without its lists.
+    pub(crate) async fn look_up_one(
+        &self,
+        runs: &[Run],
+        block: BlockNumber,
+    ) -> Result<Option<StoredBlock>, StorageError> {
+        for run in runs {
+            if let Some(mapping) = self.descend(run, block).await?.mapping(block) {
+                return Ok(stored(mapping));
+            }
+        }
+        Ok(None)
     }
 
     async fn descend(&self, run: &Run, block: BlockNumber) -> Result<Leaf, StorageError> {
