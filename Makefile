@@ -8,7 +8,7 @@ CARGO := . scripts/env.sh && cargo
 # The varve executable, optimized.
 build:
 	@scripts/setup
-	$(CARGO) build --release --locked -p varve
+	$(CARGO) build --release --locked --workspace --bin varve
 	@. scripts/env.sh && echo "built $$CARGO_TARGET_DIR/release/varve"
 
 # A four-node cluster on files, checked over NVMe/TCP, with a volume ready to attach.
@@ -23,8 +23,8 @@ test:
 # The simulator: 10,000 seeds, or SEEDS=FIRST..END, or SEED=N with its log.
 sim:
 	@scripts/setup
-	$(CARGO) build --locked --workspace --bin varve-simulator
-	. scripts/env.sh && "$$CARGO_TARGET_DIR/debug/varve-simulator" $(or $(SEED),$(SEEDS),0..10000)
+	$(CARGO) build --release --locked --workspace --bin varve-simulator
+	. scripts/env.sh && "$$CARGO_TARGET_DIR/release/varve-simulator" $(or $(SEED),$(SEEDS),0..10000)
 
 # Takes safeguards out of a copy of the code, one at a time, and sees the simulator notice.
 sabotage:
@@ -34,7 +34,7 @@ sabotage:
 # Speed, and the figures for the budgets. BENCH="pauses repair" picks parts, and BENCH=--help lists the options.
 bench:
 	@scripts/setup
-	$(CARGO) bench --locked -p varve --bench budgets -- $(BENCH)
+	$(CARGO) bench --locked --workspace --bench budgets -- $(BENCH)
 
 # Three minutes for each fuzz target. FUZZ_SECONDS and FUZZ_TARGETS choose otherwise.
 fuzz:

@@ -9,13 +9,20 @@ mod probe;
 mod repair;
 mod report;
 mod speed;
+mod tables;
 
 use std::{path::PathBuf, thread};
 
 use clap::{Parser, ValueEnum};
 
-#[derive(Clone, Copy, ValueEnum)]
+/// As in the `varve` executable, since its size classes count.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    /// The memory that grows with the data stored
+    Tables,
     /// IOPS, throughput, memory and write amplification
     Speed,
     /// How long I/O stands still when a node fails or a volume moves
@@ -46,8 +53,9 @@ fn main() {
     let Args { parts, dir, volumes, repair_mib, .. } = Args::parse();
     let cores = thread::available_parallelism().map_or(0, usize::from);
     println!("Four nodes, 2+1, devices in {}; cluster and client share {cores} cores.\n", dir.display());
-    for part in if parts.is_empty() { Part::value_variants() } else { &parts } {
+    for part in Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match part {
+            Part::Tables => tables::run(&dir),
             Part::Speed => speed::run(&dir),
             Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),

@@ -11,7 +11,7 @@ use comfy_table::Table;
 use serde_json::Value;
 
 use crate::{
-    harness::{Cluster, MIB, number},
+    harness::{Cluster, MIB, memory_bytes, number},
     report::{Bound, Budgets, real, table},
 };
 
@@ -41,7 +41,7 @@ impl Bench {
     }
 
     fn most_memory_mib(&self, field: &str) -> f64 {
-        self.cluster.nodes().iter().map(|node| self.cluster.memory_bytes(node, field)).max().unwrap() as f64
+        self.cluster.nodes().iter().map(|node| memory_bytes(self.cluster.pid(node), field)).max().unwrap() as f64
             / MIB as f64
     }
 

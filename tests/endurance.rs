@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::{
-    harness::{Cluster, HOST, MIB, number},
+    harness::{Cluster, HOST, MIB, memory_bytes, number},
     host::Host,
 };
 
@@ -39,7 +39,7 @@ fn ten_random_overwrites_at_70_percent_full_lose_nothing_and_stay_in_bounds() {
     assert!(allocated * 3 / 4 <= VOLUME_BYTES, "{allocated} bytes are allocated");
     assert!(used <= allocated * 3 / 2 + 16 * MIB, "{used} bytes are used for {allocated} allocated");
     for node in cluster.nodes() {
-        let peak = cluster.memory_bytes(&node, "VmHWM");
+        let peak = memory_bytes(cluster.pid(&node), "VmHWM");
         assert!(peak < MEMORY_CAP_BYTES, "{node} reached {peak} bytes");
     }
 

@@ -10,8 +10,9 @@ mod size;
 
 use std::{
     io::{self, Write},
+    panic,
     path::PathBuf,
-    process::ExitCode,
+    process::{self, ExitCode},
 };
 
 use clap::{Args, Parser, Subcommand, error::ErrorKind};
@@ -99,6 +100,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    abort_on_panic();
     let Cli { command, globals } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
@@ -125,6 +127,15 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => fail(&causes(&error), 1),
     }
+}
+
+/// A broken invariant in any thread stops the whole process: stopping beats writing bad parity.
+fn abort_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |details| {
+        report(details);
+        process::abort();
+    }));
 }
 
 /// The error and its causes, leaving out a cause that the text before it already quotes.

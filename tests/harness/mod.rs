@@ -37,6 +37,13 @@ pub(crate) fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
 }
 
+/// A figure of `/proc/PID/status`, such as `VmRSS`.
+pub(crate) fn memory_bytes(pid: Pid, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+}
+
 /// The deadline only turns a hang into a failure.
 pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(600);
@@ -115,13 +122,6 @@ impl Cluster {
 
     pub(crate) fn pid(&self, daemon: &str) -> Pid {
         Pid::from_raw(fs::read_to_string(self.dir().join(daemon).join("pid")).unwrap().trim().parse().unwrap())
-    }
-
-    /// A figure of `/proc/PID/status`, such as `VmRSS`.
-    pub(crate) fn memory_bytes(&self, daemon: &str, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid(daemon))).unwrap();
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
     }
 
     pub(crate) fn kill(&self, daemon: &str) {

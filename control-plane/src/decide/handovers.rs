@@ -11,7 +11,7 @@ use std::{
 use varve_types::{CopyState, DeviceId, Generation, Handover as Bounds};
 
 use super::{batch::Batch, survey::Survey};
-use crate::model::{Cluster, Counts, DeviceStatus, Duty, Group, Handover, Record, Tally, Task, TaskId};
+use crate::model::{Cluster, Counts, Duty, Group, Handover, Record, Tally, Task, TaskId};
 
 /// A device that is merely offline may be about to dial in to a control plane that has just started.
 pub(super) const ARRIVAL_TIME: Duration = Duration::from_secs(5);
@@ -157,8 +157,9 @@ pub(super) fn next_generation(group: &Group) -> Group {
     Group { generation, ..group.clone() }
 }
 
+/// Only an operator can say so. A device that has failed may be whole again after a restart, or in another slot.
 fn is_gone_for_good(cluster: &Cluster, device: DeviceId) -> bool {
-    cluster.duty(device) == Duty::Condemned || matches!(cluster.device_status(device), DeviceStatus::Failed(_))
+    cluster.duty(device) == Duty::Condemned
 }
 
 /// What the handover achieved if it can end now, or else what it waits for, unless it is simply at work.

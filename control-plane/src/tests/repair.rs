@@ -191,20 +191,23 @@ fn a_filling_device_is_replaced_only_once_it_is_lost_and_may_give_the_slot_back(
 }
 
 #[test]
-fn shards_that_an_absent_device_may_have_are_not_given_up_unasked() {
-    let mut world = filled("2+1", 4, 20);
-    let lost = device(&world, 3);
-    world.copy_ends_as = CopyState::Done { lost: 1, heard_all: false };
-    world.kill(world.nodes[3]);
-    world.run(secs(7200));
-    assert_waits_for(&world, "varve device fail");
+fn shards_that_an_absent_or_failed_device_may_have_are_not_given_up_unasked() {
+    let faults: [fn(&mut World); 2] = [|world| world.kill(world.nodes[3]), |world| set_state(world, 3, failed())];
+    for fault in faults {
+        let mut world = filled("2+1", 4, 20);
+        let lost = device(&world, 3);
+        world.copy_ends_as = CopyState::Done { lost: 1, heard_all: false };
+        fault(&mut world);
+        world.run(secs(7200));
+        assert_waits_for(&world, "varve device fail");
 
-    let task = world.decide(|cluster| duties::fail_device(cluster, lost)).unwrap().unwrap();
-    world.run(secs(1));
-    assert_eq!((task.created, outcome(&world), status(&world).0), (false, Some(Outcome::Failed), Health::Degraded));
-    world.decide(|cluster| Ok(scrub::begin(cluster))).unwrap();
-    world.run(secs(1));
-    assert_eq!(status(&world).0, Health::Ok, "a clean scrub shows that nothing is missing any more");
+        let task = world.decide(|cluster| duties::fail_device(cluster, lost)).unwrap().unwrap();
+        world.run(secs(1));
+        assert_eq!((task.created, outcome(&world), status(&world).0), (false, Some(Outcome::Failed), Health::Degraded));
+        world.decide(|cluster| Ok(scrub::begin(cluster))).unwrap();
+        world.run(secs(1));
+        assert_eq!(status(&world).0, Health::Ok, "a clean scrub shows that nothing is missing any more");
+    }
 }
 
 #[test]

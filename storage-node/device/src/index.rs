@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use varve_format::{Content, SHARD_HEADER_BYTES, SegmentNumber, ShardEntry, UNIT_BYTES};
-use varve_types::{Generation, GroupId, Layout, VolumeId};
+use varve_types::{Generation, GroupId, Layout, PackedMap, VolumeId};
 
 use crate::{DeviceError, Seat, ShardId, ShardPage, space::Units, table::EntryIndex};
 
@@ -39,7 +39,7 @@ pub(crate) struct Stored {
 
 #[derive(Default)]
 pub(crate) struct ShardIndex {
-    placements: BTreeMap<VolumeId, BTreeMap<SegmentNumber, Placement>>,
+    placements: BTreeMap<VolumeId, PackedMap<SegmentNumber, Placement>>,
     scattered: BTreeMap<EntryIndex, Units>,
     /// For each slot that has shards here, the group's layout and the units that they take.
     seats: BTreeMap<(GroupId, u8), (Layout, u64)>,
@@ -128,7 +128,7 @@ impl ShardIndex {
         volume: VolumeId,
         from: SegmentNumber,
     ) -> impl Iterator<Item = (SegmentNumber, bool)> {
-        let shards = self.placements.get(&volume).into_iter().flat_map(move |shards| shards.range(from..));
+        let shards = self.placements.get(&volume).into_iter().flat_map(move |shards| shards.iter_from(from));
         shards.map(|(number, placement)| (*number, placement.sealed))
     }
 
@@ -145,7 +145,7 @@ impl ShardIndex {
     pub(crate) fn page(&self, from: ShardId, wanted: impl Fn(GroupId, u8) -> bool) -> ShardPage {
         let all = self.placements.range(from.volume..).flat_map(|(&volume, shards)| {
             let first = if volume == from.volume { from.number } else { SegmentNumber::default() };
-            shards.range(first..).map(move |(&number, placement)| (ShardId { volume, number }, placement))
+            shards.iter_from(first).map(move |(&number, placement)| (ShardId { volume, number }, placement))
         });
         let mut shards = Vec::new();
         for (searched, (id, placement)) in all.enumerate() {

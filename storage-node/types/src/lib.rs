@@ -5,6 +5,7 @@
 mod cluster_map;
 mod control;
 mod ids;
+mod packed_map;
 mod report;
 mod scheme;
 
@@ -14,6 +15,7 @@ pub use control::{
     VolumeAssignment, VolumeSpec,
 };
 pub use ids::{ClusterId, DeviceId, Epoch, Generation, GroupId, NodeId, PoolId, VolumeId};
+pub use packed_map::PackedMap;
 pub use report::{
     CopyReport, CopyState, DeviceReport, DeviceState, HeadReport, HeadState, NodeReport, ScrubReport, VolumeStats,
 };

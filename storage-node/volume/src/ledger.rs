@@ -14,7 +14,7 @@ use varve_format::{
     Root, RunId, SegmentEntry, SegmentKey, SegmentNumber, SegmentUse, Sequence, SummaryRecord, TableChunk, TableRoot,
 };
 use varve_io::Signal;
-use varve_types::{Epoch, GroupId};
+use varve_types::{Epoch, GroupId, PackedMap};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
@@ -62,7 +62,7 @@ pub(crate) enum Verdict {
 struct State {
     next: SegmentNumber,
     claimed: BTreeSet<SegmentNumber>,
-    entries: BTreeMap<SegmentKey, SegmentEntry>,
+    entries: PackedMap<SegmentKey, SegmentEntry>,
     /// Keys whose entry, or lack of one, differs from the snapshot's.
     changed: BTreeSet<SegmentKey>,
     snapshot: Vec<TableChunk>,
@@ -260,7 +260,7 @@ impl Ledger {
             let first = SegmentKey { number: runs.iter().min().map_or(state.next, |run| run.0), group: GroupId(0) };
             let of_runs = |entry: &SegmentEntry| matches!(entry.usage, SegmentUse::Map(run) if runs.contains(&run));
             let pages: Vec<_> =
-                state.entries.range(first..).filter(|(_, entry)| of_runs(entry)).map(|(key, _)| *key).collect();
+                state.entries.iter_from(first).filter(|(_, entry)| of_runs(entry)).map(|(key, _)| *key).collect();
             pages.into_iter().for_each(|key| state.remove(key));
         });
     }
@@ -273,7 +273,7 @@ impl Ledger {
     /// Up to `limit` entries from `from` on, leaving out the pinned.
     pub(crate) fn unpinned(&self, from: SegmentKey, limit: usize) -> Vec<(SegmentKey, SegmentEntry)> {
         let state = self.state.borrow();
-        let unpinned = state.entries.range(from..).filter(|(key, _)| !state.pins.contains_key(key));
+        let unpinned = state.entries.iter_from(from).filter(|(key, _)| !state.pins.contains_key(key));
         unpinned.take(limit).map(|(key, entry)| (*key, *entry)).collect()
     }
 
@@ -295,7 +295,7 @@ impl Ledger {
             snapshot_id: state.snapshot_id,
             snapshot: state.snapshot.clone(),
             changed: state.changed.iter().filter_map(with_entry).collect(),
-            removed: state.changed.iter().filter(|key| !state.entries.contains_key(key)).copied().collect(),
+            removed: state.changed.iter().filter(|key| state.entries.get(key).is_none()).copied().collect(),
         };
         (table, state.pins.keys().filter_map(with_entry).collect())
     }
@@ -322,8 +322,8 @@ impl Ledger {
     /// Only once the snapshot is loaded.
     pub(crate) fn judge(&self, number: SegmentNumber) -> Verdict {
         let state = self.state.borrow();
-        let keys = SegmentKey { number, group: GroupId(0) }..=SegmentKey { number, group: GroupId(u32::MAX) };
-        if let Some((_, entry)) = state.entries.range(keys).next() {
+        let first = state.entries.iter_from(SegmentKey { number, group: GroupId(0) }).next();
+        if let Some((_, entry)) = first.filter(|(key, _)| key.number == number) {
             return Verdict::Filed(entry.rows);
         }
         let in_snapshot = state.snapshot.iter().any(|chunk| chunk.address.segment.number == number);
