@@ -251,9 +251,10 @@ impl Headship {
     /// Waits until a new journal is due, and gets one ready while the old one serves. So if the control plane or the
     /// new members cannot be reached, nothing is lost.
     async fn await_candidacy<'a>(&self, node: &'a Node, volume: &Volume) -> (Candidacy, Option<SemaphorePermit<'a>>) {
+        let is_due = || self.rejournal.get() == Some(volume.epoch()) || volume.needs_a_new_journal();
+        self.changed.wait_until(is_due).await;
+        // It goes on even if the need passes: a failed attempt may leave a journal that only a later epoch frees.
         loop {
-            let is_due = || self.rejournal.get() == Some(volume.epoch()) || volume.needs_a_new_journal();
-            self.changed.wait_until(is_due).await;
             let turn = node.switches.acquire().await.ok();
             // Without a quorum the journal cannot be cut down.
             if !volume.is_blocked() {

@@ -219,6 +219,10 @@ impl Journals {
         found
     }
 
+    pub(crate) fn damaged(&self) -> u64 {
+        self.journals.borrow().values().filter(|journal| journal.damaged.get()).count() as u64
+    }
+
     pub(crate) async fn append(&self, id: JournalId, payload: Vec<Bytes>) -> Result<Response, DeviceError> {
         let batch_bytes: usize = payload.iter().map(Bytes::len).sum();
         require(batch_bytes <= MAX_BATCH_BYTES, "the batch is too long")?;

@@ -101,4 +101,9 @@ impl DeviceStore {
         self.check()?;
         Ok(self.allocator.table.scrub().await? + self.journals.scrub().await)
     }
+
+    /// How many journals are known to be damaged, and have yet to be replaced by their heads.
+    pub fn damaged_journals(&self) -> u64 {
+        self.journals.damaged()
+    }
 }

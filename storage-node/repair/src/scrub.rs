@@ -15,8 +15,8 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// A segment that a crash cut short is rewritten by its owner, who has a checksum for each block. A scrub waits this
-/// long for that before it counts such a shard as lost.
+/// Only its owner can replace a damaged journal, or rewrite a segment that a crash cut short. A scrub waits this long
+/// for that before it counts either as lost.
 const OWNER_PATIENCE: Duration = Duration::from_secs(30);
 /// Further ones wait for the next scrub.
 const MAX_RETRIED_SHARDS: usize = 4096;
@@ -183,6 +183,11 @@ impl Keeper {
             let condition = self.scrub_shard(report.pass, id).await?;
             count(report, condition);
         }
+        while self.store.damaged_journals() > 0 && self.runtime().now() < deadline {
+            self.runtime().sleep(FIRST_RETRY).await;
+        }
+        let unreplaced = self.store.damaged_journals();
+        (report.repaired, report.lost) = (report.repaired.saturating_sub(unreplaced), report.lost + unreplaced);
         Some(())
     }
 

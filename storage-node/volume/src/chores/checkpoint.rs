@@ -47,9 +47,9 @@ impl Head {
             || self.wants_wider_table()
     }
 
-    /// Not where room is short, since a failure holds up the checkpoints that free some.
+    /// Where room is short it waits for the volume to rest, since a failure holds up the checkpoints that free some.
     fn wants_wider_table(&self) -> bool {
-        !self.closing.get() && !self.chores.short_of_room.get() && self.makeshift().table
+        !self.closing.get() && (self.chores.is_idle() || !self.chores.short_of_room.get()) && self.makeshift().table
     }
 
     /// Asks for the journal to be cut down to what comes from now on, and waits until it has been.
