@@ -17,18 +17,23 @@ use crate::{
     can_run,
     harness::{HOST, wait_until},
     site::{Network, Side},
-    skip,
+    skip, tool,
 };
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab");
 
+/// It fetches the kernel, so it has to come before the test enters its network.
 pub(crate) fn can_boot(lab: &str) -> bool {
     let tools = "qemu-system-x86_64 busybox cpio depmod xz ip apt-get nvme fio mkfs.xfs mkfs.ext4";
     if !cfg!(target_arch = "x86_64") {
         skip(lab, "its guest runs this machine's programs, and is x86-64");
         return false;
     }
-    can_run(lab, &tools.split(' ').collect::<Vec<_>>(), "/dev/net/tun")
+    let can_boot = can_run(lab, &tools.split(' ').collect::<Vec<_>>(), "/dev/net/tun");
+    if can_boot {
+        tool(&format!("{SCRIPTS}/guest-run"), &["-f"]);
+    }
+    can_boot
 }
 
 pub(crate) struct Guest {

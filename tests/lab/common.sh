@@ -3,6 +3,10 @@
 set -Eeuo pipefail
 trap 'echo "failed at line $LINENO: $BASH_COMMAND"; dmesg | tail -n 40' ERR
 
+# Linux sends a command from the thread that submits it, and signals that thread if the target has just closed the
+# socket. The command itself is repeated on another path.
+trap '' PIPE
+
 share=/run/share
 declare -A device
 
@@ -45,8 +49,9 @@ check() {
 }
 
 verified_fio() {
-    fio --ioengine=libaio --direct=1 --iodepth=16 --verify=crc32c --verify_fatal=1 --verify_state_save=0 "$@" >/run/fio.$BASHPID ||
-        { cat /run/fio.$BASHPID; false; }
+    local report=/run/fio.$BASHPID
+    fio --ioengine=libaio --direct=1 --iodepth=16 --verify=crc32c --verify_fatal=1 --verify_state_save=0 "$@" >"$report" ||
+        { cat "$report"; false; }
 }
 
 hashes() { (cd "/mnt/$1" && find . -type f -print0 | sort -z | xargs -0 md5sum); }
