@@ -1,40 +1,17 @@
-//! A blocking client of the admin service, which follows the leader from replica to replica.
+//! The admin client, made to block.
 
-use std::{
-    error::Error,
-    ops::ControlFlow,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use tokio::{runtime::Runtime, time::timeout};
-use tonic::{
-    Code, Response, Status,
-    transport::{Channel, Endpoint},
-};
-use varve_proto::{
-    dial::explain,
-    leader::{self, Miss},
-    limits::MAX_RESPONSE_BYTES,
-    v1::{self, admin_service_client::AdminServiceClient},
-};
+use anyhow::{Context, Result, anyhow};
+use tokio::runtime::Runtime;
+use tonic::{Response, Status};
+pub(crate) use varve_proto::admin::Admin;
+use varve_proto::{admin, v1};
 
 use crate::{Globals, config::ClientConfig};
 
-pub(crate) type Admin = AdminServiceClient<Channel>;
-
-/// On top of the time that a call is asked to wait for a head. A dead control plane is noticed sooner, by keep-alive.
-const CALL_DEADLINE: Duration = Duration::from_secs(60);
-/// Time for etcd to elect its leader and then for the replicas to elect theirs, several times over.
-const ELECTION_DEADLINE: Duration = Duration::from_secs(20);
-/// How often a call is sent again after its control plane failed under it. The API makes every call safe to repeat.
-const REPEATS: usize = 4;
-
 pub(crate) struct Client {
-    replicas: Vec<Endpoint>,
-    /// The connection to the leader.
-    admin: Mutex<Admin>,
+    inner: admin::Client,
     /// It has a thread of its own, which answers the control plane's pings between calls.
     runtime: Runtime,
     /// Empty for the only cluster.
@@ -49,10 +26,10 @@ impl Client {
     }
 
     pub(crate) fn with_config(config: &ClientConfig) -> Result<Self> {
-        let replicas = config.endpoints()?;
+        let inner = admin::Client::new(config.directory())?;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let admin = Mutex::new(runtime.block_on(find_leader(&replicas))?);
-        Ok(Self { replicas, admin, runtime, cluster: config.cluster.clone().unwrap_or_default() })
+        runtime.block_on(inner.connect()).map_err(in_words)?;
+        Ok(Self { inner, runtime, cluster: config.cluster.clone().unwrap_or_default() })
     }
 
     /// For the `cluster` field of a request.
@@ -75,26 +52,9 @@ impl Client {
         method: impl AsyncFn(&mut Admin, Q) -> Result<Response<R>, Status>,
         request: Q,
     ) -> Result<R> {
-        let mut repeats = 0;
-        let mut admin = self.admin.lock().expect("no call panics");
-        loop {
-            let call = async { timeout(wait + CALL_DEADLINE, method(&mut admin, request.clone())).await };
-            let status = match self.runtime.block_on(call) {
-                Ok(Ok(response)) => return Ok(response.into_inner()),
-                Ok(Err(status)) => status,
-                Err(_) => bail!("the control plane did not answer in time; the command is safe to repeat"),
-            };
-            let failure = match status.source() {
-                Some(_) => format!("the connection to the control plane broke ({})", explain(&status)),
-                None if status.code() == Code::Unavailable => explain(&status),
-                None => bail!(explain(&status)),
-            };
-            if repeats == REPEATS {
-                bail!("{failure}; the command is safe to repeat");
-            }
-            repeats += 1;
-            *admin = self.runtime.block_on(find_leader(&self.replicas)).context(failure)?;
-        }
+        let (method, request) = (&method, &request);
+        let send = |mut admin| async move { method(&mut admin, request.clone()).await };
+        self.runtime.block_on(self.inner.call(wait, send)).map_err(in_words)
     }
 
     pub(crate) fn status(&self) -> Result<v1::ClusterStatus> {
@@ -127,30 +87,31 @@ impl Client {
     /// Returns once the host can connect to the volume's `exports`.
     pub(crate) fn publish(&self, name: &str, host_nqn: &str, wait: Duration) -> Result<v1::Volume> {
         let (cluster, timeout_ms) = (self.cluster(), Some(wait.as_millis().try_into()?));
-        let request = v1::PublishVolumeRequest { cluster, name: name.into(), host_nqn: host_nqn.into(), timeout_ms };
+        let request = v1::PublishVolumeRequest {
+            cluster,
+            name: name.into(),
+            host_nqn: host_nqn.into(),
+            timeout_ms,
+            ..Default::default()
+        };
         present(self.call_waiting(wait, Admin::publish_volume, request)?.volume)
     }
 
     pub(crate) fn unpublish(&self, name: &str, host_nqn: &str, wait: Duration) -> Result<v1::UnpublishVolumeResponse> {
         let (cluster, timeout_ms) = (self.cluster(), Some(wait.as_millis().try_into()?));
-        let request = v1::UnpublishVolumeRequest { cluster, name: name.into(), host_nqn: host_nqn.into(), timeout_ms };
+        let request = v1::UnpublishVolumeRequest {
+            cluster,
+            name: name.into(),
+            host_nqn: host_nqn.into(),
+            timeout_ms,
+            ..Default::default()
+        };
         self.call_waiting(wait, Admin::unpublish_volume, request)
     }
 }
 
-/// Gives up once every replica has failed, unless one has spoken up as a follower: then an election may be under way.
-async fn find_leader(replicas: &[Endpoint]) -> Result<Admin> {
-    let (began, mut misses, mut has_follower) = (Instant::now(), vec![None; replicas.len()], false);
-    let found = leader::find(replicas, |index, miss| {
-        has_follower |= matches!(miss, Miss::Follower(_));
-        misses[index] = Some(format!("{}: {miss}", replicas[index].uri().to_string().trim_end_matches('/')));
-        if misses.contains(&None) || (has_follower && began.elapsed() < ELECTION_DEADLINE) {
-            return ControlFlow::Continue(());
-        }
-        let misses: Vec<_> = misses.iter().flatten().map(String::as_str).collect();
-        ControlFlow::Break(anyhow!("cannot reach the control plane at {}", misses.join("; nor at ")))
-    });
-    Ok(Admin::new(found.await?.1).max_decoding_message_size(MAX_RESPONSE_BYTES))
+fn in_words(status: Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
 }
 
 /// A part of an answer that protobuf makes optional and the API does not.

@@ -9,8 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
-use tonic::transport::Endpoint;
-use varve_proto::dial::Credentials;
+use varve_proto::dial::Directory;
 
 pub(crate) const FILE_NAME: &str = "client.toml";
 const MAX_FILE_BYTES: u64 = 64 << 10;
@@ -48,9 +47,8 @@ impl ClientConfig {
         Ok(config)
     }
 
-    pub(crate) fn endpoints(&self) -> Result<Vec<Endpoint>> {
-        let credentials = Credentials::load(&self.tls_dir)?;
-        self.control_plane.iter().map(|url| Ok(credentials.endpoint(url)?)).collect()
+    pub(crate) fn directory(&self) -> Directory {
+        Directory::Folder { urls: self.control_plane.clone(), tls_dir: self.tls_dir.clone() }
     }
 }
 

@@ -6,7 +6,7 @@ mod commands;
 mod config;
 mod dev;
 mod output;
-mod size;
+mod worker;
 
 use std::{
     io::{self, Write},
@@ -16,6 +16,7 @@ use std::{
 };
 
 use clap::{Args, Parser, Subcommand, error::ErrorKind};
+use varve_types::size;
 
 use crate::{
     commands::{cert, cluster, inventory, parse, pool, replica, run, task, volume},

@@ -6,9 +6,7 @@
 
 mod codec;
 pub mod decide;
-mod identity;
 pub mod model;
-mod pki;
 mod plane;
 mod port;
 mod replica;
@@ -19,8 +17,6 @@ pub mod store;
 #[cfg(test)]
 mod tests;
 
-pub use identity::Identity;
-pub use pki::{Authority, DEFAULT_VALID_DAYS, PkiError};
 pub use plane::PlaneError;
 pub use replica::{Replica, ReplicaConfig};
 pub use server::{Config, Server, ServerError, run, run_replica};

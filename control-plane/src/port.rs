@@ -13,9 +13,10 @@ use tonic::{
     service::{InterceptorLayer, Routes},
     transport::server::TcpIncoming,
 };
+use varve_pki::{Identity, identity_in};
 use varve_proto::dial::{Credentials, DialError, SERVER_PINGS, root_cause};
 
-use crate::{Identity, ServerError, pki::identity_in};
+use crate::ServerError;
 
 /// Calls in flight on one connection. More wait at the caller.
 const MAX_STREAMS: u32 = 256;
@@ -40,7 +41,7 @@ impl Port {
             .http2_keepalive_timeout(Some(SERVER_PINGS.timeout))
             .max_concurrent_streams(MAX_STREAMS)
             .tls_config(credentials.server_config())
-            .map_err(|error| DialError::Tls { dir: tls_dir.to_owned(), cause: root_cause(&error) })?;
+            .map_err(|error| DialError::Tls { origin: tls_dir.display().to_string(), cause: root_cause(&error) })?;
         let listen = || {
             let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
             socket.set_reuse_address(true)?;

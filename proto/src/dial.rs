@@ -37,8 +37,10 @@ pub enum DialError {
     Read { path: PathBuf, cause: io::Error },
     #[error("{} holds no {expected} in PEM form", path.display())]
     NotPem { path: PathBuf, expected: &'static str },
-    #[error("cannot use the certificates in {}: {cause}", dir.display())]
-    Tls { dir: PathBuf, cause: String },
+    #[error("cannot use the certificates in {origin}: {cause}")]
+    Tls { origin: String, cause: String },
+    #[error("no control plane is configured")]
+    NoControlPlane,
     #[error("{0:?} is not a control plane's address: write https://HOST:PORT")]
     Url(String),
 }
@@ -46,7 +48,7 @@ pub enum DialError {
 /// One identity: its certificate and key, and the authority that it trusts.
 #[derive(Clone)]
 pub struct Credentials {
-    dir: PathBuf,
+    origin: String,
     authority: Certificate,
     identity: Identity,
 }
@@ -61,11 +63,14 @@ impl Credentials {
                 Err(cause) => Err(DialError::Read { path, cause }),
             }
         };
-        Ok(Self {
-            dir: dir.to_owned(),
-            authority: Certificate::from_pem(read(CA_FILE, "CERTIFICATE")?),
-            identity: Identity::from_pem(read(CERTIFICATE_FILE, "CERTIFICATE")?, read(KEY_FILE, "PRIVATE KEY")?),
-        })
+        let (authority, certificate) = (read(CA_FILE, "CERTIFICATE")?, read(CERTIFICATE_FILE, "CERTIFICATE")?);
+        Ok(Self::from_pem(&dir.display().to_string(), &authority, &certificate, &read(KEY_FILE, "PRIVATE KEY")?))
+    }
+
+    /// `origin` says where they are from, for errors.
+    pub fn from_pem(origin: &str, authority: &[u8], certificate: &[u8], key: &[u8]) -> Self {
+        let (authority, identity) = (Certificate::from_pem(authority), Identity::from_pem(certificate, key));
+        Self { origin: origin.into(), authority, identity }
     }
 
     /// `url` is `https://HOST:PORT`, or just `HOST:PORT`.
@@ -75,7 +80,7 @@ impl Credentials {
             .http2_keep_alive_interval(CLIENT_PINGS.interval)
             .keep_alive_timeout(CLIENT_PINGS.timeout)
             .tls_config(self.client_config().domain_name(SERVER_NAME))
-            .map_err(|error| DialError::Tls { dir: self.dir.clone(), cause: root_cause(&error) })
+            .map_err(|error| DialError::Tls { origin: self.origin.clone(), cause: root_cause(&error) })
     }
 
     /// Trusts only servers with a certificate from the same authority.
@@ -92,6 +97,34 @@ impl Credentials {
             .identity(self.identity.clone())
             .client_ca_root(self.authority.clone())
             .timeout(CONNECT_TIMEOUT)
+    }
+}
+
+/// The replicas of a control plane, and who we are to them.
+#[derive(Clone)]
+pub enum Directory {
+    /// The folder is read at each dial, so a certificate can be renewed while its holder runs.
+    Folder {
+        urls: Vec<String>,
+        tls_dir: PathBuf,
+    },
+    Fixed {
+        urls: Vec<String>,
+        credentials: Credentials,
+    },
+}
+
+impl Directory {
+    /// There is at least one.
+    pub fn endpoints(&self) -> Result<Vec<Endpoint>, DialError> {
+        let (urls, credentials) = match self {
+            Self::Folder { urls, .. } | Self::Fixed { urls, .. } if urls.is_empty() => {
+                return Err(DialError::NoControlPlane);
+            }
+            Self::Folder { urls, tls_dir } => (urls, &Credentials::load(tls_dir)?),
+            Self::Fixed { urls, credentials } => (urls, credentials),
+        };
+        urls.iter().map(|url| credentials.endpoint(url)).collect()
     }
 }
 

@@ -2,10 +2,12 @@
 //!
 //! Messages become domain types here. Every conversion from a message is fallible, and none panics.
 
+pub mod admin;
 mod convert;
 pub mod dial;
 pub mod leader;
 pub mod limits;
+pub mod mirror;
 pub mod names;
 
 pub use convert::{ConvertError, NodeHello, advertised_address, device_ids_from_wire, id_from_wire};

@@ -1,5 +1,7 @@
 //! What names and NQNs may look like.
 
+use varve_types::VolumeId;
+
 use crate::limits::{MAX_NAME_BYTES, MAX_NQN_BYTES, MAX_TEXT_BYTES};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -14,6 +16,8 @@ pub enum NameError {
          (see /etc/nvme/hostnqn on the host)"
     )]
     Nqn(String),
+    #[error("{text:?} is not a valid {kind} name: it would be taken for an id")]
+    LikeId { kind: &'static str, text: String },
 }
 
 /// `kind` says what is being named, for the error.
@@ -22,6 +26,16 @@ pub fn check_name(kind: &'static str, text: &str) -> Result<(), NameError> {
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-'));
     if valid { Ok(()) } else { Err(NameError::Name { kind, text: excerpt(text) }) }
+}
+
+/// For a new thing of a kind that is addressed by id too.
+pub fn check_distinct_name(kind: &'static str, text: &str) -> Result<(), NameError> {
+    check_name(kind, text)?;
+    if text.parse::<VolumeId>().is_ok() { Err(NameError::LikeId { kind, text: text.into() }) } else { Ok(()) }
+}
+
+pub fn volume_nqn(volume: VolumeId) -> String {
+    format!("nqn.2026-01.io.varve:{volume}")
 }
 
 /// Linux joins its connect options with commas, so no host could present an NQN that has one.

@@ -9,7 +9,11 @@ use std::{
 };
 
 use varve_control_plane::{
-    decide::{Ensured, clusters, duties, migrate, scrub, volumes},
+    decide::{
+        Ensured, clusters, duties, migrate,
+        publications::{self, Publication},
+        scrub, volumes,
+    },
     model::{Cluster, Pool, Tally, TaskId},
 };
 use varve_types::{DeviceId, PoolId, VolumeId};
@@ -37,7 +41,7 @@ impl World {
         let number = self.number();
         let (id, name) = (VolumeId::from_bytes(id_bytes(&*self.runtime, number)), format!("v{number}"));
         let size_bytes = (blocks * BLOCK) as u64;
-        let new = volumes::NewVolume { id, name: name.clone(), size_bytes, pool: POOL.into(), scheme: None };
+        let new = volumes::NewVolume::new(id, &name, size_bytes, POOL);
         self.plane.ask(|cluster| volumes::create(cluster, &new))?.ok()?;
         tracing::info!("CREATE {name} as {id}");
         let volume = Rc::new(Volume {
@@ -55,11 +59,17 @@ impl World {
     }
 
     pub fn publish(&self, volume: &Volume) -> bool {
-        matches!(self.plane.ask(|cluster| volumes::publish(cluster, &volume.name, HOST_NQN)), Some(Ok(_)))
+        matches!(
+            self.plane.ask(|cluster| publications::publish(cluster, &Publication::new(&volume.name, HOST_NQN), "")),
+            Some(Ok(_))
+        )
     }
 
     pub fn unpublish(&self, volume: &Volume) -> bool {
-        matches!(self.plane.ask(|cluster| volumes::unpublish(cluster, &volume.name, HOST_NQN)), Some(Ok(_)))
+        matches!(
+            self.plane.ask(|cluster| publications::unpublish(cluster, &Publication::new(&volume.name, HOST_NQN))),
+            Some(Ok(_))
+        )
     }
 
     /// By force: hosts may still be at it.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use varve_control_plane::{Authority, DEFAULT_VALID_DAYS, Identity};
+use varve_pki::{Authority, DEFAULT_VALID_DAYS, Identity};
 use varve_proto::dial::Credentials;
 
 use crate::{
@@ -45,6 +45,7 @@ enum Role {
     Node,
     Admin,
     ReadOnly,
+    Host,
 }
 
 pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
@@ -69,6 +70,7 @@ fn issue(Issue { role, name, ca, out, days, control_plane }: Issue, globals: &Gl
         }
         (Role::Admin, Some(name)) => Identity::Admin { name },
         (Role::ReadOnly, Some(name)) => Identity::ReadOnly { name },
+        (Role::Host, Some(name)) => Identity::Host { name },
     };
     let is_user = matches!(role, Role::Admin | Role::ReadOnly);
     ensure!(is_user || control_plane.is_empty(), "--control-plane is for admin and read-only identities");

@@ -47,15 +47,21 @@ pub(crate) struct Settings {
     /// How full a device may be before the status calls it critical [at first: 90]
     #[arg(long, value_name = "PERCENT")]
     critical_percent: Option<u32>,
+    /// A node that heads this many volumes is given no new one [at first: 4096]
+    #[arg(long, value_name = "COUNT")]
+    max_volumes_per_node: Option<u32>,
 }
 
 impl From<Settings> for v1::ClusterSettings {
-    fn from(Settings { repair_grace, scrub_interval, warning_percent, critical_percent }: Settings) -> Self {
+    fn from(
+        Settings { repair_grace, scrub_interval, warning_percent, critical_percent, max_volumes_per_node }: Settings,
+    ) -> Self {
         Self {
             repair_grace_seconds: repair_grace,
             scrub_interval_seconds: scrub_interval,
             warning_percent,
             critical_percent,
+            max_volumes_per_node,
         }
     }
 }
@@ -129,5 +135,6 @@ fn to_json(cluster: &v1::Cluster) -> Value {
         "scrub_interval_seconds": settings.scrub_interval_seconds,
         "warning_percent": settings.warning_percent,
         "critical_percent": settings.critical_percent,
+        "max_volumes_per_node": settings.max_volumes_per_node,
     })
 }

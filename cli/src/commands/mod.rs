@@ -3,6 +3,7 @@
 pub(crate) mod cert;
 pub(crate) mod cluster;
 pub(crate) mod inventory;
+mod kubernetes;
 pub(crate) mod parse;
 pub(crate) mod pool;
 pub(crate) mod replica;

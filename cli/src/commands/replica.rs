@@ -16,7 +16,7 @@ pub(crate) enum Command {
 pub(crate) fn run(Command::List: Command, globals: &Globals) -> Result<()> {
     let config = ClientConfig::find(globals.config.as_deref())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answers = runtime.block_on(join_all(config.endpoints()?.iter().map(probe)));
+    let answers = runtime.block_on(join_all(config.directory().endpoints()?.iter().map(probe)));
     let rows = config.control_plane.iter().zip(answers).map(|(url, answer)| {
         let role = match answer {
             Ok(_) => "leader",

@@ -16,7 +16,7 @@ use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 use varve_control_plane::{ReplicaConfig, store::EtcdConfig};
 
 use super::parse;
-use crate::{Globals, output::Format, size};
+use crate::{Globals, commands::kubernetes, output::Format, size, worker};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -77,6 +77,12 @@ enum Daemon {
         #[arg(long, value_name = "SIZE", default_value = "512Mi", value_parser = size::parse)]
         memory_cap: u64,
     },
+    /// Run a cluster from the custom resources of one namespace
+    Operator(kubernetes::Operator),
+    /// Provide volumes to Kubernetes
+    CsiDriver(kubernetes::CsiDriver),
+    /// Run the storage nodes that the operator has planned for this worker
+    Worker(worker::Args),
     /// Become etcd, so that `dev up` can detach it like the others
     #[command(hide = true)]
     Etcd {
@@ -98,6 +104,9 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
             let etcd = EtcdConfig { urls: etcd, tls_dir: etcd_tls_dir, allow_plaintext: etcd_allow_plaintext };
             Ok(varve_control_plane::run_replica(&ReplicaConfig { listen, tls_dir, etcd })?)
         }
+        Daemon::Operator(flags) => Ok(varve_operator::run(flags.into())?),
+        Daemon::CsiDriver(flags) => Ok(varve_csi::run(flags.into())?),
+        Daemon::Worker(args) => worker::run(&args),
         Daemon::Etcd { arguments } => Err(Command::new("etcd").args(arguments).exec()).context("cannot run etcd"),
         Daemon::StorageNode {
             control_plane,

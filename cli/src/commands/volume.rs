@@ -95,8 +95,14 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let (cluster, output) = (client.cluster(), globals.output);
     match command {
         Command::Create { volume: Name { name }, size, pool, stripe } => {
-            let request =
-                v1::CreateVolumeRequest { cluster, name, size_bytes: size, pool, scheme: stripe.map(Into::into) };
+            let request = v1::CreateVolumeRequest {
+                cluster,
+                name,
+                size_bytes: size,
+                pool,
+                scheme: stripe.map(Into::into),
+                ..Default::default()
+            };
             let response = client.call(Admin::create_volume, request)?;
             let volume = present(response.volume)?;
             let mut value = to_json(&volume);

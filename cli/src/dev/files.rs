@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use varve_control_plane::{Authority, DEFAULT_VALID_DAYS, Identity};
+use varve_pki::{Authority, DEFAULT_VALID_DAYS, Identity};
 use varve_proto::dial::CERTIFICATE_FILE;
 
 use super::{

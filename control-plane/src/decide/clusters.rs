@@ -1,8 +1,8 @@
 //! Clusters and their pools.
 
 use varve_proto::{
-    limits::{MAX_CLUSTERS, MAX_POOLS},
-    names::check_name,
+    limits::{MAX_CLUSTERS, MAX_POOLS, MAX_VOLUMES_PER_HEAD},
+    names::{check_distinct_name, check_name},
 };
 use varve_types::{ClusterId, Layout, PoolId};
 
@@ -11,7 +11,7 @@ use crate::model::{Change, Cluster, ClusterSpec, Pool, Record, Settings, State};
 
 pub const DEFAULT_POOL: &str = "default";
 
-/// An empty name stands for the only cluster.
+/// An id does for a name, and an empty name stands for the only cluster.
 pub fn find<'a>(state: &'a State, name: &str) -> Result<&'a Cluster, Refusal> {
     let mut clusters = state.clusters.values();
     if name.is_empty() {
@@ -21,7 +21,9 @@ pub fn find<'a>(state: &'a State, name: &str) -> Result<&'a Cluster, Refusal> {
         };
     }
     check_name("cluster", name)?;
-    clusters.find(|cluster| cluster.spec.name == name).ok_or(Refusal::NotFound { kind: "cluster", name: name.into() })
+    let id = name.parse().ok();
+    let found = clusters.find(|cluster| cluster.spec.name == name || Some(cluster.spec.id) == id);
+    found.ok_or(Refusal::NotFound { kind: "cluster", name: name.into() })
 }
 
 pub fn find_pool<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Pool, Refusal> {
@@ -31,7 +33,7 @@ pub fn find_pool<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Pool, Refus
 
 /// Settings can be changed later, so those of a cluster that exists are neither compared nor touched.
 pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<Decision<Ensured<ClusterId>>, Refusal> {
-    check_name("cluster", &spec.name)?;
+    check_distinct_name("cluster", &spec.name)?;
     check_settings(spec.settings)?;
     if let Ok(existing) = find(state, &spec.name) {
         check_same_layout("cluster", &spec.name, existing.spec.layout, spec.layout)?;
@@ -57,6 +59,9 @@ pub fn configure(cluster: &Cluster, settings: Settings) -> Result<Decision<()>, 
 fn check_settings(settings: Settings) -> Result<(), Refusal> {
     if settings.repair_grace.as_secs() == 0 {
         return Err(Refusal::NoGrace);
+    }
+    if !(1..=MAX_VOLUMES_PER_HEAD).contains(&settings.max_volumes_per_node) {
+        return Err(Refusal::VolumesPerNode);
     }
     let in_order = [1, settings.warning_percent, settings.critical_percent, 100].is_sorted();
     if in_order { Ok(()) } else { Err(Refusal::Thresholds) }

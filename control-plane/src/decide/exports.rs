@@ -63,6 +63,12 @@ impl<'a> Placer<'a> {
         if self.has_room(head) { Ok(head) } else { Err(full) }
     }
 
+    /// Whether the node may be given a volume that could go elsewhere.
+    pub(super) fn welcomes(&self, node: NodeId) -> bool {
+        let limit = self.cluster.spec.settings.max_volumes_per_node;
+        self.ready.contains(&node) && self.equipped.contains(&node) && self.load.heads.of(node) < limit
+    }
+
     /// The standby that the most hosts reach, and of those the one that heads the fewest volumes.
     pub(super) fn best_standby_where(&self, volume: &Volume, fit: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let cluster = self.cluster;

@@ -18,6 +18,7 @@ pub mod health;
 mod journals;
 pub mod members;
 pub mod migrate;
+pub mod publications;
 pub mod rebalance;
 mod redundancy;
 pub mod scrub;
@@ -28,7 +29,10 @@ pub mod tasks;
 pub mod volumes;
 
 pub use survey::total;
-use varve_proto::{limits::MIN_VOLUME_BYTES, names::NameError};
+use varve_proto::{
+    limits::{MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
+    names::NameError,
+};
 use varve_types::{ClusterId, DeviceId, Epoch, Scheme, VolumeId};
 
 use crate::model::{Change, Cluster, Record};
@@ -77,6 +81,8 @@ pub enum Refusal {
     NoGrace,
     #[error("the thresholds are from 1 to 100 percent, the warning no higher than the critical one")]
     Thresholds,
+    #[error("the most volumes on a node are from 1 to {MAX_VOLUMES_PER_HEAD}")]
+    VolumesPerNode,
     #[error("scheme {scheme} allows a minimum of 1 to {} copies, not {asked}", scheme.parity() + 1)]
     MinCopies { scheme: Scheme, asked: u32 },
 
@@ -109,6 +115,14 @@ pub enum Refusal {
     Shrink { name: String, present: u64, asked: u64 },
     #[error("volume {name} is published to {hosts} host(s): unpublish it first, or force the deletion")]
     Published { name: String, hosts: usize },
+    #[error("id {0} belongs to another volume, or to one that was deleted")]
+    IdTaken(VolumeId),
+    #[error("volume {name} is at generation {present}, so this call of generation {asked} comes too late")]
+    Outdated { name: String, present: u64, asked: u64 },
+    #[error("volume {0} is on record as formatted")]
+    Formatted(String),
+    #[error("volume {name} is not published to {host}")]
+    NotPublished { name: String, host: String },
     #[error("volume {0} has no parity, so it stays on the node that has its data")]
     Immovable(String),
     #[error("node {name} cannot take a volume: it is {why}")]

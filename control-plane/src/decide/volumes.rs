@@ -1,21 +1,19 @@
-//! Volumes, their heads and their hosts.
+//! Creating, growing and deleting volumes.
 
 use std::collections::BTreeSet;
 
 use varve_proto::{
-    limits::{MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_VOLUMES, MIN_VOLUME_BYTES},
-    names::{check_name, check_nqn},
+    limits::{MAX_GROUPS, MAX_VOLUMES, MIN_VOLUME_BYTES},
+    names::{check_distinct_name, check_name, volume_nqn},
 };
-use varve_types::{BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, Scheme, VolumeId};
+use varve_types::{BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, Scheme, StripSize, VolumeId};
 
 use super::{
     Decision, Ensured, Refusal, check_room,
     clusters::{check_same_layout, find_pool},
     exports::Placer,
 };
-use crate::model::{Change, Cluster, Record, Volume};
-
-const NQN_PREFIX: &str = "nqn.2026-01.io.varve:";
+use crate::model::{Change, Cluster, Format, Record, Volume};
 
 #[derive(Clone, Debug)]
 pub struct NewVolume {
@@ -23,8 +21,18 @@ pub struct NewVolume {
     pub name: String,
     pub size_bytes: u64,
     pub pool: String,
-    /// In place of the pool's.
+    /// These two in place of the pool's.
     pub scheme: Option<Scheme>,
+    pub strip: Option<StripSize>,
+    /// The name of the node that is to be its head, if it can.
+    pub preferred_node: String,
+}
+
+impl NewVolume {
+    pub fn new(id: VolumeId, name: &str, size_bytes: u64, pool: &str) -> Self {
+        let (name, pool) = (name.into(), pool.into());
+        Self { id, name, size_bytes, pool, scheme: None, strip: None, preferred_node: String::new() }
+    }
 }
 
 pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Volume, Refusal> {
@@ -33,10 +41,11 @@ pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Volume, Refusal>
 }
 
 pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<VolumeId>>, Refusal> {
-    check_name("volume", &new.name)?;
+    check_distinct_name("volume", &new.name)?;
     let size_bytes = whole_blocks(new.size_bytes)?;
     let pool = find_pool(cluster, &new.pool)?;
-    let layout = Layout { scheme: new.scheme.unwrap_or(pool.layout.scheme), ..pool.layout };
+    let layout =
+        Layout { scheme: new.scheme.unwrap_or(pool.layout.scheme), strip: new.strip.unwrap_or(pool.layout.strip) };
 
     if let Some(existing) = cluster.volume_named(&new.name) {
         let exists = |differs| Err(Refusal::Exists { kind: "volume", name: new.name.clone(), differs });
@@ -50,6 +59,9 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         return Ok(Decision::unchanged(cluster, Ensured { id: existing.id, created: false }));
     }
 
+    if cluster.volumes.contains_key(&new.id) || cluster.tombstones.contains(&new.id) {
+        return Err(Refusal::IdTaken(new.id));
+    }
     check_room("volumes in a cluster", cluster.volumes.len(), MAX_VOLUMES)?;
     let needed = if layout.scheme.parity() == 0 { 1 } else { layout.scheme.width().into() };
     let present = cluster.domain_count();
@@ -57,7 +69,9 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         return Err(Refusal::TooFewDomains { scheme: layout.scheme, needed, present });
     }
     let placer = Placer::new(cluster);
-    let head = placer.choose_head(layout.scheme)?;
+    let preferred = cluster.node_named(&new.preferred_node).map(|node| node.id).filter(|node| placer.welcomes(*node));
+    let head = preferred.map_or_else(|| placer.choose_head(layout.scheme), Ok)?;
+    check_room("volumes on each node", cluster.load.heads.of(head), cluster.spec.settings.max_volumes_per_node)?;
     if cluster.groups_for(layout, head).next().is_none() {
         check_room("groups in a cluster", cluster.groups.len() + usize::from(layout.scheme.width()), MAX_GROUPS)?;
     }
@@ -69,7 +83,7 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         size_bytes,
         layout,
         min_copies: pool.min_copies.map_or(most_copies, |copies| copies.min(most_copies)),
-        nqn: format!("{NQN_PREFIX}{}", new.id),
+        nqn: volume_nqn(new.id),
         head,
         successor: None,
         exports: Vec::new(),
@@ -78,6 +92,8 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         hosts: BTreeSet::new(),
         granted: None,
         activated: None,
+        format: Format::Never,
+        generation: 0,
     };
     placer.export_on(&mut volume, head);
     placer.add_standbys(&mut volume);
@@ -102,7 +118,13 @@ pub fn delete(
 ) -> Result<Decision<Option<Volume>>, Refusal> {
     check_name("volume", name)?;
     let Some(volume) = cluster.volume_named(name).filter(|volume| only.is_none_or(|id| id == volume.id)) else {
-        return Ok(Decision::unchanged(cluster, None));
+        // Its creation may still be on the way.
+        let unborn = name.parse().ok().filter(|id| only.is_none() && !cluster.tombstones.contains(id));
+        return Ok(Decision::new(
+            cluster,
+            unborn.map(|id| Change::Put(Record::Tombstone(id))).into_iter().collect(),
+            None,
+        ));
     };
     if !volume.hosts.is_empty() && !force {
         return Err(Refusal::Published { name: name.into(), hosts: volume.hosts.len() });
@@ -111,37 +133,7 @@ pub fn delete(
     Ok(Decision::new(cluster, changes, Some(volume.clone())))
 }
 
-/// Allows a host. A closed volume with parity is tied to no node, so it leaves a head that is offline.
-pub fn publish(cluster: &Cluster, name: &str, host: &str) -> Result<Decision<VolumeId>, Refusal> {
-    check_nqn(host)?;
-    let mut volume = find(cluster, name)?.clone();
-    if volume.hosts.insert(host.into()) {
-        check_room("hosts of a volume", volume.hosts.len() - 1, MAX_HOSTS_PER_VOLUME)?;
-    }
-    if volume.open_tenure().is_none()
-        && volume.layout.scheme.parity() > 0
-        && !cluster.is_node_online(volume.head)
-        && let placer = Placer::new(cluster)
-        && let Some(head) = placer.best_standby(&volume).or(placer.choose_head(volume.layout.scheme).ok())
-    {
-        placer.export_on(&mut volume, head);
-        (volume.head, volume.successor) = (head, None);
-        placer.add_standbys(&mut volume);
-    }
-    let id = volume.id;
-    Ok(update(cluster, volume, id))
-}
-
-/// The outcome is the volume, if there is one, and whether the host was allowed until now.
-pub fn unpublish(cluster: &Cluster, name: &str, host: &str) -> Result<Decision<Option<(VolumeId, bool)>>, Refusal> {
-    check_name("volume", name)?;
-    check_nqn(host)?;
-    let Some(mut volume) = cluster.volume_named(name).cloned() else { return Ok(Decision::unchanged(cluster, None)) };
-    let outcome = Some((volume.id, volume.hosts.remove(host)));
-    Ok(update(cluster, volume, outcome))
-}
-
-fn update<T>(cluster: &Cluster, volume: Volume, outcome: T) -> Decision<T> {
+pub(super) fn update<T>(cluster: &Cluster, volume: Volume, outcome: T) -> Decision<T> {
     if cluster.volumes[&volume.id] == volume {
         return Decision::unchanged(cluster, outcome);
     }

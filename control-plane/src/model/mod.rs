@@ -22,7 +22,9 @@ pub use devices::{DeviceStatus, Domain, Fullness};
 pub use events::{Event, Events, Severity};
 pub use load::{Counts, Load};
 pub use presence::{News, Presence, Stage};
-pub use records::{Activated, ClusterSpec, Device, Duty, Export, Group, Handover, Node, Pool, Record, Tenure, Volume};
+pub use records::{
+    Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, Record, Tenure, Volume,
+};
 pub use settings::Settings;
 pub use tasks::{End, Outcome, Tally, Task, TaskId, Work};
 use varve_types::{ClusterId, CopyReport, DeviceId, GroupId, NodeId, PoolId, ScrubReport, VolumeId};
@@ -173,8 +175,9 @@ impl Cluster {
         self.pools.values().find(|pool| pool.name == name)
     }
 
+    /// An id does for a name, since no name looks like one.
     pub fn volume_named(&self, name: &str) -> Option<&Volume> {
-        self.volume_names.get(name).map(|id| &self.volumes[id])
+        self.volumes.get(&self.volume_names.get(name).copied().or_else(|| name.parse().ok())?)
     }
 
     pub fn presence_mut(&mut self, node: NodeId) -> &mut Presence {

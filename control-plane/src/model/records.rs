@@ -131,6 +131,18 @@ pub struct Volume {
     /// The highest grant. Its epoch is never below the activated one.
     pub granted: Option<Tenure>,
     pub activated: Option<Activated>,
+    pub format: Format,
+    /// The highest that a caller has given with a change to `hosts`.
+    pub generation: u64,
+}
+
+/// What whoever mounts a volume has recorded of it. It only ever advances.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Format {
+    Never,
+    /// A filesystem is being made, and nothing has used it.
+    Begun,
+    Done,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

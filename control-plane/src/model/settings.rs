@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use varve_proto::limits::MAX_VOLUMES_PER_HEAD;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -13,6 +14,8 @@ pub struct Settings {
     /// How full a device may be before `status` warns.
     pub warning_percent: u8,
     pub critical_percent: u8,
+    /// A node that heads this many volumes is given no new one. Failovers may exceed it.
+    pub max_volumes_per_node: usize,
 }
 
 impl Default for Settings {
@@ -23,6 +26,7 @@ impl Default for Settings {
             scrub_interval: Duration::from_secs(7 * 24 * 3600),
             warning_percent: 80,
             critical_percent: 90,
+            max_volumes_per_node: MAX_VOLUMES_PER_HEAD,
         }
     }
 }

@@ -10,7 +10,7 @@ use varve_proto::{
 };
 use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, StripSize, VolumeId};
 
-use super::{Access, authorize_admin, describe, publish, tasks};
+use super::{Access, authorize_admin, describe, publish, tasks, watch};
 use crate::{
     decide::{
         Ensured, Refusal,
@@ -73,6 +73,7 @@ fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) -> Settings {
         scrub_interval: seconds(asked.scrub_interval_seconds, base.scrub_interval),
         warning_percent: percent(asked.warning_percent, base.warning_percent),
         critical_percent: percent(asked.critical_percent, base.critical_percent),
+        max_volumes_per_node: asked.max_volumes_per_node.map_or(base.max_volumes_per_node, |count| count as usize),
     }
 }
 
@@ -115,6 +116,13 @@ impl AdminService for AdminApi {
         self.read_now(&request, &request.get_ref().cluster, describe::status)
     }
 
+    type WatchStream = watch::Stream;
+
+    async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
+        authorize_admin(&request, Access::Read)?;
+        Ok(Response::new(watch::start(Arc::clone(&self.plane), request.into_inner())))
+    }
+
     async fn get_node(&self, request: Request<v1::GetNodeRequest>) -> Reply<v1::Node> {
         let v1::GetNodeRequest { cluster, name } = request.get_ref();
         self.read(&request, cluster, |cluster| Ok(describe::node(cluster, members::find_node(cluster, name)?)))
@@ -122,9 +130,7 @@ impl AdminService for AdminApi {
 
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
         self.read(&request, &request.get_ref().cluster, |cluster| {
-            let mut nodes: Vec<_> = cluster.nodes.values().map(|node| describe::node(cluster, node)).collect();
-            nodes.sort_by(|a, b| a.name.cmp(&b.name));
-            Ok(v1::ListNodesResponse { nodes })
+            Ok(v1::ListNodesResponse { nodes: describe::nodes(cluster) })
         })
     }
 
@@ -159,9 +165,7 @@ impl AdminService for AdminApi {
 
     async fn list_pools(&self, request: Request<v1::ListPoolsRequest>) -> Reply<v1::ListPoolsResponse> {
         self.read(&request, &request.get_ref().cluster, |cluster| {
-            let mut pools: Vec<_> = cluster.pools.values().map(|pool| describe::pool(cluster, pool)).collect();
-            pools.sort_by(|a, b| a.name.cmp(&b.name));
-            Ok(v1::ListPoolsResponse { pools })
+            Ok(v1::ListPoolsResponse { pools: describe::pools(cluster) })
         })
     }
 
@@ -174,13 +178,19 @@ impl AdminService for AdminApi {
 
     async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreateVolumeRequest { name, size_bytes, pool, scheme, .. } = request.into_inner();
-        let pool = if pool.is_empty() { DEFAULT_POOL.into() } else { pool };
+        let v1::CreateVolumeRequest { name, size_bytes, pool, scheme, strip_bytes, id, preferred_node, .. } =
+            request.into_inner();
+        let (pool, asked_id) = (if pool.is_empty() { DEFAULT_POOL.into() } else { pool }, publish::volume_id(id)?);
         let scheme = scheme.map(TryInto::try_into).transpose()?;
-        let new = NewVolume { id: VolumeId::random(), name, size_bytes, pool, scheme };
+        let strip = strip_bytes.map(StripSize::new).transpose().map_err(ConvertError::from)?;
+        let id = asked_id.unwrap_or_else(VolumeId::random);
+        let new = NewVolume { id, name: name.clone(), size_bytes, pool, scheme, strip, preferred_node };
         self.plane.settle(cluster, Cluster::is_everyone_online).await;
         let plane = &self.plane;
         let Ensured { id, created } = plane.change(cluster, move |cluster| volumes::create(cluster, &new)).await?;
+        if asked_id.is_some_and(|asked| asked != id) {
+            return Err(Refusal::Exists { kind: "volume", name, differs: format!("the id {id}") }.into());
+        }
         // Its layout may be new. If the caller leaves before this ends, publishing does the same.
         plane.reconcile(cluster).await?;
         let volume = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|v| describe::volume(cluster, v)));
@@ -223,6 +233,11 @@ impl AdminService for AdminApi {
     ) -> Reply<v1::UnpublishVolumeResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
         publish::unpublish(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn record_format(&self, request: Request<v1::RecordFormatRequest>) -> Reply<v1::Volume> {
+        let cluster = self.admit(&request, Access::RecordFormat, &request.get_ref().cluster)?;
+        publish::record_format(&self.plane, cluster, request.into_inner()).await.map(Response::new)
     }
 
     async fn migrate_volume(&self, request: Request<v1::MigrateVolumeRequest>) -> Reply<v1::TaskResponse> {

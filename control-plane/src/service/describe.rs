@@ -12,7 +12,7 @@ use crate::{
         health::{self, Activity, Assessor, Health},
         total,
     },
-    model::{Cluster, Device, DeviceStatus, Duty, Fullness, Group, Node, Pool, Volume},
+    model::{Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Pool, Volume},
 };
 
 const MAX_PROBLEMS: usize = 20;
@@ -38,6 +38,7 @@ pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
         scrub_interval_seconds: spec.settings.scrub_interval.as_secs().try_into().ok(),
         warning_percent: Some(spec.settings.warning_percent.into()),
         critical_percent: Some(spec.settings.critical_percent.into()),
+        max_volumes_per_node: spec.settings.max_volumes_per_node.try_into().ok(),
     });
     v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()), settings }
 }
@@ -74,6 +75,12 @@ pub(super) fn status(cluster: &Cluster) -> v1::ClusterStatus {
         narrow_bytes: total(heads.map(|head| head.stats.narrow_bytes)),
         tasks: tasks::describe(cluster, cluster.running_tasks().take(MAX_STATUS_TASKS)),
     }
+}
+
+pub(super) fn nodes(cluster: &Cluster) -> Vec<v1::Node> {
+    let mut nodes: Vec<_> = cluster.nodes.values().map(|stored| node(cluster, stored)).collect();
+    nodes.sort_by(|a, b| a.name.cmp(&b.name));
+    nodes
 }
 
 pub(super) fn node(cluster: &Cluster, node: &Node) -> v1::Node {
@@ -153,6 +160,12 @@ fn group(cluster: &Cluster, group: &Group) -> v1::Group {
     }
 }
 
+pub(super) fn pools(cluster: &Cluster) -> Vec<v1::Pool> {
+    let mut pools: Vec<_> = cluster.pools.values().map(|stored| pool(cluster, stored)).collect();
+    pools.sort_by(|a, b| a.name.cmp(&b.name));
+    pools
+}
+
 pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
     let volumes = || cluster.volumes.values().filter(|volume| volume.pool == pool.id);
     v1::Pool {
@@ -177,7 +190,7 @@ pub(super) fn volume(cluster: &Cluster, volume: &Volume) -> v1::Volume {
     assessed_volume(cluster, volume, &mut Assessor::new(cluster))
 }
 
-fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'_>) -> v1::Volume {
+pub(super) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'_>) -> v1::Volume {
     let (state, waiting_for) = match health::activity(cluster, volume) {
         Activity::Closed => (v1::VolumeState::Closed, ""),
         Activity::Opening { waiting_for } => (v1::VolumeState::Opening, waiting_for),
@@ -222,5 +235,14 @@ fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'
         tolerance: assessor.tolerance(volume),
         min_copies: volume.min_copies.into(),
         stats: open_report.map(|report| report.stats.into()),
+        pool_id: volume.pool.to_string(),
+        cluster_id: cluster.spec.id.to_string(),
+        format: match volume.format {
+            Format::Never => v1::Format::Never,
+            Format::Begun => v1::Format::Begun,
+            Format::Done => v1::Format::Done,
+        }
+        .into(),
+        generation: volume.generation,
     }
 }

@@ -7,17 +7,20 @@ mod node;
 mod publish;
 mod session;
 mod tasks;
+mod watch;
 
 pub(crate) use admin::AdminApi;
 pub(crate) use epoch_queue::EpochQueue;
 pub(crate) use node::NodeApi;
 use tonic::{Code, Request, Status};
+use varve_pki::Identity;
 
-use crate::{Identity, PlaneError, decide::Refusal};
+use crate::{PlaneError, decide::Refusal};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
     Read,
+    RecordFormat,
     Write,
 }
 
@@ -30,7 +33,9 @@ fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
 fn authorize_admin<T>(request: &Request<T>, access: Access) -> Result<(), Status> {
     match (caller(request)?, access) {
         (Identity::Admin { .. }, _) | (Identity::ReadOnly { .. }, Access::Read) => Ok(()),
+        (Identity::Host { .. }, Access::Read | Access::RecordFormat) => Ok(()),
         (other, Access::Read) => Err(denied(&other, "an admin's or a read-only")),
+        (other, Access::RecordFormat) => Err(denied(&other, "an admin's or a host's")),
         (other, Access::Write) => Err(denied(&other, "an admin's")),
     }
 }
@@ -55,12 +60,17 @@ impl From<Refusal> for Status {
             | Size { .. }
             | NoGrace
             | Thresholds
+            | VolumesPerNode
             | MinCopies { .. }
             | RootTooLarge { .. }
             | AmbiguousCluster(_) => Code::InvalidArgument,
             NotFound { .. } | UnknownVolume(_) | UnknownDevice(_) | UnknownTask(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
+            Outdated { .. } => Code::Aborted,
             Limit { .. }
+            | IdTaken(_)
+            | Formatted(_)
+            | NotPublished { .. }
             | DefaultPool
             | PoolInUse { .. }
             | TooFewDomains { .. }

@@ -12,9 +12,10 @@ use super::describe;
 use crate::{
     decide::{
         health::{Activity, activity},
+        publications::{self, Publication},
         volumes,
     },
-    model::{Cluster, Volume},
+    model::{Cluster, Format, Volume},
     plane::Plane,
 };
 
@@ -34,12 +35,13 @@ pub(super) async fn publish(
     cluster: ClusterId,
     request: v1::PublishVolumeRequest,
 ) -> Result<v1::PublishVolumeResponse, Status> {
-    let v1::PublishVolumeRequest { name, host_nqn: host, timeout_ms, .. } = request;
+    let v1::PublishVolumeRequest { name, host_nqn: host, timeout_ms, generation, preferred_node, .. } = request;
     let deadline = deadline(timeout_ms);
     let head_online = |cluster: &Cluster| cluster.volume_named(&name).is_none_or(|v| cluster.is_node_online(v.head));
     plane.settle(cluster, head_online).await;
-    let arguments = (name.clone(), host.clone());
-    let id = plane.change(cluster, move |cluster| volumes::publish(cluster, &arguments.0, &arguments.1)).await?;
+    let publication = Publication { generation, ..Publication::new(&name, &host) };
+    let id =
+        plane.change(cluster, move |cluster| publications::publish(cluster, &publication, &preferred_node)).await?;
     info!(volume = name, host, "host allowed");
 
     let withdrawn = || Status::aborted(format!("volume {name} was deleted or unpublished by another caller"));
@@ -83,10 +85,10 @@ pub(super) async fn unpublish(
     cluster: ClusterId,
     request: v1::UnpublishVolumeRequest,
 ) -> Result<v1::UnpublishVolumeResponse, Status> {
-    let v1::UnpublishVolumeRequest { name, host_nqn: host, timeout_ms, .. } = request;
+    let v1::UnpublishVolumeRequest { name, host_nqn: host, timeout_ms, generation, .. } = request;
     let deadline = deadline(timeout_ms);
-    let arguments = (name.clone(), host.clone());
-    let outcome = plane.change(cluster, move |cluster| volumes::unpublish(cluster, &arguments.0, &arguments.1)).await?;
+    let publication = Publication { generation, ..Publication::new(&name, &host) };
+    let outcome = plane.change(cluster, move |cluster| publications::unpublish(cluster, &publication)).await?;
     let Some((id, removed)) = outcome else { return Ok(v1::UnpublishVolumeResponse::default()) };
     info!(volume = name, host, "host removed");
 
@@ -104,6 +106,24 @@ pub(super) async fn unpublish(
         }
     };
     Ok(v1::UnpublishVolumeResponse { volume: described(plane, cluster, id), removed, head_offline })
+}
+
+pub(super) async fn record_format(
+    plane: &Arc<Plane>,
+    cluster: ClusterId,
+    request: v1::RecordFormatRequest,
+) -> Result<v1::Volume, Status> {
+    let format = match request.format() {
+        v1::Format::Begun => Format::Begun,
+        v1::Format::Done => Format::Done,
+        v1::Format::Unspecified | v1::Format::Never => {
+            return Err(Status::invalid_argument("a format is begun or done"));
+        }
+    };
+    let record =
+        move |cluster: &Cluster| publications::record_format(cluster, &request.name, &request.host_nqn, format);
+    let id = plane.change(cluster, record).await?;
+    described(plane, cluster, id).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))
 }
 
 pub(super) async fn resize(
@@ -130,7 +150,7 @@ pub(super) async fn delete(
     request: v1::DeleteVolumeRequest,
 ) -> Result<v1::DeleteVolumeResponse, Status> {
     let v1::DeleteVolumeRequest { name, force, id, .. } = request;
-    let only = id.map(|id| id.parse()).transpose().map_err(|_| Status::invalid_argument("a volume id is a UUID"))?;
+    let only = volume_id(id)?;
     let deleted = plane.change(cluster, move |cluster| volumes::delete(cluster, &name, only, force)).await?;
     if let Some(volume) = &deleted {
         info!(volume = volume.name, id = %volume.id, "volume deleted");
@@ -139,6 +159,10 @@ pub(super) async fn delete(
         }
     }
     Ok(v1::DeleteVolumeResponse { deleted: deleted.is_some() })
+}
+
+pub(super) fn volume_id(text: Option<String>) -> Result<Option<VolumeId>, Status> {
+    text.map(|id| id.parse()).transpose().map_err(|_| Status::invalid_argument("a volume id is a UUID"))
 }
 
 fn deadline(timeout_ms: Option<u32>) -> Instant {

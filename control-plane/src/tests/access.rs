@@ -4,6 +4,7 @@ use tonic::{
     Code,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
+use varve_pki::{Authority, Identity, PkiError};
 use varve_proto::{
     dial::{Credentials, SERVER_NAME, root_cause},
     v1::{self, node_service_client::NodeServiceClient},
@@ -11,7 +12,7 @@ use varve_proto::{
 use varve_types::AuthorityError;
 
 use super::rig::{Admin, Rig};
-use crate::{Authority, Config, Identity, PkiError, Server, ServerError};
+use crate::{Config, Server, ServerError};
 
 /// Which of the calls, each with an empty request, are denied.
 macro_rules! denials {
@@ -27,6 +28,7 @@ async fn each_identity_may_do_its_own_part_only() {
     for (identity, may_read, may_write, is_node) in [
         (Identity::Admin { name: name() }, true, true, false),
         (Identity::ReadOnly { name: name() }, true, false, false),
+        (Identity::Host { name: name() }, true, false, false),
         (Identity::Node { cluster: "main".into(), name: name() }, false, false, true),
     ] {
         let (mut admin, mut node) =
@@ -38,7 +40,7 @@ async fn each_identity_may_do_its_own_part_only() {
             get_pool(v1::GetPoolRequest::default()) list_pools(v1::ListPoolsRequest::default())
             get_volume(v1::GetVolumeRequest::default()) list_volumes(v1::ListVolumesRequest::default())
             get_task(v1::GetTaskRequest::default()) list_tasks(v1::ListTasksRequest::default())
-            list_events(v1::ListEventsRequest::default()));
+            list_events(v1::ListEventsRequest::default()) watch(v1::WatchRequest::default()));
         let writes = denials!(admin,
             create_cluster(v1::CreateClusterRequest::default()) create_pool(v1::CreatePoolRequest::default())
             delete_pool(v1::DeletePoolRequest::default()) create_volume(v1::CreateVolumeRequest::default())
@@ -53,7 +55,9 @@ async fn each_identity_may_do_its_own_part_only() {
         let node_calls = denials!(node,
             follow(tokio_stream::empty()) grant_epoch(v1::GrantEpochRequest::default())
             activate_epoch(v1::ActivateEpochRequest::default()) close_epoch(v1::CloseEpochRequest::default()));
-        assert_eq!((reads, writes, node_calls), ([!may_read; 13], [!may_write; 18], [!is_node; 4]), "{identity}");
+        assert_eq!((reads, writes, node_calls), ([!may_read; 14], [!may_write; 18], [!is_node; 4]), "{identity}");
+        let may_record = may_write || matches!(identity, Identity::Host { .. });
+        assert_eq!(denials!(admin, record_format(v1::RecordFormatRequest::default())), [!may_record], "{identity}");
     }
 }
 

@@ -7,6 +7,7 @@ use super::{
     model::{GIB, HOST, Model},
     world::World,
 };
+use crate::decide::publications::{self, Publication};
 use crate::decide::{
     Refusal, desired, epochs,
     health::{self, Health},
@@ -164,7 +165,9 @@ fn only_recorded_deletions_become_tombstones() {
 fn allow_lists_are_bounded() {
     let (mut model, _) = Model::with_nodes("2+1", 3);
     model.create("v", None).unwrap();
-    let mut publish = |host| model.decide(|cluster| volumes::publish(cluster, "v", &format!("{HOST}{host}")));
+    let mut publish = |host| {
+        model.decide(|cluster| publications::publish(cluster, &Publication::new("v", &format!("{HOST}{host}")), ""))
+    };
     assert!((0..MAX_HOSTS_PER_VOLUME).chain([0]).all(|host| publish(host).is_ok()));
     assert!(matches!(publish(MAX_HOSTS_PER_VOLUME), Err(Refusal::Limit { .. })));
 }

@@ -3,13 +3,14 @@
 use std::{fs, sync::Arc};
 
 use etcd_client::{GetOptions, KeyValue};
+use varve_pki::Authority;
 
 use super::{
     etcd_lab::{EtcdLab, QUOTA_BYTES},
     rig::{eventually, within_patience},
     store_suite::{put, when},
 };
-use crate::{Authority, store::*};
+use crate::store::*;
 
 /// A store whose term is kept up in the background.
 pub(super) async fn lasting_store(lab: &EtcdLab) -> (Arc<EtcdStore>, tokio::task::JoinSet<String>) {

@@ -13,13 +13,11 @@ use nix::{
     unistd::Pid,
 };
 use tempfile::TempDir;
+use varve_pki::Authority;
 use varve_proto::dial::Credentials;
 
 use super::rig::within_patience;
-use crate::{
-    Authority,
-    store::{Etcd, EtcdConfig, Term},
-};
+use crate::store::{Etcd, EtcdConfig, Term};
 
 /// Small, so that a test can write several times as much.
 pub(super) const QUOTA_BYTES: usize = 32 << 20;

@@ -8,6 +8,7 @@ use super::{
     model::{GIB, HOST},
     world::{World, event_kinds, millis, secs},
 };
+use crate::decide::publications::{self, Publication};
 use crate::{
     decide::{
         Refusal, clusters,
@@ -193,7 +194,7 @@ fn the_head_follows_the_hosts_only_to_a_strict_superset() {
     let mut world = World::new("2+1", 3);
     let volume = world.serve("v");
     let (second, standbys) = (format!("{HOST}2"), volume.standbys().collect::<Vec<_>>());
-    world.decide(|cluster| volumes::publish(cluster, "v", &second)).unwrap();
+    world.decide(|cluster| publications::publish(cluster, &Publication::new("v", &second), "")).unwrap();
     world.puppet(volume.head).unreached_by.insert(second);
     standbys.iter().for_each(|node| _ = world.puppet(*node).unreached_by.insert(HOST.into()));
     world.run(secs(60));
@@ -328,7 +329,7 @@ fn a_pool_with_a_lower_minimum_writes_on_with_fewer_copies() {
         let pool = Pool { id, name: "p".into(), layout, min_copies };
         world.decide(|cluster| clusters::create_pool(cluster, pool.clone())).unwrap();
         let id = VolumeId::from_bytes([3; 16]);
-        let new = volumes::NewVolume { id, name: "v".into(), size_bytes: GIB, pool: "p".into(), scheme: None };
+        let new = volumes::NewVolume::new(id, "v", GIB, "p");
         world.decide(|cluster| volumes::create(cluster, &new)).unwrap();
         let volume = world.publish("v");
         world.run(secs(1));

@@ -86,6 +86,8 @@ fn records() -> Vec<Record> {
             hosts: ["nqn.h".into()].into(),
             granted: Some(tenure(5)),
             activated: Some(Activated { tenure: tenure(4), recovered: Epoch(3), root: Some(vec![8, 9]) }),
+            format: crate::model::Format::Done,
+            generation: 6,
         }),
     ]
 }

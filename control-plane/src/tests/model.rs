@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use varve_types::*;
 
+use crate::decide::publications::{self, Publication};
 use crate::{
     decide::{Decision, MAX_CHANGES, Refusal, clusters, members, steer, volumes},
     model::{Change, Cluster, ClusterSpec, Node, Stage, State, Volume},
@@ -145,14 +146,14 @@ impl Model {
 
     pub(super) fn create(&mut self, name: &str, scheme: Option<&str>) -> Result<Volume, Refusal> {
         let (id, scheme) = (VolumeId::from_bytes(self.id()), scheme.map(|scheme| scheme.parse().unwrap()));
-        let new = volumes::NewVolume { id, name: name.into(), size_bytes: GIB, pool: "default".into(), scheme };
+        let new = volumes::NewVolume { scheme, ..volumes::NewVolume::new(id, name, GIB, "default") };
         self.decide(|cluster| volumes::create(cluster, &new))?;
         self.reconcile();
         Ok(self.volume(name))
     }
 
     pub(super) fn publish(&mut self, name: &str) -> Volume {
-        self.decide(|cluster| volumes::publish(cluster, name, HOST)).unwrap();
+        self.decide(|cluster| publications::publish(cluster, &Publication::new(name, HOST), "")).unwrap();
         self.volume(name)
     }
 

@@ -134,7 +134,7 @@ fn whichever_domains_go_down_within_the_promise_a_group_is_whole() {
         let pool = Pool { id, name: "p".into(), layout, min_copies: min_copies.try_into().ok() };
         model.decide(|cluster| clusters::create_pool(cluster, pool.clone())).unwrap();
         let id = VolumeId::from_bytes([3; 16]);
-        let new = volumes::NewVolume { id, name: "v".into(), size_bytes: GIB, pool: "p".into(), scheme: None };
+        let new = volumes::NewVolume::new(id, "v", GIB, "p");
         model.decide(|cluster| volumes::create(cluster, &new)).unwrap();
 
         for domains in width..width + 4 {

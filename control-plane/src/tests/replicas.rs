@@ -6,6 +6,7 @@ use nix::sys::signal::Signal;
 use tokio::{sync::oneshot, task::JoinHandle};
 use tonic::{Code, transport::Endpoint};
 use varve_agent::{Agent, AgentConfig};
+use varve_pki::{Authority, Identity};
 use varve_proto::{
     dial::Credentials,
     leader::{self, Miss},
@@ -18,7 +19,7 @@ use super::{
     model::{GIB, device},
     rig::{Admin, FakeNode, eventually, within_patience},
 };
-use crate::{Authority, Identity, Replica, ReplicaConfig, ServerError};
+use crate::{Replica, ReplicaConfig, ServerError};
 
 struct Replicas {
     stops: Vec<Option<oneshot::Sender<()>>>,

@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use tokio::{sync::oneshot, time::timeout};
 use tonic::{Status, transport::Channel};
 use varve_agent::{Agent, AgentConfig};
+use varve_pki::{Authority, Identity};
 use varve_proto::{
     dial::Credentials,
     v1::{self, admin_service_client::AdminServiceClient},
@@ -19,7 +20,7 @@ use varve_proto::{
 use varve_types::*;
 
 use super::model::{GIB, HOST, device};
-use crate::{Authority, Config, Identity, Server};
+use crate::{Config, Server};
 
 pub(super) type Admin = AdminServiceClient<Channel>;
 
@@ -157,13 +158,25 @@ impl Rig {
 
     pub(super) async fn publish(&self, name: &str, timeout_ms: u32) -> Result<v1::Volume, Status> {
         let (cluster, timeout_ms) = ("main".into(), Some(timeout_ms));
-        let request = v1::PublishVolumeRequest { cluster, name: name.into(), host_nqn: HOST.into(), timeout_ms };
+        let request = v1::PublishVolumeRequest {
+            cluster,
+            name: name.into(),
+            host_nqn: HOST.into(),
+            timeout_ms,
+            ..Default::default()
+        };
         Ok(self.admin().publish_volume(request).await?.into_inner().volume.unwrap())
     }
 
     pub(super) async fn unpublish(&self, name: &str, timeout_ms: u32) -> Result<v1::UnpublishVolumeResponse, Status> {
         let (cluster, timeout_ms) = ("main".into(), Some(timeout_ms));
-        let request = v1::UnpublishVolumeRequest { cluster, name: name.into(), host_nqn: HOST.into(), timeout_ms };
+        let request = v1::UnpublishVolumeRequest {
+            cluster,
+            name: name.into(),
+            host_nqn: HOST.into(),
+            timeout_ms,
+            ..Default::default()
+        };
         Ok(self.admin().unpublish_volume(request).await?.into_inner())
     }
 }

@@ -13,6 +13,7 @@ use tokio::{
 use tokio_stream::StreamExt;
 use tonic::Code;
 use varve_agent::{Agent, AgentConfig, AgentError};
+use varve_pki::Identity;
 use varve_proto::{
     limits::MAX_ROOT_BYTES,
     v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
@@ -23,7 +24,6 @@ use super::{
     model::{GIB, device},
     rig::{FakeNode, Rig, eventually, new_volume},
 };
-use crate::Identity;
 
 fn hello(nvme_address: &str) -> Message {
     let (peer_address, nvme_address) = ("127.0.0.1:1".into(), nvme_address.into());

@@ -68,7 +68,11 @@ fn a_repair_resumes_when_its_source_its_destination_or_the_control_plane_dies_at
                 let now = shards(&new);
                 let kept: Vec<_> =
                     copied.iter().filter_map(|old| Some((old, now.iter().find(|new| same(old, new))?))).collect();
-                assert!(kept.len() * 2 >= copied.len() && kept.iter().all(|(old, new)| old == new), "it started over");
+                assert!(
+                    kept.len() * 2 >= copied.len() && kept.iter().all(|(old, new)| old == new),
+                    "it started over: {:#?} {kept:#?}",
+                    copied.iter().map(|it| it.body).collect::<Vec<_>>()
+                );
             });
         }
     }

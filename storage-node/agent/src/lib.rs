@@ -12,7 +12,7 @@ use tokio::{runtime, sync::watch};
 use tonic::{Code, Response, Status};
 use varve_proto::{
     ConvertError, NodeHello,
-    dial::{Credentials, DialError, explain},
+    dial::{DialError, Directory, explain},
     limits::MAX_ROOT_BYTES,
     v1,
 };
@@ -36,8 +36,6 @@ pub struct AgentConfig {
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
-    #[error("no control plane is configured")]
-    NoControlPlane,
     #[error(transparent)]
     Dial(#[from] DialError),
     #[error(transparent)]
@@ -59,25 +57,22 @@ impl Agent {
     /// Checks the configuration and starts dialling. It does not wait for the control plane.
     pub fn start(config: AgentConfig) -> Result<Self, AgentError> {
         let AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address } = config;
-        if control_plane.is_empty() {
-            return Err(AgentError::NoControlPlane);
-        }
         let hello = v1::Hello::from(&NodeHello { failure_domain, peer_address, nvme_address });
         // What the control plane would refuse at every dial is better refused once, here.
         NodeHello::try_from(hello.clone())?;
-        let credentials = Credentials::load(&tls_dir)?;
-        let endpoints = control_plane.iter().map(|url| credentials.endpoint(url)).collect::<Result<_, _>>()?;
+        let directory = Directory::Folder { urls: control_plane, tls_dir };
+        let endpoints = directory.endpoints()?;
 
         let (report, reports) = watch::channel(None);
         let (desired_sender, desired) = watch::channel(None);
         let (client_sender, client) = watch::channel(None);
-        let dialer = Dialer { endpoints, hello, reports, desired: desired_sender, client: client_sender };
+        let dialer = Dialer { directory, hello, reports, desired: desired_sender, client: client_sender };
 
         let runtime = runtime::Builder::new_current_thread().enable_all().build().map_err(AgentError::Thread)?;
         let handle = runtime.handle().clone();
         thread::Builder::new()
             .name("varve-agent".into())
-            .spawn(move || runtime.block_on(dialer.run()))
+            .spawn(move || runtime.block_on(dialer.run(endpoints)))
             .map_err(AgentError::Thread)?;
         Ok(Self { runtime: handle, report, desired, client })
     }

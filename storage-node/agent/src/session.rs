@@ -4,7 +4,7 @@ use std::{convert::Infallible, future, ops::ControlFlow, sync::Arc, time::Durati
 
 use tokio::{
     sync::{mpsc, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{
@@ -14,7 +14,7 @@ use tonic::{
 use tracing::{info, warn};
 use varve_proto::{
     ConvertError,
-    dial::explain,
+    dial::{Directory, explain},
     leader,
     limits::MAX_RESPONSE_BYTES,
     v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
@@ -30,6 +30,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Two processes with one name take the session from each other. This keeps them from spinning.
 const PAUSE_WHEN_REPLACED: Duration = Duration::from_secs(5);
+/// A search that has lasted this long begins again, with the certificate as it is by then.
+const REREAD_AFTER: Duration = Duration::from_secs(10);
 /// A control plane that answers pings and sends no state is dialled afresh.
 const GREETING_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -46,7 +48,7 @@ enum Ended {
 }
 
 pub(crate) struct Dialer {
-    pub(crate) endpoints: Vec<Endpoint>,
+    pub(crate) directory: Directory,
     pub(crate) hello: v1::Hello,
     pub(crate) reports: watch::Receiver<Option<NodeReport>>,
     pub(crate) desired: watch::Sender<Option<Arc<DesiredState>>>,
@@ -55,42 +57,37 @@ pub(crate) struct Dialer {
 
 impl Dialer {
     /// Returns when the last agent is dropped.
-    pub(crate) async fn run(self) {
+    pub(crate) async fn run(self, endpoints: Vec<Endpoint>) {
         let mut reports = self.reports.clone();
         tokio::select! {
-            never = self.redial() => match never {},
+            never = self.redial(endpoints) => match never {},
             () = async { while reports.changed().await.is_ok() {} } => {}
         }
     }
 
-    async fn redial(&self) -> Infallible {
+    async fn redial(&self, mut endpoints: Vec<Endpoint>) -> Infallible {
         let mut pause = FIRST_PAUSE;
-        let mut logged = vec![String::new(); self.endpoints.len()];
+        let mut logged = vec![String::new(); endpoints.len()];
         loop {
-            let Ok((leader, channel)) = leader::find::<Infallible>(&self.endpoints, |index, miss| {
-                self.log_once(index, &mut logged[index], &miss);
-                ControlFlow::Continue(())
-            })
-            .await;
-            let Err(ended) = self.session(&self.endpoints[leader], channel).await;
+            // While a certificate is being replaced, the last one that could be read does.
+            endpoints = self.directory.endpoints().unwrap_or(endpoints);
+            let began = Instant::now();
+            let found = leader::find(&endpoints, |index, miss| {
+                log_once(&endpoints[index], &mut logged[index], &miss);
+                if began.elapsed() < REREAD_AFTER { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            });
+            let Ok((leader, channel)) = found.await else { continue };
+            let Err(ended) = self.session(&endpoints[leader], channel).await;
             if self.client.send_replace(None).is_some() {
                 pause = FIRST_PAUSE;
                 logged[leader].clear();
             }
-            self.log_once(leader, &mut logged[leader], &ended);
+            log_once(&endpoints[leader], &mut logged[leader], &ended);
             if matches!(ended, Ended::Status(status) if status.code() == Code::Aborted) {
                 sleep(PAUSE_WHEN_REPLACED).await;
             }
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
-        }
-    }
-
-    fn log_once(&self, index: usize, logged: &mut String, reason: &impl ToString) {
-        let reason = reason.to_string();
-        if *logged != reason {
-            warn!("no session with the control plane at {}: {reason}; redialling", self.endpoints[index].uri());
-            *logged = reason;
         }
     }
 
@@ -146,4 +143,12 @@ impl Dialer {
 
 async fn next_state(states: &mut Streaming<v1::DesiredState>) -> Result<DesiredState, Ended> {
     Ok(states.message().await?.ok_or(Ended::Closed)?.try_into()?)
+}
+
+fn log_once(endpoint: &Endpoint, logged: &mut String, reason: &impl ToString) {
+    let reason = reason.to_string();
+    if *logged != reason {
+        warn!("no session with the control plane at {}: {reason}; redialling", endpoint.uri());
+        *logged = reason;
+    }
 }

@@ -8,6 +8,7 @@ mod ids;
 mod packed_map;
 mod report;
 mod scheme;
+pub mod size;
 
 pub use cluster_map::{ClusterMap, DeviceEntry, Group, GroupSlot, Handover, NodeEntry};
 pub use control::{

@@ -3,7 +3,7 @@
 const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
 /// Reads `10G`, `10Gi`, `10GiB`, `10 GB`, `1.5T`, `512m` or plain bytes. Part of a byte counts as a whole one.
-pub(crate) fn parse(text: &str) -> Result<u64, String> {
+pub fn parse(text: &str) -> Result<u64, String> {
     let syntax = || "write a size such as 10G, 1.5TiB, 512m or a number of bytes".to_owned();
     let text = text.trim().to_ascii_lowercase();
     let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
@@ -28,7 +28,7 @@ pub(crate) fn parse(text: &str) -> Result<u64, String> {
 }
 
 /// For people: `1.5 GiB`, to two decimals at most.
-pub(crate) fn human(bytes: u64) -> String {
+pub fn human(bytes: u64) -> String {
     let power = bytes.checked_ilog2().unwrap_or(0) as usize / 10;
     let number = format!("{:.2}", bytes as f64 / (1u64 << (10 * power)) as f64);
     format!("{} {}", number.trim_end_matches('0').trim_end_matches('.'), UNITS[power])

@@ -22,11 +22,15 @@ pub enum Identity {
     ReadOnly {
         name: String,
     },
+    /// Reads, and records that it formats a volume. It is for the machines that mount volumes.
+    Host {
+        name: String,
+    },
 }
 
 impl Identity {
     /// `None` unless the certificate has exactly one identity. It does not verify the certificate: TLS does.
-    pub(crate) fn from_certificate(der: &[u8]) -> Option<Self> {
+    pub fn from_certificate(der: &[u8]) -> Option<Self> {
         let (_, certificate) = parse_x509_certificate(der).ok()?;
         let names = certificate.subject_alternative_name().ok()??;
         let mut paths = names.value.general_names.iter().filter_map(|name| match name {
@@ -39,6 +43,7 @@ impl Identity {
             ["node", cluster, name] => Self::Node { cluster: cluster.into(), name: name.into() },
             ["admin", name] => Self::Admin { name: name.into() },
             ["read-only", name] => Self::ReadOnly { name: name.into() },
+            ["host", name] => Self::Host { name: name.into() },
             _ => return None,
         };
         identity.check().is_ok().then_some(identity)
@@ -48,7 +53,7 @@ impl Identity {
         match self {
             Self::ControlPlane => Ok(()),
             Self::Node { cluster, name } => check_name("cluster", cluster).and(check_name("node", name)),
-            Self::Admin { name } | Self::ReadOnly { name } => check_name("user", name),
+            Self::Admin { name } | Self::ReadOnly { name } | Self::Host { name } => check_name("user", name),
         }
     }
 }
@@ -61,6 +66,7 @@ impl fmt::Display for Identity {
             Self::Node { cluster, name } => write!(f, "{URI_SCHEME}node/{cluster}/{name}"),
             Self::Admin { name } => write!(f, "{URI_SCHEME}admin/{name}"),
             Self::ReadOnly { name } => write!(f, "{URI_SCHEME}read-only/{name}"),
+            Self::Host { name } => write!(f, "{URI_SCHEME}host/{name}"),
         }
     }
 }

@@ -1,0 +1,91 @@
+//! Which hosts may use a volume, and what they have recorded of it.
+
+use varve_proto::{
+    limits::MAX_HOSTS_PER_VOLUME,
+    names::{check_name, check_nqn},
+};
+use varve_types::VolumeId;
+
+use super::{
+    Decision, Refusal, check_room,
+    exports::Placer,
+    volumes::{find, update},
+};
+use crate::model::{Cluster, Format, Volume};
+
+#[derive(Clone, Debug, Default)]
+pub struct Publication {
+    pub volume: String,
+    pub host: String,
+    /// Given by callers that may have been replaced by the time that their call arrives.
+    pub generation: Option<u64>,
+}
+
+impl Publication {
+    pub fn new(volume: &str, host: &str) -> Self {
+        Self { volume: volume.into(), host: host.into(), generation: None }
+    }
+
+    /// The volume at this call's generation.
+    fn admit(&self, volume: &Volume) -> Result<Volume, Refusal> {
+        let (present, asked) = (volume.generation, self.generation.unwrap_or(volume.generation));
+        if asked < present {
+            return Err(Refusal::Outdated { name: volume.name.clone(), present, asked });
+        }
+        Ok(Volume { generation: asked, ..volume.clone() })
+    }
+}
+
+/// Allows a host. A closed volume with parity is tied to no node, so it goes to the one named `preferred` if it can,
+/// and leaves a head that is offline.
+pub fn publish(cluster: &Cluster, publication: &Publication, preferred: &str) -> Result<Decision<VolumeId>, Refusal> {
+    check_nqn(&publication.host)?;
+    let mut volume = publication.admit(find(cluster, &publication.volume)?)?;
+    let was_assigned = volume.is_assigned();
+    if volume.hosts.insert(publication.host.clone()) {
+        check_room("hosts of a volume", volume.hosts.len() - 1, MAX_HOSTS_PER_VOLUME)?;
+    }
+    // Someone who keeps no record may now put data on the unfinished filesystem, so it must not be made again.
+    if publication.generation.is_none() && volume.format == Format::Begun {
+        volume.format = Format::Done;
+    }
+    let wanted = cluster.node_named(preferred).map(|node| node.id).filter(|node| !was_assigned && *node != volume.head);
+    let is_stranded = volume.open_tenure().is_none() && !cluster.is_node_online(volume.head);
+    if volume.layout.scheme.parity() > 0 && (wanted.is_some() || is_stranded) {
+        let placer = Placer::new(cluster);
+        let other = || placer.best_standby(&volume).or(placer.choose_head(volume.layout.scheme).ok());
+        if let Some(head) = wanted.filter(|node| placer.welcomes(*node)).or_else(|| is_stranded.then(other).flatten()) {
+            if !was_assigned && !volume.is_exported_by(head) {
+                // No host knows the old paths.
+                volume.exports.clear();
+            }
+            placer.export_on(&mut volume, head);
+            (volume.head, volume.successor) = (head, None);
+            placer.add_standbys(&mut volume);
+        }
+    }
+    let id = volume.id;
+    Ok(update(cluster, volume, id))
+}
+
+/// The outcome is the volume, if there is one, and whether the host was allowed until now.
+pub fn unpublish(cluster: &Cluster, publication: &Publication) -> Result<Decision<Option<(VolumeId, bool)>>, Refusal> {
+    check_name("volume", &publication.volume)?;
+    check_nqn(&publication.host)?;
+    let Some(volume) = cluster.volume_named(&publication.volume) else { return Ok(Decision::unchanged(cluster, None)) };
+    let mut volume = publication.admit(volume)?;
+    let outcome = Some((volume.id, volume.hosts.remove(&publication.host)));
+    Ok(update(cluster, volume, outcome))
+}
+
+pub fn record_format(cluster: &Cluster, name: &str, host: &str, format: Format) -> Result<Decision<VolumeId>, Refusal> {
+    check_nqn(host)?;
+    let volume = find(cluster, name)?;
+    if !volume.hosts.contains(host) {
+        return Err(Refusal::NotPublished { name: volume.name.clone(), host: host.into() });
+    }
+    if format < volume.format {
+        return Err(Refusal::Formatted(volume.name.clone()));
+    }
+    Ok(update(cluster, Volume { format, ..volume.clone() }, volume.id))
+}

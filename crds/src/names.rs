@@ -1,0 +1,55 @@
+//! The names, labels and annotations that users' manifests rely on, and those that Varve's own parts share.
+
+use uuid::Uuid;
+
+pub const CONTROL_PLANE: &str = "simplyblock";
+pub const DRIVER: &str = "csi.simplyblock.io";
+
+/// These three together assign a StorageClass to a pool.
+pub const NAMESPACE_LABEL: &str = "storage.simplyblock.io/namespace";
+pub const CLUSTER_LABEL: &str = "storage.simplyblock.io/cluster";
+pub const POOL_LABEL: &str = "storage.simplyblock.io/pool";
+/// What the annotations on a claim begin with.
+pub const CLAIM_PREFIX: &str = "storage.simplyblock.io/";
+
+pub const VOLUME_ID_LABEL: &str = "varve.io/volume-id";
+
+pub fn default_pool(cluster: &str) -> String {
+    format!("{cluster}-default")
+}
+
+pub fn default_class(namespace: &str, cluster: &str) -> String {
+    format!("simplyblock-{namespace}-{cluster}")
+}
+
+/// The same for the same text, and otherwise different.
+pub fn fingerprint(text: &str) -> Uuid {
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, text.as_bytes())
+}
+
+/// The name itself if an object may have it, and otherwise one that is like it and stands for no other.
+pub fn object_name(name: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    if name.len() <= 253
+        && name.starts_with(is_plain)
+        && name.ends_with(is_plain)
+        && name.chars().all(|c| is_plain(c) || c == '-')
+    {
+        return name.into();
+    }
+    let like: String = name.to_ascii_lowercase().chars().filter(|c| is_plain(*c)).take(40).collect();
+    format!("{like}x.{}", fingerprint(name).simple())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::object_name;
+
+    #[test]
+    fn any_name_gets_an_object_name_of_its_own() {
+        assert_eq!(object_name("pvc-0a"), "pvc-0a");
+        let names = ["Data", "data_", "data-", "d.a.t.a", "", "é", &"a".repeat(300)].map(object_name);
+        assert!(names.iter().all(|name| name.len() < 80 && name.contains("x.")), "{names:?}");
+        assert_eq!(names.iter().collect::<std::collections::BTreeSet<_>>().len(), names.len());
+    }
+}

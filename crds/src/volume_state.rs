@@ -1,0 +1,87 @@
+//! VolumeState.
+
+use crate::schema::{parts, requires, words};
+
+parts! {
+    #[derive(kube::CustomResource)]
+    #[kube(group = "varve.io", version = "v1alpha1", kind = "VolumeState")]
+    #[kube(status = "VolumeStateStatus", derive = "PartialEq", shortname = "vst")]
+    #[kube(doc = "The CSI controller's record of a volume, written before each step that it takes.")]
+    #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+    #[kube(printcolumn(name = "Namespace", type_ = "string", json_path = ".spec.claimRef.namespace"))]
+    #[kube(printcolumn(name = "Claim", type_ = "string", json_path = ".spec.claimRef.name"))]
+    #[kube(printcolumn(name = "Worker", type_ = "string", json_path = ".status.publishedNodes[*].nodeID"))]
+    #[kube(printcolumn(name = "Deleting", type_ = "boolean", json_path = ".status.deleting", priority = "1"))]
+    #[kube(printcolumn(name = "Handle", type_ = "string", json_path = ".spec.volumeID", priority = "1"))]
+    #[schemars(transform = requires("self == oldSelf", "the spec cannot be changed", None))]
+    pub struct VolumeStateSpec {
+        /// The handle: the ids of its cluster, its pool and itself, with colons between.
+        #[serde(rename = "volumeID")]
+        pub volume_id: String,
+        /// Its name in the control plane.
+        pub volume_name: String,
+        /// Its size when it was created.
+        pub capacity_bytes: u64,
+        /// The claim that it was made for.
+        pub claim_ref: Option<ClaimRef>,
+        /// What the class and the claim said at the first attempt. Every retry uses this.
+        pub resolved: Resolved,
+    }
+
+    pub struct ClaimRef {
+        /// Unset if the claim was gone already.
+        pub uid: Option<String>,
+        pub namespace: String,
+        pub name: String,
+    }
+
+    pub struct Resolved {
+        pub pool: String,
+        /// These three are unset where the pool's hold.
+        pub data_chunks: Option<u32>,
+        pub parity_chunks: Option<u32>,
+        pub strip_bytes: Option<u64>,
+        /// The most that it may grow to.
+        pub max_size_bytes: Option<u64>,
+        /// The StorageNode that the claim asks for as its head.
+        pub selected_storage_node: Option<String>,
+        /// The arguments for mkfs, separated by spaces.
+        pub mkfs_options: Option<String>,
+        /// The topology label, and its value, of the workers that reach its cluster.
+        pub topology: Option<crate::common::Labels>,
+    }
+
+    pub struct VolumeStateStatus {
+        pub phase: Option<Phase>,
+        /// An entry is written before its worker gets access, and removed after that is revoked.
+        #[serde(default)]
+        #[schemars(length(max = 32))]
+        pub published_nodes: Vec<Publication>,
+        /// Rises with each change to publishedNodes or deleting. The control plane refuses calls with a lower one.
+        #[serde(default)]
+        pub publication_generation: u64,
+        /// Once it is set, the volume is never published again.
+        #[serde(default)]
+        pub deleting: bool,
+    }
+
+    pub struct Publication {
+        /// The worker.
+        #[serde(rename = "nodeID")]
+        pub node_id: String,
+        /// Its NQN.
+        #[serde(rename = "initiatorID")]
+        pub initiator_id: String,
+        /// As CSI names it.
+        pub access_mode: String,
+        #[serde(default)]
+        pub readonly: bool,
+        /// Its access is being revoked. It keeps other workers out until that is done.
+        #[serde(default)]
+        pub revoking: bool,
+    }
+}
+
+words! {
+    pub enum Phase { Provisioning, Ready, ControllerPublished }
+}

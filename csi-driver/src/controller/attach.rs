@@ -1,0 +1,108 @@
+//! Granting a worker access to a volume, and revoking it.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use tonic::Status;
+use varve_crds::{
+    VolumeState,
+    volume_state::{Publication, VolumeStateStatus},
+};
+use varve_proto::v1 as api;
+
+use super::{Controller, records::status, unless_gone};
+use crate::{Handle, capability::Access, from_kubernetes, handle::worker_of, host_nqn, required, v1};
+
+/// Less than the attacher waits for a call, so that the reason reaches the pod's events.
+const HEAD_PATIENCE_MS: u32 = 10_000;
+
+/// The status, caught up with the control plane if the record is newer than the volume or was restored.
+fn status_of(state: &VolumeState, volume: &api::Volume) -> VolumeStateStatus {
+    let status = status(state);
+    VolumeStateStatus { publication_generation: status.publication_generation.max(volume.generation), ..status }
+}
+
+impl Controller {
+    pub(super) async fn attach(
+        &self,
+        request: v1::ControllerPublishVolumeRequest,
+    ) -> Result<v1::ControllerPublishVolumeResponse, Status> {
+        required("volume_id", &request.volume_id)?;
+        let (worker, host_nqn) = (&request.node_id, host_nqn(&request.node_id)?);
+        let access = Access::parse(request.volume_capability.as_ref())?;
+        let volume = self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?;
+        let node = Api::<Node>::all(self.kubernetes.clone()).get_metadata_opt(worker).await.map_err(from_kubernetes)?;
+        node.ok_or_else(|| Status::not_found(format!("there is no worker {worker}")))?;
+
+        let state = self.records.of(&volume).await?;
+        let mut next = status_of(&state, &volume);
+        let publication = Publication {
+            node_id: worker.clone(),
+            initiator_id: host_nqn.clone(),
+            access_mode: access.mode.as_str_name().into(),
+            readonly: request.readonly,
+            revoking: false,
+        };
+        let others = next.published_nodes.iter().map(|other| &other.initiator_id).chain(&volume.hosts);
+        if let Some(other) = others.into_iter().find(|other| **other != host_nqn) {
+            let other = worker_of(other).unwrap_or(other);
+            return Err(Status::failed_precondition(format!("the volume is still attached to {other}")));
+        }
+        match next.published_nodes.first() {
+            _ if next.deleting => return Err(Status::not_found("the volume is being deleted")),
+            None => next.published_nodes.push(publication),
+            Some(present) if present.revoking => return Err(Status::aborted("the volume is still being detached")),
+            Some(present) if *present != publication => {
+                return Err(Status::already_exists(format!("it is attached there as {}", present.access_mode)));
+            }
+            Some(_) => {}
+        }
+        let state = self.records.update(state, next).await?;
+
+        let near = self.storage_node_on(worker, &self.cluster(&volume.cluster_id).await?.name);
+        let grant = api::PublishVolumeRequest {
+            cluster: volume.cluster_id,
+            name: volume.id,
+            host_nqn,
+            timeout_ms: Some(HEAD_PATIENCE_MS),
+            generation: Some(status(&state).publication_generation),
+            preferred_node: state.spec.resolved.selected_storage_node.unwrap_or(near),
+        };
+        self.client.publish_volume(grant).await?;
+        Ok(v1::ControllerPublishVolumeResponse {})
+    }
+
+    pub(super) async fn detach(
+        &self,
+        request: v1::ControllerUnpublishVolumeRequest,
+    ) -> Result<v1::ControllerUnpublishVolumeResponse, Status> {
+        let done = Ok(v1::ControllerUnpublishVolumeResponse {});
+        let Some(handle) = unless_gone(Handle::parse(&request.volume_id))? else { return done };
+        let (state, volume) = match unless_gone(self.client.get_volume(handle.request()).await)? {
+            Some(volume) => (self.records.of(&volume).await?, volume),
+            None => match self.records.with_handle(handle).await? {
+                Some(state) => (state, api::Volume::default()),
+                None => return done,
+            },
+        };
+        let is_leaving = |worker: &str| ["", worker].contains(&request.node_id.as_str());
+        let mut next = status_of(&state, &volume);
+        next.published_nodes.iter_mut().for_each(|it| it.revoking |= is_leaving(&it.node_id));
+        let state = self.records.update(state, next).await?;
+
+        let mut next = status(&state);
+        let recorded = next.published_nodes.extract_if(.., |it| is_leaving(&it.node_id)).map(|it| it.initiator_id);
+        let unrecorded = volume.hosts.into_iter().filter(|host| worker_of(host).is_some_and(is_leaving));
+        for host_nqn in recorded.chain(unrecorded).collect::<std::collections::BTreeSet<_>>() {
+            let api::GetVolumeRequest { cluster, name } = handle.request();
+            let (timeout_ms, generation) = (Some(HEAD_PATIENCE_MS), Some(next.publication_generation));
+            let revocation = api::UnpublishVolumeRequest { cluster, name, host_nqn, timeout_ms, generation };
+            let outcome = unless_gone(self.client.unpublish_volume(revocation).await)?.unwrap_or_default();
+            // A head that is cut off may go on serving the worker until a successor has fenced it.
+            if outcome.head_offline && outcome.volume.is_some_and(|it| it.state() != api::VolumeState::Closed) {
+                return Err(Status::unavailable("the volume's head is offline, and may still be serving the worker"));
+            }
+        }
+        self.records.update(state, next).await?;
+        done
+    }
+}

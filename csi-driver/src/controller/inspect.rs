@@ -1,0 +1,107 @@
+//! The calls that change nothing.
+
+use tonic::Status;
+use varve_proto::{limits::PAGE_ITEMS, v1 as api};
+use varve_types::{ClusterId, MAX_VOLUME_BYTES};
+
+use super::{Controller, present, provision::cluster_for};
+use crate::{
+    Handle,
+    capability::Access,
+    handle::worker_of,
+    parameters::Parameters,
+    required, signed,
+    v1::{self, list_volumes_response::Entry, validate_volume_capabilities_response::Confirmed},
+};
+
+fn describe(volume: &api::Volume) -> Result<Entry, Status> {
+    let message = match (volume.health(), &volume.waiting_for) {
+        (api::Health::Ok, _) => "it has all its redundancy".to_owned(),
+        (api::Health::Degraded, _) => format!("it is degraded, and can take {} more failure(s)", volume.tolerance),
+        (_, Some(reason)) => format!("its I/O waits: {reason}"),
+        (_, None) => "its I/O waits for storage nodes that are down".into(),
+    };
+    let status = v1::VolumeStatus {
+        published_node_ids: volume.hosts.iter().filter_map(|host| worker_of(host)).map(Into::into).collect(),
+        volume_condition: Some(v1::VolumeCondition { abnormal: volume.health() != api::Health::Ok, message }),
+    };
+    let (capacity_bytes, volume_id) = (signed(volume.size_bytes), Handle::of(volume)?.to_string());
+    Ok(Entry { volume: Some(v1::Volume { capacity_bytes, volume_id, ..Default::default() }), status: Some(status) })
+}
+
+impl Controller {
+    pub(super) async fn validate(
+        &self,
+        request: v1::ValidateVolumeCapabilitiesRequest,
+    ) -> Result<v1::ValidateVolumeCapabilitiesResponse, Status> {
+        let v1::ValidateVolumeCapabilitiesRequest { volume_id, volume_capabilities } = request;
+        required("volume_id", &volume_id)?;
+        if volume_capabilities.is_empty() {
+            return Err(Status::invalid_argument("volume_capabilities is missing"));
+        }
+        self.client.get_volume(Handle::parse(&volume_id)?.request()).await?;
+        let (confirmed, message) = match volume_capabilities.iter().find_map(|it| Access::parse(Some(it)).err()) {
+            Some(refusal) => (None, refusal.message().to_owned()),
+            None => (Some(Confirmed { volume_capabilities }), String::new()),
+        };
+        Ok(v1::ValidateVolumeCapabilitiesResponse { confirmed, message })
+    }
+
+    pub(super) async fn get(
+        &self,
+        request: v1::ControllerGetVolumeRequest,
+    ) -> Result<v1::ControllerGetVolumeResponse, Status> {
+        let Entry { volume, status } =
+            describe(&self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?)?;
+        Ok(v1::ControllerGetVolumeResponse { volume, status })
+    }
+
+    /// A token is the cluster and the name of the last volume that was listed.
+    pub(super) async fn list(&self, request: v1::ListVolumesRequest) -> Result<v1::ListVolumesResponse, Status> {
+        let most =
+            usize::try_from(request.max_entries).map_err(|_| Status::invalid_argument("max_entries is negative"))?;
+        let (first, after) = match request.starting_token.split_once('/') {
+            None if request.starting_token.is_empty() => ("", ""),
+            Some((cluster, name)) if cluster.parse::<ClusterId>().is_ok() => (cluster, name),
+            _ => return Err(Status::aborted("starting_token is not one that this driver gave")),
+        };
+        // Without a bound from the caller, a page still has to fit in its 4 MiB.
+        let most = if most == 0 { 20 * PAGE_ITEMS } else { most };
+        let mut clusters = self.client.list_clusters(api::ListClustersRequest {}).await?.clusters;
+        clusters.sort_by(|a, b| a.id.cmp(&b.id));
+        let (mut entries, mut last) = (Vec::new(), String::new());
+        for cluster in clusters.into_iter().map(|cluster| cluster.id).filter(|id| id.as_str() >= first) {
+            let mut token = Some(if cluster == first { after.to_owned() } else { String::new() });
+            while let Some(page_token) = token {
+                let page =
+                    self.client.list_volumes(api::ListVolumesRequest { cluster: cluster.clone(), page_token }).await?;
+                for volume in page.volumes {
+                    if entries.len() == most {
+                        return Ok(v1::ListVolumesResponse { entries, next_token: last });
+                    }
+                    entries.push(describe(&volume)?);
+                    last = format!("{cluster}/{}", volume.name);
+                }
+                token = Some(page.next_page_token).filter(|token| !token.is_empty());
+            }
+        }
+        Ok(v1::ListVolumesResponse { entries, next_token: String::new() })
+    }
+
+    pub(super) async fn capacity(&self, request: v1::GetCapacityRequest) -> Result<v1::GetCapacityResponse, Status> {
+        let parameters = Parameters::parse(&request.parameters).map_err(Status::invalid_argument)?;
+        let Ok((cluster, _)) = cluster_for(&parameters.cluster, request.accessible_topology.as_slice()) else {
+            return Ok(v1::GetCapacityResponse { available_capacity: 0, maximum_volume_size: Some(0) });
+        };
+        let pool =
+            self.client.get_pool(api::GetPoolRequest { cluster: cluster.clone(), name: parameters.pool }).await?;
+        let scheme = parameters.scheme.map(Into::into).or(pool.layout.and_then(|layout| layout.scheme));
+        let api::Scheme { data, parity } = present(scheme)?;
+        let room_bytes = self.client.get_status(api::GetStatusRequest { cluster }).await?.room_bytes;
+        Ok(v1::GetCapacityResponse {
+            available_capacity: signed(room_bytes / u64::from(data.saturating_add(parity).max(1)) * u64::from(data)),
+            // Volumes are thin, so one may be larger than the room that is left.
+            maximum_volume_size: Some(signed(parameters.max_size_bytes.unwrap_or(MAX_VOLUME_BYTES))),
+        })
+    }
+}

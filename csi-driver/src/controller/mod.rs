@@ -1,0 +1,157 @@
+//! The controller service.
+//!
+//! Each step is recorded in the volume's VolumeState before it is taken. Every write there is a compare-and-swap, and
+//! the control plane refuses calls from an earlier generation, so a controller that was replaced can do no harm.
+
+mod abandoned;
+mod attach;
+mod inspect;
+mod provision;
+mod records;
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, future::ready};
+use kube::{
+    Api, ResourceExt,
+    runtime::{WatchStreamExt, reflector, watcher},
+};
+use tonic::{Code, Request, Response, Status};
+use varve_crds::StorageNode;
+use varve_proto::admin::Client;
+
+use self::records::Records;
+use crate::{
+    Reply,
+    turns::Turns,
+    v1::{
+        self,
+        controller_service_capability::{Rpc, rpc::Type},
+    },
+};
+
+struct Controller {
+    client: Client,
+    kubernetes: kube::Client,
+    records: Records,
+    storage_nodes: reflector::Store<StorageNode>,
+}
+
+impl Controller {
+    /// The name of a storage node of the cluster on that worker, or else nothing.
+    fn storage_node_on(&self, worker: &str, cluster_name: &str) -> String {
+        let is_it = |node: &StorageNode| node.spec.worker_node == worker && node.spec.cluster_ref == cluster_name;
+        self.storage_nodes.state_filter(is_it).iter().map(|node| node.name_any()).min().unwrap_or_default()
+    }
+}
+
+/// For calls that have nothing to do if the volume is not there.
+fn unless_gone<T>(outcome: Result<T, Status>) -> Result<Option<T>, Status> {
+    match outcome {
+        Err(status) if status.code() == Code::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+fn present<T>(field: Option<T>) -> Result<T, Status> {
+    field.ok_or_else(|| Status::internal("the control plane's answer is incomplete"))
+}
+
+pub(crate) struct Plugin {
+    controller: Arc<Controller>,
+    turns: Turns,
+}
+
+impl Plugin {
+    pub(crate) fn start(client: Client, kubernetes: kube::Client, namespace: &str) -> Self {
+        let (storage_nodes, writer) = reflector::store();
+        let events = watcher(Api::namespaced(kubernetes.clone(), namespace), watcher::Config::default());
+        tokio::spawn(events.default_backoff().reflect(writer).for_each(|event| {
+            if let Err(error) = event {
+                tracing::warn!("cannot watch the storage nodes: {error}");
+            }
+            ready(())
+        }));
+        let records = Records::new(kubernetes.clone());
+        let controller = Arc::new(Controller { client, kubernetes, records, storage_nodes });
+        tokio::spawn(controller.clone().sweep_for_ever());
+        Self { controller, turns: Turns::default() }
+    }
+}
+
+#[tonic::async_trait]
+impl v1::controller_server::Controller for Plugin {
+    async fn controller_get_capabilities(
+        &self,
+        _: Request<v1::ControllerGetCapabilitiesRequest>,
+    ) -> Reply<v1::ControllerGetCapabilitiesResponse> {
+        let kinds = [
+            Type::CreateDeleteVolume,
+            Type::PublishUnpublishVolume,
+            Type::ListVolumes,
+            Type::ListVolumesPublishedNodes,
+            Type::GetCapacity,
+            Type::ExpandVolume,
+            Type::GetVolume,
+            Type::VolumeCondition,
+        ];
+        let capabilities = kinds.map(|kind| v1::ControllerServiceCapability { rpc: Some(Rpc { r#type: kind.into() }) });
+        Ok(Response::new(v1::ControllerGetCapabilitiesResponse { capabilities: capabilities.into() }))
+    }
+
+    async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
+        let (controller, request) = (self.controller.clone(), request.into_inner());
+        self.turns.run("create", request.name.clone(), async move { controller.create(request).await }).await
+    }
+
+    async fn delete_volume(&self, request: Request<v1::DeleteVolumeRequest>) -> Reply<v1::DeleteVolumeResponse> {
+        let (controller, request) = (self.controller.clone(), request.into_inner());
+        self.turns.run("delete", request.volume_id.clone(), async move { controller.delete(request).await }).await
+    }
+
+    async fn controller_expand_volume(
+        &self,
+        request: Request<v1::ControllerExpandVolumeRequest>,
+    ) -> Reply<v1::ControllerExpandVolumeResponse> {
+        let (controller, request) = (self.controller.clone(), request.into_inner());
+        self.turns.run("expand", request.volume_id.clone(), async move { controller.expand(request).await }).await
+    }
+
+    async fn controller_publish_volume(
+        &self,
+        request: Request<v1::ControllerPublishVolumeRequest>,
+    ) -> Reply<v1::ControllerPublishVolumeResponse> {
+        let (controller, request) = (self.controller.clone(), request.into_inner());
+        self.turns.run("attach", request.volume_id.clone(), async move { controller.attach(request).await }).await
+    }
+
+    async fn controller_unpublish_volume(
+        &self,
+        request: Request<v1::ControllerUnpublishVolumeRequest>,
+    ) -> Reply<v1::ControllerUnpublishVolumeResponse> {
+        let (controller, request) = (self.controller.clone(), request.into_inner());
+        self.turns.run("detach", request.volume_id.clone(), async move { controller.detach(request).await }).await
+    }
+
+    async fn validate_volume_capabilities(
+        &self,
+        request: Request<v1::ValidateVolumeCapabilitiesRequest>,
+    ) -> Reply<v1::ValidateVolumeCapabilitiesResponse> {
+        self.controller.validate(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn controller_get_volume(
+        &self,
+        request: Request<v1::ControllerGetVolumeRequest>,
+    ) -> Reply<v1::ControllerGetVolumeResponse> {
+        self.controller.get(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_volumes(&self, request: Request<v1::ListVolumesRequest>) -> Reply<v1::ListVolumesResponse> {
+        self.controller.list(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_capacity(&self, request: Request<v1::GetCapacityRequest>) -> Reply<v1::GetCapacityResponse> {
+        self.controller.capacity(request.into_inner()).await.map(Response::new)
+    }
+}

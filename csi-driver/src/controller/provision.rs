@@ -1,0 +1,244 @@
+//! Creating, growing and deleting volumes.
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::{Api, ResourceExt};
+use tonic::{Code, Status};
+use varve_crds::{
+    VolumeState,
+    common::Labels,
+    names::object_name,
+    volume_state::{ClaimRef, Resolved, VolumeStateSpec, VolumeStateStatus},
+};
+use varve_proto::{limits::MIN_VOLUME_BYTES, names::check_distinct_name, v1 as api};
+use varve_types::{BLOCK_BYTES, MAX_VOLUME_BYTES, VolumeId, size::human};
+
+use super::{Controller, present, records::status, unless_gone};
+use crate::{
+    Handle, WORKER_KEY,
+    capability::{Access, Filesystem},
+    from_kubernetes,
+    parameters::{ClusterChoice, MKFS_OPTIONS, Parameters, selected_node},
+    required, signed, v1,
+};
+
+const USUAL_BYTES: u64 = 1 << 30;
+
+/// The least size that is in the range, and no less than `least_bytes`.
+fn size_for(range: v1::CapacityRange, least_bytes: u64, max_size_bytes: Option<u64>) -> Result<u64, Status> {
+    let (Ok(wanted), Ok(limit)) = (u64::try_from(range.required_bytes), u64::try_from(range.limit_bytes)) else {
+        return Err(Status::invalid_argument("capacity_range is negative"));
+    };
+    let limit = if limit == 0 { MAX_VOLUME_BYTES } else { limit.min(MAX_VOLUME_BYTES) };
+    let wanted = if wanted == 0 { USUAL_BYTES.min(limit - limit % u64::from(BLOCK_BYTES)) } else { wanted };
+    let bytes = wanted.max(least_bytes).next_multiple_of(BLOCK_BYTES.into());
+    let too_large =
+        |most, what| Status::out_of_range(format!("it takes {}, and {what} is {}", human(bytes), human(most)));
+    match max_size_bytes {
+        _ if bytes > limit => Err(too_large(limit, "the limit")),
+        Some(most) if bytes > most => Err(too_large(most, "the class's max_size")),
+        _ => Ok(bytes),
+    }
+}
+
+/// The cluster's name or id, and the topology from which it can be reached if that is not everywhere.
+pub(super) fn cluster_for(choice: &ClusterChoice, places: &[v1::Topology]) -> Result<(String, Option<Labels>), Status> {
+    match choice {
+        ClusterChoice::TheOnlyOne => Ok((String::new(), None)),
+        ClusterChoice::Named(cluster) => Ok((cluster.clone(), None)),
+        ClusterChoice::ByTopology(key, clusters) => {
+            let mut values = places.iter().filter_map(|place| clusters.get_key_value(place.segments.get(*key)?));
+            let none = || Status::resource_exhausted(format!("the class maps no cluster to the {key} of that worker"));
+            let (value, cluster) = values.next().ok_or_else(none)?;
+            Ok((cluster.clone(), Some([(key.to_string(), value.clone())].into())))
+        }
+    }
+}
+
+/// With the worker that the scheduler has chosen first.
+fn places(request: &v1::CreateVolumeRequest) -> Vec<v1::Topology> {
+    let requirement = request.accessibility_requirements.clone().unwrap_or_default();
+    [requirement.preferred, requirement.requisite].concat()
+}
+
+impl Controller {
+    pub(super) async fn create(&self, request: v1::CreateVolumeRequest) -> Result<v1::CreateVolumeResponse, Status> {
+        let name = required("name", &request.name)?;
+        let access = Access::parse(request.volume_capabilities.first())?;
+        request.volume_capabilities.iter().try_for_each(|capability| Access::parse(Some(capability)).map(drop))?;
+        if request.volume_content_source.is_some() || !request.mutable_parameters.is_empty() {
+            return Err(Status::invalid_argument("this release of Varve takes no dataSource or VolumeAttributesClass"));
+        }
+        let state = match self.records.named(name).await? {
+            Some(state) => state,
+            None => self.resolve(&request, access.filesystem()).await?,
+        };
+        if status(&state).deleting {
+            return Err(Status::aborted(format!("an earlier volume {name} is still being deleted")));
+        }
+        let VolumeStateSpec { volume_id, volume_name, capacity_bytes, resolved, .. } = state.spec.clone();
+        let (handle, range) = (Handle::parse(&volume_id)?, request.capacity_range.unwrap_or_default());
+        let limit = if range.limit_bytes == 0 { i64::MAX } else { range.limit_bytes };
+        if !(range.required_bytes..=limit).contains(&signed(capacity_bytes)) {
+            return Err(Status::already_exists(format!("volume {name} exists with {}", human(capacity_bytes))));
+        }
+
+        let mut size_bytes = capacity_bytes;
+        if status(&state).phase.is_some() {
+            size_bytes = self.client.get_volume(handle.request()).await?.size_bytes;
+        } else {
+            let near = match places(&request).first().and_then(|place| place.segments.get(WORKER_KEY)) {
+                Some(worker) => self.storage_node_on(worker, &self.cluster(&handle.cluster.to_string()).await?.name),
+                None => String::new(),
+            };
+            let scheme = resolved.data_chunks.zip(resolved.parity_chunks);
+            let creation = api::CreateVolumeRequest {
+                cluster: handle.cluster.to_string(),
+                name: volume_name,
+                size_bytes,
+                pool: resolved.pool,
+                scheme: scheme.map(|(data, parity)| api::Scheme { data, parity }),
+                strip_bytes: resolved.strip_bytes,
+                id: Some(handle.volume.to_string()),
+                preferred_node: resolved.selected_storage_node.unwrap_or(near),
+            };
+            self.client.create_volume(creation).await?;
+            self.records.update(state.clone(), status(&state)).await?;
+        }
+        let topology = resolved.topology.map(|segments| v1::Topology { segments: segments.into_iter().collect() });
+        let volume = v1::Volume {
+            capacity_bytes: signed(size_bytes),
+            volume_id,
+            volume_context: resolved.mkfs_options.map(|options| (MKFS_OPTIONS.into(), options)).into_iter().collect(),
+            accessible_topology: topology.into_iter().collect(),
+        };
+        Ok(v1::CreateVolumeResponse { volume: Some(volume) })
+    }
+
+    /// An empty name stands for the only one.
+    pub(super) async fn cluster(&self, name_or_id: &str) -> Result<api::Cluster, Status> {
+        let mut clusters = self.client.list_clusters(api::ListClustersRequest {}).await?.clusters;
+        clusters.retain(|cluster| ["", &cluster.name, &cluster.id].contains(&name_or_id));
+        match <[_; 1]>::try_from(clusters) {
+            Ok([cluster]) => Ok(cluster),
+            Err(all) => Err(Status::invalid_argument(format!(
+                "parameter cluster_id is {name_or_id:.200?}, which fits {} clusters",
+                all.len()
+            ))),
+        }
+    }
+
+    /// Settles all that the volume will be, its id included, and records that.
+    async fn resolve(
+        &self,
+        request: &v1::CreateVolumeRequest,
+        filesystem: Option<Filesystem>,
+    ) -> Result<VolumeState, Status> {
+        let parameters = Parameters::parse(&request.parameters).map_err(Status::invalid_argument)?;
+        let mkfs_options = filesystem.map_or(Ok(None), |filesystem| parameters.mkfs_options(filesystem));
+        let least_bytes = filesystem.map_or(MIN_VOLUME_BYTES, Filesystem::least_bytes);
+        let capacity_bytes =
+            size_for(request.capacity_range.unwrap_or_default(), least_bytes, parameters.max_size_bytes)?;
+        let (cluster, topology) = cluster_for(&parameters.cluster, &places(request))?;
+        let cluster = self.cluster(&cluster).await?.id;
+        let pool =
+            self.client.get_pool(api::GetPoolRequest { cluster: cluster.clone(), name: parameters.pool.clone() });
+        let pool = pool.await.map_err(|status| match status.code() {
+            Code::NotFound | Code::InvalidArgument => {
+                Status::invalid_argument(format!("parameter pool_name: {}", status.message()))
+            }
+            _ => status,
+        })?;
+
+        let (mut claim_ref, mut selected_storage_node) = (None, None);
+        if let Some((namespace, name)) = parameters.claim {
+            let claims = Api::<PersistentVolumeClaim>::namespaced(self.kubernetes.clone(), &namespace);
+            let claim = claims.get_metadata_opt(&name).await.map_err(from_kubernetes)?;
+            let selected = claim.as_ref().map_or(Ok(None), |claim| selected_node(claim.annotations()));
+            selected_storage_node = selected.map_err(Status::invalid_argument)?;
+            claim_ref = Some(ClaimRef { uid: claim.and_then(|claim| claim.uid()), namespace, name });
+        }
+        let is_usable = check_distinct_name("volume", &request.name).is_ok();
+        let volume_name = if is_usable { request.name.clone() } else { object_name(&format!("{}_", request.name)) };
+        // The record of an earlier attempt may have been lost, with its volume left.
+        let lookup = api::GetVolumeRequest { cluster: cluster.clone(), name: volume_name.clone() };
+        let earlier = unless_gone(self.client.get_volume(lookup).await)?;
+        let id = earlier.map_or_else(|| VolumeId::random().to_string(), |volume| volume.id);
+        let handle = Handle::parse(&format!("{cluster}:{}:{id}", pool.id))?;
+        let resolved = Resolved {
+            pool: pool.name,
+            data_chunks: parameters.scheme.map(|scheme| scheme.data().into()),
+            parity_chunks: parameters.scheme.map(|scheme| scheme.parity().into()),
+            strip_bytes: parameters.strip.map(Into::into),
+            max_size_bytes: parameters.max_size_bytes,
+            selected_storage_node,
+            mkfs_options: mkfs_options.map_err(Status::invalid_argument)?,
+            topology,
+        };
+        let spec = VolumeStateSpec { volume_id: handle.to_string(), volume_name, capacity_bytes, claim_ref, resolved };
+        self.records.create(&request.name, handle, spec).await
+    }
+
+    pub(super) async fn expand(
+        &self,
+        request: v1::ControllerExpandVolumeRequest,
+    ) -> Result<v1::ControllerExpandVolumeResponse, Status> {
+        required("volume_id", &request.volume_id)?;
+        let range = request.capacity_range.ok_or_else(|| Status::invalid_argument("capacity_range is missing"))?;
+        let volume = self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?;
+        let max_size_bytes = self.records.of(&volume).await?.spec.resolved.max_size_bytes;
+        let size_bytes = size_for(
+            v1::CapacityRange { required_bytes: range.required_bytes.max(1), ..range },
+            volume.size_bytes,
+            max_size_bytes,
+        )?;
+        let growth = api::ResizeVolumeRequest { cluster: volume.cluster_id, name: volume.id, size_bytes };
+        let capacity_bytes = signed(present(self.client.resize_volume(growth).await?.volume)?.size_bytes);
+        Ok(v1::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
+    }
+
+    pub(super) async fn delete(&self, request: v1::DeleteVolumeRequest) -> Result<v1::DeleteVolumeResponse, Status> {
+        if let Some(handle) = unless_gone(Handle::parse(&request.volume_id))? {
+            let state = match unless_gone(self.client.get_volume(handle.request()).await)? {
+                Some(volume) => Some(self.records.of(&volume).await?),
+                None => self.records.with_handle(handle).await?,
+            };
+            if let Some(state) = state {
+                self.destroy(state).await?;
+            }
+        }
+        Ok(v1::DeleteVolumeResponse {})
+    }
+
+    pub(super) async fn destroy(&self, state: VolumeState) -> Result<(), Status> {
+        let (before, handle) = (status(&state), Handle::parse(&state.spec.volume_id)?);
+        if let Some(publication) = before.published_nodes.first() {
+            return Err(Status::failed_precondition(format!("it is still attached to worker {}", publication.node_id)));
+        }
+        let state = self.records.update(state, VolumeStateStatus { deleting: true, ..before }).await?;
+        let api::GetVolumeRequest { cluster, name } = handle.request();
+        unless_gone(
+            self.client.delete_volume(api::DeleteVolumeRequest { cluster, name, force: false, id: None }).await,
+        )?;
+        self.records.remove(&state).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_is_whole_blocks_within_every_bound() {
+        let size = |required_bytes, limit_bytes, least, most| {
+            size_for(v1::CapacityRange { required_bytes, limit_bytes }, least, most).map_err(|status| status.code())
+        };
+        assert_eq!(size(0, 0, 1, None), Ok(USUAL_BYTES));
+        assert_eq!(size(0, 10_000, 1, None), Ok(8192));
+        assert_eq!(size(1_000_000_000, 0, 1, None), Ok(1_000_001_536));
+        assert_eq!(size(1, 0, 300 << 20, None), Ok(300 << 20));
+        assert_eq!(size(1, 1 << 20, 300 << 20, None), Err(Code::OutOfRange));
+        assert_eq!(size(2 << 30, 0, 1, Some(1 << 30)), Err(Code::OutOfRange));
+        assert_eq!(size(i64::MAX, 0, 1, None), Err(Code::OutOfRange));
+        assert_eq!(size(-1, 0, 1, None), Err(Code::InvalidArgument));
+    }
+}

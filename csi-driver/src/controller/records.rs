@@ -1,0 +1,100 @@
+//! Reading and writing VolumeStates. Nothing is cached: each decision rests on what the API server has now.
+
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, ListParams, PostParams, Preconditions},
+};
+use tonic::Status;
+use varve_crds::{
+    VolumeState,
+    names::{VOLUME_ID_LABEL, object_name},
+    volume_state::{Phase, Resolved, VolumeStateSpec, VolumeStateStatus},
+};
+use varve_proto::v1;
+
+use crate::{Handle, from_kubernetes};
+
+pub(super) struct Records {
+    pub(super) api: Api<VolumeState>,
+}
+
+pub(super) fn status(state: &VolumeState) -> VolumeStateStatus {
+    state.status.clone().unwrap_or_default()
+}
+
+impl Records {
+    pub(super) fn new(kubernetes: kube::Client) -> Self {
+        Self { api: Api::all(kubernetes) }
+    }
+
+    pub(super) async fn named(&self, name: &str) -> Result<Option<VolumeState>, Status> {
+        self.api.get_opt(&object_name(name)).await.map_err(from_kubernetes)
+    }
+
+    /// It costs the API server a search, so it is for volumes whose name is no longer known.
+    pub(super) async fn with_handle(&self, handle: Handle) -> Result<Option<VolumeState>, Status> {
+        let selection = ListParams::default().labels(&format!("{VOLUME_ID_LABEL}={}", handle.volume));
+        Ok(self.api.list(&selection).await.map_err(from_kubernetes)?.items.pop())
+    }
+
+    /// The record of a volume that exists. One that was made by hand, or whose record was lost, gets a new one.
+    pub(super) async fn of(&self, volume: &v1::Volume) -> Result<VolumeState, Status> {
+        let handle = Handle::of(volume)?;
+        // A namesake, in another cluster perhaps, may have the usual name.
+        for name in [&volume.name, &volume.id] {
+            match self.named(name).await? {
+                Some(state) if state.spec.volume_id == handle.to_string() => return Ok(state),
+                Some(_) => {}
+                None => {
+                    let spec = VolumeStateSpec {
+                        volume_id: handle.to_string(),
+                        volume_name: volume.name.clone(),
+                        capacity_bytes: volume.size_bytes,
+                        claim_ref: None,
+                        resolved: Resolved { pool: volume.pool.clone(), ..Resolved::default() },
+                    };
+                    return match self.with_handle(handle).await? {
+                        Some(state) => Ok(state),
+                        None => self.create(name, handle, spec).await,
+                    };
+                }
+            }
+        }
+        Err(Status::failed_precondition(format!("the VolumeState {} is that of another volume", volume.id)))
+    }
+
+    pub(super) async fn create(
+        &self,
+        name: &str,
+        handle: Handle,
+        spec: VolumeStateSpec,
+    ) -> Result<VolumeState, Status> {
+        let mut state = VolumeState::new(&object_name(name), spec);
+        state.labels_mut().insert(VOLUME_ID_LABEL.into(), handle.volume.to_string());
+        self.api.create(&PostParams::default(), &state).await.map_err(from_kubernetes)
+    }
+
+    /// Writes the status of a volume that exists, unless the record has changed since it was read.
+    pub(super) async fn update(&self, state: VolumeState, mut next: VolumeStateStatus) -> Result<VolumeState, Status> {
+        let before = status(&state);
+        if (&before.published_nodes, before.deleting) != (&next.published_nodes, next.deleting) {
+            next.publication_generation = next.publication_generation.saturating_add(1);
+        }
+        next.phase = match next.published_nodes.is_empty() {
+            _ if next.deleting => before.phase.or(Some(Phase::Provisioning)),
+            true => Some(Phase::Ready),
+            false => Some(Phase::ControllerPublished),
+        };
+        if next == before {
+            return Ok(state);
+        }
+        let state = VolumeState { status: Some(next), ..state };
+        self.api.replace_status(&state.name_any(), &PostParams::default(), &state).await.map_err(from_kubernetes)
+    }
+
+    pub(super) async fn remove(&self, state: &VolumeState) -> Result<(), Status> {
+        let only_this =
+            DeleteParams::default().preconditions(Preconditions { uid: state.uid(), resource_version: None });
+        self.api.delete_opt(&state.name_any(), &only_this).await.map(drop).map_err(from_kubernetes)
+    }
+}

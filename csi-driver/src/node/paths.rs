@@ -1,0 +1,99 @@
+//! Keeping each staged volume connected to all of its exports, and to no others.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{
+    net::TcpStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use varve_proto::{
+    mirror::{Contact, Mirror},
+    v1 as api,
+};
+use varve_types::VolumeId;
+
+use super::{Worker, blocking, fabrics::Controller};
+
+/// The kernel connects one path at a time, and would hold up all others for minutes on an address that is silent.
+const KNOCK_DEADLINE: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// The kernel deletes a path that a node refuses, and nothing tells of that.
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
+
+fn addresses(volume: &api::Volume) -> Vec<SocketAddr> {
+    let address =
+        |export: &api::Export| Some(SocketAddr::new(export.address.parse().ok()?, export.port.try_into().ok()?));
+    volume.exports.iter().filter_map(address).collect()
+}
+
+impl Worker {
+    /// Returns what went wrong with each path that is still missing.
+    pub(super) async fn connect_paths(&self, id: VolumeId, volume: &api::Volume) -> Vec<String> {
+        let (present, mut troubles) = (Controller::all(id, &self.host_nqn), Vec::new());
+        for address in addresses(volume).into_iter().filter(|it| !present.iter().any(|path| path.address == Some(*it)))
+        {
+            let host_nqn = self.host_nqn.clone();
+            let outcome = match timeout(KNOCK_DEADLINE, TcpStream::connect(address)).await {
+                Ok(Ok(_)) => blocking(move || Controller::connect(id, &host_nqn, address)).await,
+                Ok(Err(error)) => Err(error),
+                Err(elapsed) => Err(elapsed.into()),
+            };
+            match outcome {
+                Ok(()) => tracing::info!(volume = volume.name, %address, "connected a path"),
+                Err(error) => troubles.push(format!("{address}: {error}")),
+            }
+        }
+        troubles
+    }
+
+    pub(super) async fn tend_paths(self: Arc<Self>) {
+        let (sender, mut mirror) = watch::channel(Mirror::default());
+        let follow = Mirror::follow(&self.client, api::WatchRequest { host_nqn: self.host_nqn.clone() }, &sender);
+        let tend = async {
+            loop {
+                let volumes: Vec<_> = {
+                    let mirror = mirror.borrow_and_update();
+                    let current = mirror.clusters.values().filter(|_| mirror.contact == Contact::Following);
+                    current.flat_map(|cluster| cluster.volumes.values().cloned()).collect()
+                };
+                let tended = futures_util::future::join_all(volumes.iter().map(|volume| self.tend(volume))).await;
+                tokio::select! {
+                    _ = mirror.changed() => {}
+                    () = self.staged.notified() => {}
+                    () = sleep(if tended.contains(&false) { RETRY_PAUSE } else { CHECK_INTERVAL }) => {}
+                }
+            }
+        };
+        tokio::select! {
+            never = follow => match never {},
+            () = tend => {}
+        }
+    }
+
+    /// False if something is left to do.
+    async fn tend(&self, volume: &api::Volume) -> bool {
+        let Ok(id) = volume.id.parse() else { return true };
+        let wanted = addresses(volume);
+        let is_wanted = |path: &Controller| path.address.is_some_and(|address| wanted.contains(&address));
+        let is_right =
+            |paths: &[Controller]| paths.is_empty() || paths.len() == wanted.len() && paths.iter().all(is_wanted);
+        // Without any path it is not staged here. That is looked at again in its turn, since it may be being unstaged.
+        if is_right(&Controller::all(id, &self.host_nqn)) {
+            return true;
+        }
+        let Ok(_turn) = self.turns.take(&volume.id).await else { return false };
+        if is_right(&Controller::all(id, &self.host_nqn)) {
+            return true;
+        }
+        self.connect_paths(id, volume).await;
+        let (kept, stale): (Vec<_>, Vec<_>) = Controller::all(id, &self.host_nqn).into_iter().partition(is_wanted);
+        // The block device goes with the last path. A live one ends by itself when its node drops the export.
+        for path in stale.into_iter().filter(|path| !path.is_live() && kept.iter().any(Controller::is_live)) {
+            let address = path.address;
+            let outcome = blocking(move || path.disconnect()).await;
+            tracing::info!(volume = volume.name, ?address, ?outcome, "disconnected a path that is no longer exported");
+        }
+        is_right(&Controller::all(id, &self.host_nqn))
+    }
+}

@@ -1,0 +1,138 @@
+//! A staged volume as a pod has it: bound into the pod's folder, grown, and measured.
+
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    time::Duration,
+};
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+
+use super::{
+    blocking,
+    fabrics::Namespace,
+    failed, filesystem,
+    mounts::{self, Mount},
+};
+use crate::{
+    Handle,
+    capability::{Access, Filesystem, Form},
+    required, signed,
+    v1::{self, volume_usage::Unit},
+};
+
+const GROWTH_DEADLINE: Duration = Duration::from_secs(30);
+const RESCAN_INTERVAL: Duration = Duration::from_millis(250);
+
+fn mount_at(point: &Path) -> Result<Option<Mount>, Status> {
+    mounts::at(point).map_err(failed("read the mount table"))
+}
+
+/// Whether it is the volume's filesystem, or its device node.
+fn leads_to(mount: &Mount, namespace: &Namespace) -> bool {
+    mount.device == namespace.number || fs::metadata(&mount.point).is_ok_and(|node| node.rdev() == namespace.number)
+}
+
+pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodePublishVolumeResponse, Status> {
+    required("volume_id", &request.volume_id)?;
+    let target = Path::new(required("target_path", &request.target_path)?);
+    let access = Access::parse(request.volume_capability.as_ref())?;
+    let staging = Path::new(required("staging_target_path", &request.staging_target_path)?);
+    let not_staged = || Status::failed_precondition("the volume is not staged on this worker");
+    let namespace = Namespace::find(Handle::parse(&request.volume_id)?.volume).ok_or_else(not_staged)?;
+    match mount_at(target)? {
+        Some(mount) if leads_to(&mount, &namespace) => {}
+        Some(_) => return Err(Status::already_exists(format!("another device is mounted at {}", target.display()))),
+        None => {
+            let (source, made) = match access.form {
+                Form::Block => (&*namespace.path, File::options().append(true).create(true).open(target).map(drop)),
+                // Binding the bare folder would put the pod's data on the worker's own disk.
+                Form::Mount { .. } if mount_at(staging)?.is_none_or(|it| it.device != namespace.number) => {
+                    return Err(not_staged());
+                }
+                Form::Mount { .. } => (staging, fs::create_dir_all(target)),
+            };
+            made.and_then(|()| mounts::bind(source, target)).map_err(failed(format!("mount {}", target.display())))?;
+        }
+    }
+    if request.readonly || access.is_read_only() {
+        mounts::make_read_only(target).map_err(failed(format!("make {} read-only", target.display())))?;
+    }
+    Ok(v1::NodePublishVolumeResponse {})
+}
+
+pub(super) fn unpublish(request: v1::NodeUnpublishVolumeRequest) -> Result<v1::NodeUnpublishVolumeResponse, Status> {
+    required("volume_id", &request.volume_id)?;
+    let target = Path::new(required("target_path", &request.target_path)?);
+    mounts::unmount(target).map_err(failed(format!("unmount {}", target.display())))?;
+    match if target.is_dir() { fs::remove_dir(target) } else { fs::remove_file(target) } {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(failed(format!("remove {}", target.display()))(error)),
+        _ => Ok(v1::NodeUnpublishVolumeResponse {}),
+    }
+}
+
+/// The mount at `path`, and the volume's device unless that has gone from under it.
+fn locate(volume_id: &str, path: &str) -> Result<(Mount, Option<Namespace>), Status> {
+    required("volume_id", volume_id)?;
+    let path = Path::new(required("volume_path", path)?);
+    let namespace = Namespace::find(Handle::parse(volume_id)?.volume);
+    let mount = mount_at(path)?.filter(|mount| namespace.as_ref().is_none_or(|namespace| leads_to(mount, namespace)));
+    Ok((mount.ok_or_else(|| Status::not_found(format!("the volume is not mounted at {}", path.display())))?, namespace))
+}
+
+pub(super) async fn expand(request: v1::NodeExpandVolumeRequest) -> Result<v1::NodeExpandVolumeResponse, Status> {
+    let wanted = request.capacity_range.unwrap_or_default().required_bytes;
+    let (mount, namespace) = blocking(move || locate(&request.volume_id, &request.volume_path)).await?;
+    let namespace = namespace.ok_or_else(|| Status::not_found("the volume's device is gone"))?;
+    let deadline = Instant::now() + GROWTH_DEADLINE;
+    while signed(namespace.size_bytes()) < wanted {
+        if Instant::now() > deadline {
+            return Err(Status::unavailable(format!("the device still has {} bytes", namespace.size_bytes())));
+        }
+        namespace.rescan();
+        sleep(RESCAN_INTERVAL).await;
+    }
+    if mount.device == namespace.number {
+        let filesystem = Filesystem::parse(&mount.filesystem).map_err(Status::failed_precondition)?;
+        // The pod's own mount may be read-only.
+        let all = mounts::all().map_err(failed("read the mount table"))?;
+        let writable = all.into_iter().find(|other| other.device == mount.device && !other.is_read_only);
+        filesystem::grow(filesystem, &namespace.path, &writable.unwrap_or(mount).point).await?;
+    }
+    Ok(v1::NodeExpandVolumeResponse { capacity_bytes: signed(namespace.size_bytes()) })
+}
+
+pub(super) fn stats(request: v1::NodeGetVolumeStatsRequest) -> Result<v1::NodeGetVolumeStatsResponse, Status> {
+    let (mount, namespace) = locate(&request.volume_id, &request.volume_path)?;
+    let usage = |unit: Unit, total, free, available| v1::VolumeUsage {
+        unit: unit.into(),
+        total: signed(total),
+        used: signed(u64::saturating_sub(total, free)),
+        available: signed(available),
+    };
+    let (usage, trouble) = match &namespace {
+        None => (Vec::new(), Some("its device is gone: it was detached by force, so restart the pod".to_owned())),
+        Some(it) if it.number != mount.device => (vec![usage(Unit::Bytes, it.size_bytes(), it.size_bytes(), 0)], None),
+        Some(_) => match statvfs(&mount.point) {
+            Err(error) => (Vec::new(), Some(format!("its filesystem fails: {error}"))),
+            Ok(it) => {
+                let bytes = |blocks: u64| blocks.saturating_mul(it.fragment_size());
+                let space =
+                    usage(Unit::Bytes, bytes(it.blocks()), bytes(it.blocks_free()), bytes(it.blocks_available()));
+                let has_stopped = it.flags().contains(FsFlags::ST_RDONLY) && !mount.is_read_only;
+                let trouble = has_stopped.then(|| "its filesystem has turned read-only after an error".into());
+                (vec![space, usage(Unit::Inodes, it.files(), it.files_free(), it.files_available())], trouble)
+            }
+        },
+    };
+    let unserved =
+        namespace.is_some_and(|it| !it.is_served()).then(|| "no path leads to its head, so I/O waits".into());
+    let trouble = trouble.or(unserved);
+    let condition =
+        v1::VolumeCondition { abnormal: trouble.is_some(), message: trouble.unwrap_or("it is served".into()) };
+    Ok(v1::NodeGetVolumeStatsResponse { usage, volume_condition: Some(condition) })
+}

@@ -1,0 +1,146 @@
+//! Connecting a volume and mounting its filesystem once for the worker, and undoing that.
+
+use std::{fs, path::Path, time::Duration};
+
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+use varve_probe::OpenDevice;
+use varve_proto::v1::{self as api, Format};
+use varve_types::VolumeId;
+
+use super::{
+    Worker, blocking,
+    fabrics::{self, Controller, Namespace},
+    failed,
+    filesystem::{self, Verdict},
+    mounts,
+};
+use crate::{
+    Handle,
+    capability::{Access, Form},
+    parameters::{MKFS_OPTIONS, mkfs_arguments},
+    required, v1,
+};
+
+/// Long enough for a failover, and within the two minutes that the kubelet waits.
+const DEVICE_DEADLINE: Duration = Duration::from_secs(30);
+const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+const RECONNECT_INTERVAL: Duration = Duration::from_secs(2);
+
+impl Worker {
+    pub(super) async fn stage(
+        &self,
+        request: v1::NodeStageVolumeRequest,
+    ) -> Result<v1::NodeStageVolumeResponse, Status> {
+        required("volume_id", &request.volume_id)?;
+        let point = Path::new(required("staging_target_path", &request.staging_target_path)?);
+        let access = Access::parse(request.volume_capability.as_ref())?;
+        let handle = Handle::parse(&request.volume_id)?;
+        let before = Namespace::find(handle.volume);
+        if let Some(mount) = mounts::at(point).map_err(failed("read the mount table"))? {
+            return match before {
+                Some(namespace) if namespace.number == mount.device => Ok(v1::NodeStageVolumeResponse {}),
+                _ => Err(Status::already_exists(format!("another device is mounted at {}", point.display()))),
+            };
+        }
+        blocking(fabrics::check_driver).await.map_err(Status::failed_precondition)?;
+        let options = request.volume_context.get(MKFS_OPTIONS).map_or("", String::as_str);
+        let outcome = self.set_up(handle, point, &access, options).await;
+        // The kubelet need not unstage what was never staged. A device that was here before may be in use.
+        if outcome.is_err() && before.is_none() {
+            _ = self.disconnect(handle.volume).await;
+        }
+        self.staged.notify_one();
+        outcome.map(|()| v1::NodeStageVolumeResponse {})
+    }
+
+    async fn set_up(&self, handle: Handle, point: &Path, access: &Access, mkfs_options: &str) -> Result<(), Status> {
+        let (volume, namespace) = self.await_device(handle).await?;
+        let Form::Mount { filesystem: wanted, options } = &access.form else {
+            return self.record(&volume, Format::Done).await;
+        };
+        let device = namespace.path.clone();
+        let contents = blocking(move || OpenDevice::open(&device)?.contents()).await;
+        let contents = contents.map_err(|error| Status::unavailable(error.to_string()))?;
+        let untouched = |why| Status::failed_precondition(format!("volume {} is left as it is: {why}", volume.name));
+        let filesystem = match filesystem::judge(volume.format(), &contents, *wanted).map_err(untouched)? {
+            Verdict::Mount(filesystem) => filesystem,
+            Verdict::Format(_) if access.is_read_only() => {
+                return Err(untouched("it is blank, and wanted read-only".into()));
+            }
+            Verdict::Format(filesystem) => {
+                let arguments = mkfs_arguments(filesystem, mkfs_options).map_err(Status::invalid_argument)?;
+                self.record(&volume, Format::Begun).await?;
+                filesystem::make(filesystem, &namespace.path, &arguments).await?;
+                filesystem
+            }
+        };
+        self.record(&volume, Format::Done).await?;
+        fs::create_dir_all(point).map_err(failed(format!("create {}", point.display())))?;
+        let options = [options.clone(), access.is_read_only().then(|| "ro".to_owned()).into_iter().collect()].concat();
+        filesystem::mount(filesystem, &namespace.path, point, &options).await
+    }
+
+    /// The control plane refuses to go back from `Done`, so a format cannot rest on a stale answer.
+    async fn record(&self, volume: &api::Volume, format: Format) -> Result<(), Status> {
+        if volume.format() != Format::Done {
+            let (cluster, name, host_nqn) = (volume.cluster_id.clone(), volume.id.clone(), self.host_nqn.clone());
+            self.client
+                .record_format(api::RecordFormatRequest { cluster, name, format: format.into(), host_nqn })
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn await_device(&self, handle: Handle) -> Result<(api::Volume, Namespace), Status> {
+        let deadline = Instant::now() + DEVICE_DEADLINE;
+        loop {
+            let volume = self.client.get_volume(handle.request()).await?;
+            if !volume.hosts.contains(&self.host_nqn) {
+                return Err(Status::failed_precondition(format!(
+                    "volume {} is not attached to {}",
+                    volume.name, self.name
+                )));
+            }
+            let troubles = self.connect_paths(handle.volume, &volume).await;
+            let next_attempt = Instant::now() + RECONNECT_INTERVAL;
+            while Instant::now() < next_attempt {
+                if let Some(namespace) = Namespace::find(handle.volume).filter(Namespace::is_served) {
+                    return Ok((volume, namespace));
+                }
+                sleep(LOOK_INTERVAL).await;
+            }
+            if Instant::now() > deadline {
+                let why = if troubles.is_empty() { "all its paths are connected".into() } else { troubles.join("; ") };
+                return Err(Status::unavailable(format!(
+                    "no block device has appeared for volume {} ({why})",
+                    volume.name
+                )));
+            }
+        }
+    }
+
+    /// It needs no control plane, and works too when the volume has been taken from this worker.
+    pub(super) async fn unstage(
+        &self,
+        request: v1::NodeUnstageVolumeRequest,
+    ) -> Result<v1::NodeUnstageVolumeResponse, Status> {
+        required("volume_id", &request.volume_id)?;
+        let point = required("staging_target_path", &request.staging_target_path)?.to_owned();
+        let handle = Handle::parse(&request.volume_id)?;
+        blocking(move || mounts::unmount(point.as_ref()).map_err(failed(format!("unmount {point}")))).await?;
+        let (namespace, mounts) =
+            (Namespace::find(handle.volume), mounts::all().map_err(failed("read the mount table"))?);
+        if let Some(mount) = mounts.iter().find(|mount| namespace.as_ref().is_some_and(|it| it.number == mount.device))
+        {
+            return Err(Status::failed_precondition(format!("it is still mounted at {}", mount.point.display())));
+        }
+        self.disconnect(handle.volume).await?;
+        Ok(v1::NodeUnstageVolumeResponse {})
+    }
+
+    async fn disconnect(&self, volume: VolumeId) -> Result<(), Status> {
+        let paths = Controller::all(volume, &self.host_nqn);
+        blocking(move || paths.iter().try_for_each(Controller::disconnect)).await.map_err(failed("disconnect a path"))
+    }
+}

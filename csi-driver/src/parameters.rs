@@ -1,0 +1,235 @@
+//! The parameters of a StorageClass, and the annotations of a claim.
+
+use std::collections::{BTreeMap, HashMap};
+
+use varve_crds::{common::Labels, names::CLAIM_PREFIX};
+use varve_types::{Scheme, StripSize, size};
+
+use crate::{REGION_KEY, ZONE_KEY, capability::Filesystem};
+
+/// Also the key under which the node plugin gets them.
+pub(crate) const MKFS_OPTIONS: &str = "mkfs_options";
+const KUBERNETES_PREFIX: &str = "csi.storage.k8s.io/";
+
+/// Known, and accepted only with a value that asks for nothing.
+const UNSUPPORTED_SWITCHES: [&str; 5] =
+    ["encryption", "compression", "client_compression", "client_deduplication", "replicate"];
+const UNSUPPORTED_NUMBERS: [&str; 10] = [
+    "max_iops",
+    "qos_rw_iops",
+    "max_mbytes_per_sec",
+    "qos_rw_mbytes",
+    "max_read_mbytes_per_sec",
+    "qos_r_mbytes",
+    "max_write_mbytes_per_sec",
+    "qos_w_mbytes",
+    "priority_class",
+    "lvol_priority_class",
+];
+const UNSUPPORTED_ANNOTATIONS: [&str; 5] =
+    ["max-iops", "max-mbytes-per-sec", "max-read-mbytes-per-sec", "max-write-mbytes-per-sec", "replication-policy"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum ClusterChoice {
+    #[default]
+    TheOnlyOne,
+    Named(String),
+    /// From the values of a topology key.
+    ByTopology(&'static str, BTreeMap<String, String>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Parameters {
+    pub(crate) cluster: ClusterChoice,
+    pub(crate) pool: String,
+    pub(crate) scheme: Option<Scheme>,
+    pub(crate) strip: Option<StripSize>,
+    pub(crate) max_size_bytes: Option<u64>,
+    mkfs_options: String,
+    reserved_percent: Option<String>,
+    /// Its namespace and name.
+    pub(crate) claim: Option<(String, String)>,
+}
+
+fn number<T: std::str::FromStr>(value: &str) -> Result<T, String> {
+    value.parse().map_err(|_| "write a whole number that is in range".into())
+}
+
+fn switch(value: &str) -> Result<bool, String> {
+    value.to_ascii_lowercase().parse().map_err(|_| "write true or false".into())
+}
+
+fn unsupported(is_asked_for: bool) -> Result<(), String> {
+    if is_asked_for { Err("this release of Varve cannot do that".into()) } else { Ok(()) }
+}
+
+impl Parameters {
+    pub(crate) fn parse(given: &HashMap<String, String>) -> Result<Self, String> {
+        let (mut parsed, mut chunks) = (Self { pool: "default".into(), ..Self::default() }, [None; 2]);
+        for (key, value) in given.iter().collect::<BTreeMap<_, _>>() {
+            let complain = |why| format!("parameter {key:.100} is {value:.100?}: {why}");
+            parsed.take(key, value.trim(), &mut chunks).map_err(complain)?;
+        }
+        parsed.scheme = match chunks {
+            [None, None] => None,
+            [Some(data), Some(parity)] => Some(
+                Scheme::new(data.into(), parity.into())
+                    .map_err(|error| format!("parameters distr_ndcs and distr_npcs: {error}"))?,
+            ),
+            _ => return Err("parameters distr_ndcs and distr_npcs: give both or neither".into()),
+        };
+        let claim = |part| given.get(&format!("{KUBERNETES_PREFIX}pvc/{part}")).cloned();
+        Ok(Self { claim: claim("namespace").zip(claim("name")), ..parsed })
+    }
+
+    fn take(&mut self, key: &str, value: &str, chunks: &mut [Option<u8>; 2]) -> Result<(), String> {
+        let mut choose = |choice| match std::mem::replace(&mut self.cluster, choice) {
+            ClusterChoice::TheOnlyOne => Ok(()),
+            _ => Err("give only one of cluster_id, zone_cluster_map and region_cluster_map".to_owned()),
+        };
+        let map = || serde_json::from_str(value).map_err(|error| format!("write a JSON object of strings ({error})"));
+        let mut chunk = |index: usize| match (chunks[index].replace(number(value)?), chunks[index]) {
+            (Some(before), Some(now)) if before != now => Err(format!("its other spelling says {before}")),
+            _ => Ok(()),
+        };
+        match key {
+            _ if key.starts_with(KUBERNETES_PREFIX) => {}
+            "cluster_id" => choose(ClusterChoice::Named(value.into()))?,
+            "zone_cluster_map" => choose(ClusterChoice::ByTopology(ZONE_KEY, map()?))?,
+            "region_cluster_map" => choose(ClusterChoice::ByTopology(REGION_KEY, map()?))?,
+            "pool_name" => self.pool = value.into(),
+            "distr_ndcs" | "dataLayout.dataChunks" => chunk(0)?,
+            "distr_npcs" | "dataLayout.parityChunks" => chunk(1)?,
+            "dataLayout.stripSizeKB" => {
+                let bytes = u64::from(number::<u32>(value)?) << 10;
+                self.strip = Some(StripSize::new(bytes).map_err(|error| error.to_string())?);
+            }
+            "max_size" => self.max_size_bytes = Some(size::parse(value)?).filter(|bytes| *bytes > 0),
+            MKFS_OPTIONS => self.mkfs_options = value.into(),
+            "tune2fs_reserved_blocks" if value.is_empty() => {}
+            "tune2fs_reserved_blocks" => match value.parse::<f64>() {
+                Ok(percent) if (0.0..=50.0).contains(&percent) => self.reserved_percent = Some(percent.to_string()),
+                _ => return Err("write a percentage from 0 to 50".into()),
+            },
+            "fabric" if value.is_empty() || value.eq_ignore_ascii_case("tcp") => {}
+            "fabric" => return Err("Varve serves tcp only".into()),
+            "max_namespace_per_subsys" => unsupported(number::<u32>(value)? > 1)?,
+            "dhchap_node_selector" | "dhchap_node_label" => unsupported(!value.is_empty())?,
+            _ if UNSUPPORTED_SWITCHES.contains(&key) => unsupported(switch(value)?)?,
+            _ if UNSUPPORTED_NUMBERS.contains(&key) => unsupported(!value.is_empty() && number::<u64>(value)? > 0)?,
+            _ => return Err("there is no such parameter".into()),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn mkfs_options(&self, filesystem: Filesystem) -> Result<Option<String>, String> {
+        let options = match (&self.reserved_percent, filesystem) {
+            (Some(percent), Filesystem::Ext4) => format!("{} -m {percent}", self.mkfs_options),
+            _ => self.mkfs_options.clone(),
+        };
+        Ok(Some(mkfs_arguments(filesystem, &options)?.join(" ")).filter(|options| !options.is_empty()))
+    }
+}
+
+/// Only flags that shape the filesystem pass, each with one value, so none can name another file or device.
+pub(crate) fn mkfs_arguments(filesystem: Filesystem, options: &str) -> Result<Vec<&str>, String> {
+    let flags: &[&str] = match filesystem {
+        Filesystem::Ext4 => &["-b", "-C", "-E", "-G", "-I", "-i", "-J", "-L", "-m", "-N", "-O", "-T"],
+        Filesystem::Xfs => &["-b", "-d", "-i", "-L", "-l", "-m", "-n"],
+    };
+    let is_harmless = |value: &str| {
+        let names_a_device = |part: &str| {
+            let key = part.split('=').next().unwrap_or_default();
+            ["name", "file", "logdev", "device", "offset"].contains(&key)
+        };
+        !value.starts_with('-')
+            && value.chars().all(|c| c.is_ascii_alphanumeric() || "_=,.^-".contains(c))
+            && !value.split(',').any(names_a_device)
+    };
+    let words: Vec<_> = options.split_whitespace().collect();
+    match words.chunks(2).find(|pair| !matches!(pair, [flag, value] if flags.contains(flag) && is_harmless(value))) {
+        None => Ok(words),
+        Some(pair) => Err(format!(
+            "parameter {MKFS_OPTIONS} has {:.100?}: mkfs.{filesystem} is given only {}, each with a plain value after a space",
+            pair.join(" "),
+            flags.join(", ")
+        )),
+    }
+}
+
+/// The StorageNode that a claim asks for as its volume's head.
+pub(crate) fn selected_node(annotations: &Labels) -> Result<Option<String>, String> {
+    let annotation = |name: &str| annotations.get(&format!("{CLAIM_PREFIX}{name}")).map(|value| value.trim());
+    for name in UNSUPPORTED_ANNOTATIONS {
+        let is_asked_for = annotation(name).is_some_and(|value| !["", "0"].contains(&value));
+        unsupported(is_asked_for).map_err(|why| format!("annotation {CLAIM_PREFIX}{name}: {why}"))?;
+    }
+    Ok(annotation("selected-storage-node").filter(|name| !name.is_empty()).map(Into::into))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, String> {
+        Parameters::parse(&pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect())
+    }
+
+    #[test]
+    fn parameters_are_read_as_people_write_them() {
+        let parsed = parse(&[
+            ("zone_cluster_map", "{\"a\": \"main\"}\r\n"),
+            ("pool_name", " fast "),
+            ("distr_ndcs", "4"),
+            ("dataLayout.parityChunks", "2"),
+            ("dataLayout.stripSizeKB", "64"),
+            ("max_size", "10G"),
+            ("encryption", "False"),
+            ("qos_rw_iops", "0"),
+            ("fabric", "TCP"),
+            ("mkfs_options", "-I  512"),
+            ("tune2fs_reserved_blocks", "0"),
+            ("csi.storage.k8s.io/pvc/name", "data"),
+            ("csi.storage.k8s.io/pvc/namespace", "shop"),
+        ])
+        .unwrap();
+        assert_eq!(parsed.cluster, ClusterChoice::ByTopology(ZONE_KEY, [("a".into(), "main".into())].into()));
+        assert_eq!((&*parsed.pool, parsed.scheme, parsed.max_size_bytes), ("fast", "4+2".parse().ok(), Some(10 << 30)));
+        assert_eq!(
+            (parsed.strip, &parsed.claim),
+            (StripSize::new(64 << 10).ok(), &Some(("shop".into(), "data".into())))
+        );
+        assert_eq!(parsed.mkfs_options(Filesystem::Ext4), Ok(Some("-I 512 -m 0".into())));
+    }
+
+    #[test]
+    fn a_bad_parameter_is_named() {
+        for pair in [
+            ("pool-name", "p"),
+            ("encryption", "True"),
+            ("compression", "yes"),
+            ("max_iops", "1000"),
+            ("max_iops", "-1"),
+            ("max_size", "ten"),
+            ("distr_ndcs", "2"),
+            ("dataLayout.stripSizeKB", "48"),
+            ("zone_cluster_map", "a=b"),
+            ("tune2fs_reserved_blocks", "NaN"),
+            ("fabric", "rdma"),
+        ] {
+            assert!(parse(&[pair]).unwrap_err().contains(pair.0), "{pair:?}");
+        }
+        assert!(parse(&[("cluster_id", "a"), ("region_cluster_map", "{}")]).unwrap_err().contains("only one"));
+        assert!(parse(&[("distr_ndcs", "2"), ("dataLayout.dataChunks", "4")]).unwrap_err().contains("other spelling"));
+    }
+
+    #[test]
+    fn mkfs_options_cannot_reach_beyond_the_volume() {
+        assert_eq!(mkfs_arguments(Filesystem::Xfs, "-m crc=1,reflink=0 -L db").unwrap().len(), 4);
+        for options in ["/dev/sda", "-f", "-L", "-l logdev=sda", "-d size=1g,name=x", "-L a;b", "-L -f", "-p x"] {
+            assert!(mkfs_arguments(Filesystem::Xfs, options).is_err(), "{options}");
+        }
+        assert!(mkfs_arguments(Filesystem::Ext4, "-d etc").is_err());
+        assert!(mkfs_arguments(Filesystem::Ext4, "-J device=LABEL=x").is_err());
+    }
+}

@@ -1,0 +1,319 @@
+//! What is refused in a resource, and what is accepted with a warning. Each finding begins with its field.
+
+use std::net::IpAddr;
+
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use varve_crds::{
+    ControlPlane, SimplyblockDriver, StorageCluster, StorageNode, StoragePool, cluster::DeviceClass,
+    worker_plan::is_pci_address,
+};
+use varve_proto::names::check_distinct_name;
+
+use crate::{
+    Config, Error,
+    cluster::plan,
+    context::{Context, Custom},
+    control_plane::managed_urls,
+};
+
+const NO_HUGE_PAGES: &str = "Varve uses no huge pages";
+const BY_CERTIFICATE: &str = "callers are known by their certificates";
+const ALWAYS_TLS: &str = "every connection uses mutual TLS";
+
+#[derive(Debug, Default)]
+pub(crate) struct Findings {
+    pub(crate) refusals: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Findings {
+    pub(crate) fn require(self) -> Result<(), Error> {
+        if self.refusals.is_empty() { Ok(()) } else { Err(Error::Waiting(self.refusals.join("; "))) }
+    }
+}
+
+/// A spec under review. Fields are named by their path in it.
+struct Review {
+    spec: Value,
+    findings: Findings,
+}
+
+/// Whether the value, or any part of it, is other than unset, false, zero or empty.
+fn asks_for_something(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(is_on) => *is_on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !["", "0"].contains(&text.as_str()),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => fields.values().any(asks_for_something),
+    }
+}
+
+impl Review {
+    fn of(spec: &impl serde::Serialize) -> Self {
+        Self { spec: json!(spec), findings: Findings::default() }
+    }
+
+    fn value(&self, field: &str) -> &Value {
+        field.split('.').fold(&self.spec, |value, part| &value[part])
+    }
+
+    fn refuse_if(&mut self, is_wrong: bool, field: &str, why: &str) {
+        self.findings.refusals.extend(is_wrong.then(|| format!("spec.{field}: {why}")));
+    }
+
+    fn warn_if(&mut self, is_odd: bool, field: &str, why: &str) {
+        self.findings.warnings.extend(is_odd.then(|| format!("spec.{field} has no effect: {why}")));
+    }
+
+    fn meaningless(&mut self, fields: &[&str], why: &str) {
+        fields.iter().for_each(|field| self.warn_if(asks_for_something(self.value(field)), field, why));
+    }
+
+    fn unsupported(&mut self, fields: &[&str]) {
+        for field in fields {
+            self.refuse_if(asks_for_something(self.value(field)), field, "this release of Varve cannot do that");
+        }
+    }
+
+    fn one_core(&mut self, field: &str) {
+        self.warn_if(self.value(field).as_u64() > Some(1), field, "in this release a node's data path uses one core");
+    }
+
+    fn tcp_only(&mut self, field: &str) {
+        let is_other = self.value(field).as_str().is_some_and(|it| !it.is_empty() && !it.eq_ignore_ascii_case("tcp"));
+        self.refuse_if(is_other, field, "Varve serves tcp only");
+    }
+
+    fn images(&mut self, fields: &[&str], config: &Config) {
+        let prefixes = &config.image_prefixes;
+        for field in fields {
+            let image = self.value(field).as_str().unwrap_or_default();
+            let is_allowed = image.is_empty() || prefixes.is_empty() || prefixes.iter().any(|it| image.starts_with(it));
+            self.refuse_if(
+                !is_allowed,
+                field,
+                &format!("the operator allows only images that begin with {}", prefixes.join(" or ")),
+            );
+        }
+    }
+}
+
+/// Every pod has to be able to dial it, and none may be pointed at its own machine.
+fn endpoint_fault(url: &str) -> Option<&'static str> {
+    let uri = url
+        .parse::<hyper::Uri>()
+        .ok()
+        .filter(|it| it.scheme_str() == Some("https") && it.port().is_some() && it.path() == "/");
+    let Some(host) = uri.as_ref().and_then(|uri| uri.host()) else { return Some("write https://HOST:PORT") };
+    let is_local = match host.trim_matches(['[', ']']).parse().map(|ip: IpAddr| ip.to_canonical()) {
+        Ok(IpAddr::V4(ip)) => ip.is_loopback() || ip.is_link_local() || ip.is_unspecified(),
+        Ok(IpAddr::V6(ip)) => ip.is_loopback() || ip.is_unicast_link_local() || ip.is_unspecified(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
+    };
+    is_local.then_some("a loopback or link-local address is another machine on each worker")
+}
+
+pub(crate) fn control_plane(plane: &ControlPlane, config: &Config) -> Findings {
+    let mut review = Review::of(&plane.spec);
+    review.images(&["source.local.image", "source.managed.storageNodeImage"], config);
+    review.meaningless(&["source.local.adminTokenSecretRef"], BY_CERTIFICATE);
+    review.meaningless(&["source.local.observability"], "Varve sets up no Graylog or OpenSearch");
+    for field in ["source.local.tls.enableTLS", "source.local.tls.enableMutualTLS"] {
+        review.warn_if(*review.value(field) == false, field, ALWAYS_TLS);
+    }
+    let field = "source.local.tls.provider";
+    review.refuse_if(
+        review.value(field) == "OpenShift",
+        field,
+        "this release of Varve cannot use OpenShift's service CA",
+    );
+    if let Some(local) = &plane.spec.source.local {
+        review.refuse_if(local.image.is_empty(), "source.local.image", "it is empty");
+    }
+    if let Some(managed) = &plane.spec.source.managed {
+        let fault = managed_urls(plane, managed).iter().find_map(|url| endpoint_fault(url));
+        review.refuse_if(fault.is_some(), "source.managed.endpoint", fault.unwrap_or_default());
+        let why = "name a Secret with the ca.crt and ca.key of the control plane's authority";
+        review.refuse_if(managed.credentials_secret_ref.is_none(), "source.managed.credentialsSecretRef", why);
+    }
+    review.findings
+}
+
+pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
+    let (spec, mut review) = (&cluster.spec, Review::of(&cluster.spec));
+    review
+        .findings
+        .refusals
+        .extend(check_distinct_name("cluster", &cluster.name_any()).err().map(|it| format!("metadata.name: {it}")));
+    review.images(&["storageNodes.image"], config);
+    review.tcp_only("fabricType");
+    review.one_core("vcpuCount");
+    review.unsupported(&["enableNodeAffinity", "kms", "backup", "storageNodes.enableJournalDevice"]);
+    review.unsupported(&["enableVolumeAutoPlacement", "volumeAutoPlacement", "volumeMigrationSettings"]);
+    review.meaningless(&["minHugePagesSize"], NO_HUGE_PAGES);
+    review.meaningless(&["disableDataRealignment"], "moving a volume moves no data");
+    review.meaningless(&["storageNodes.enableFormat4K"], "Varve writes 4 KiB blocks to drives of any sector size");
+    let tuning = ["storageNodes.enableKubeletConfiguration", "storageNodes.ubuntuHost", "storageNodes.openshift"];
+    review.meaningless(&tuning, "Varve needs no change to a worker");
+    review.meaningless(&["storageNodes.initContainerResources"], "the pods have no init container");
+    review.warn_if(spec.snode_api_port != 50001, "snodeApiPort", "nodes dial the control plane, and serve no API");
+    let workload = spec.workload();
+    let slots = workload.sockets_to_use.map_or(1, |it| it.len().max(1)) * usize::from(workload.nodes_per_socket);
+    review.refuse_if(
+        usize::from(spec.nvmf_base_port.abs_diff(spec.rpc_base_port)) < slots,
+        "rpcBasePort",
+        "its ports overlap nvmfBasePort's",
+    );
+    let [warning, critical] =
+        ["warningThreshold.capacity", "criticalThreshold.capacity"].map(|it| review.value(it).as_u64());
+    review.refuse_if(
+        critical.is_some() && warning > critical,
+        "warningThreshold.capacity",
+        "it is above the critical one",
+    );
+    review.findings
+}
+
+pub(crate) fn node(node: &StorageNode, context: &Context) -> Findings {
+    let (config, mut review) = (&node.spec.config, Review::of(&node.spec));
+    review.one_core("config.sizing.vcpuCount");
+    review.unsupported(&["config.journalManager"]);
+    review.meaningless(&["config.sizing.minHugePagesSize"], NO_HUGE_PAGES);
+    review.meaningless(&["config.spdkImage", "config.spdkProxyImage"], "Varve has no SPDK");
+    for (field, list) in
+        [("config.pcieAllowList", &config.pcie_allow_list), ("config.pcieDenyList", &config.pcie_deny_list)]
+    {
+        review.refuse_if(
+            !list.iter().flatten().all(|it| is_pci_address(it)),
+            field,
+            "write PCI addresses as 0000:5e:00.0",
+        );
+    }
+    let Some(cluster) = context.caches.clusters.get(&node.spec.cluster_ref) else { return review.findings };
+    let by_address = cluster.spec.device_class == DeviceClass::NVMe;
+    let why = match by_address {
+        true => {
+            "a cluster whose deviceClass is NVMe takes PCI addresses; for names and paths it has to be LogicalBlock"
+        }
+        false => "a cluster whose deviceClass is LogicalBlock takes names and paths, and no PCI addresses",
+    };
+    review.refuse_if(
+        config.device_names.iter().flatten().any(|it| is_pci_address(it) != by_address),
+        "config.deviceNames",
+        why,
+    );
+    for field in ["config.pcieAllowList", "config.pcieDenyList", "config.pcieModel"] {
+        review.refuse_if(!by_address && asks_for_something(review.value(field)), field, why);
+    }
+    if cluster.spec.enable_failure_domains != Some(true) {
+        review.meaningless(&["config.failureDomain"], "its cluster does not have enableFailureDomains");
+    }
+    match plan::for_node(node, &cluster.spec) {
+        Err(refusal) => review.findings.refusals.push(refusal),
+        Ok(own) => {
+            // Of two that were stored side by side, the one with the first name keeps the ports.
+            let is_new = node.creation_timestamp().is_none() || context.caches.nodes.get(&own.name).is_none();
+            let is_ahead =
+                |other: &StorageNode| is_new || other.name_any() < own.name || other.present_status().uuid.is_some();
+            let is_beside =
+                |other: &StorageNode| other.spec.worker_node == node.spec.worker_node && other.name_any() != own.name;
+            for other in context
+                .caches
+                .nodes
+                .select(|other| is_beside(other) && is_ahead(other) && node.present_status().uuid.is_none())
+            {
+                let plan = context
+                    .caches
+                    .clusters
+                    .get(&other.spec.cluster_ref)
+                    .and_then(|it| plan::for_node(&other, &it.spec).ok());
+                let clashes = plan.is_some_and(|it| {
+                    [it.peer_port, it.nvme_port].iter().any(|port| [own.peer_port, own.nvme_port].contains(port))
+                });
+                review.refuse_if(
+                    clashes,
+                    "slot",
+                    &format!("the StorageNode {} has those ports on that worker", other.name_any()),
+                );
+            }
+        }
+    }
+    review.findings
+}
+
+/// The changes that are for the operator alone to make.
+pub(super) fn guarded_changes(before: &StorageNode, after: &StorageNode) -> Vec<String> {
+    let (before, mut review) = (Review::of(&before.spec), Review::of(&after.spec));
+    for field in ["workerNode", "socketId", "nodeIndex", "config.sizing", "config.pcieAllowList"] {
+        review.refuse_if(before.value(field) != review.value(field), field, "only the operator may change it");
+    }
+    review.findings.refusals
+}
+
+pub(crate) fn pool(pool: &StoragePool) -> Findings {
+    let mut review = Review::of(&pool.spec);
+    review.tcp_only("volumeDefaults.fabric");
+    review.unsupported(&[
+        "allowedNodes",
+        "limits.capacity",
+        "limits.maxVolumeSize",
+        "limits.iops",
+        "limits.throughput",
+    ]);
+    let services = ["Compression", "ClientCompression", "ClientDeduplication", "Replication", "DHCHAP"];
+    for field in services.map(|it| format!("enable{it}")).iter().map(String::as_str).chain([
+        "iops",
+        "throughput",
+        "priorityClass",
+    ]) {
+        review.unsupported(&[&format!("volumeDefaults.{field}")]);
+    }
+    let field = "volumeDefaults.maxNamespacesPerSubsystem";
+    review.refuse_if(review.value(field).as_u64() > Some(1), field, "this release of Varve has one namespace in each");
+    let field = "volumeDefaults.tune2fsReservedBlocks";
+    let is_percentage = |text: &str| text.is_empty() || text.parse().is_ok_and(|it: f64| (0.0..=50.0).contains(&it));
+    review.refuse_if(!review.value(field).as_str().is_none_or(is_percentage), field, "write a percentage from 0 to 50");
+    review.findings
+}
+
+pub(crate) fn driver(driver: &SimplyblockDriver, config: &Config) -> Findings {
+    let mut review = Review::of(&driver.spec);
+    review.images(&["image"], config);
+    for sidecar in ["provisioner", "attacher", "resizer", "healthMonitor", "nodeDriverRegistrar"] {
+        review.images(&[&format!("sidecarImages.{sidecar}")], config);
+    }
+    review.unsupported(&["pnfs", "sidecarImages.snapshotter", "sidecarImages.csiAddons"]);
+    review.meaningless(&["enableServiceAccountAuth"], BY_CERTIFICATE);
+    review.meaningless(&["enableVolumeSnapshots"], "this release of Varve has no snapshots");
+    review.warn_if(
+        driver.spec.tls.is_some(),
+        "tls",
+        "the plugins always use mutual TLS, under the control plane's authority",
+    );
+    review.findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::endpoint_fault;
+
+    #[test]
+    fn an_endpoint_is_tls_with_a_port_on_another_machine() {
+        for good in ["https://10.0.0.1:14400", "https://plane.example.org:443/"] {
+            assert_eq!(endpoint_fault(good), None);
+        }
+        for bad in [
+            "http://a:1",
+            "https://a",
+            "https://a:1/v1",
+            "https://127.0.0.9:1",
+            "https://169.254.0.1:1",
+            "https://LocalHost:1",
+        ] {
+            assert!(endpoint_fault(bad).is_some(), "{bad}");
+        }
+    }
+}

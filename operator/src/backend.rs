@@ -1,0 +1,111 @@
+//! The connection to the control plane, and the copy of its state.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::{sync::watch, task::JoinHandle};
+use varve_pki::{Authority, Holder, Identity, Issued};
+use varve_proto::{
+    admin::Client,
+    dial::{Credentials, Directory},
+    mirror::{ClusterMirror, Contact, Mirror},
+    v1,
+};
+
+use crate::{Result, context::MANAGER};
+
+pub(crate) struct Link {
+    pub(crate) urls: Vec<String>,
+    pub(crate) authority: Authority,
+    /// The authorities that the control plane's certificate may come from.
+    pub(crate) trusted: String,
+    pub(crate) client: Client,
+    own: Issued,
+}
+
+impl Link {
+    pub(crate) fn issuer(&self) -> (&Authority, &str) {
+        (&self.authority, &self.trusted)
+    }
+}
+
+pub(crate) struct Backend {
+    link: Mutex<Option<(Arc<Link>, JoinHandle<()>)>>,
+    mirror: watch::Sender<Mirror>,
+}
+
+impl Backend {
+    pub(crate) fn new(changes: watch::Sender<()>) -> Self {
+        let (mirror, mut mirrored) = watch::channel(Mirror::default());
+        tokio::spawn(async move {
+            while mirrored.changed().await.is_ok() {
+                changes.send_replace(());
+            }
+        });
+        Self { link: Mutex::default(), mirror }
+    }
+
+    fn slot(&self) -> MutexGuard<'_, Option<(Arc<Link>, JoinHandle<()>)>> {
+        self.link.lock().expect("nothing panics while it holds the link")
+    }
+
+    /// It does nothing if it is connected so already, and its own certificate is not due.
+    pub(crate) fn connect(
+        &self,
+        urls: Vec<String>,
+        authority: Authority,
+        trusted: String,
+        valid_days: u16,
+    ) -> Result<()> {
+        let (present, holder) = (self.link(), Holder::Varve(Identity::Admin { name: MANAGER.into() }));
+        let own = authority.renew(present.as_ref().map(|link| link.own.clone()), &holder, valid_days)?;
+        if present.is_some_and(|link| (&link.urls, &link.trusted, &link.own) == (&urls, &trusted, &own)) {
+            return Ok(());
+        }
+        let credentials = Credentials::from_pem(
+            "the authority's Secret",
+            trusted.as_bytes(),
+            own.certificate.as_bytes(),
+            own.key.as_bytes(),
+        );
+        let client = Client::new(Directory::Fixed { urls: urls.clone(), credentials })?;
+        self.disconnect();
+        let (follower, mirror) = (client.clone(), self.mirror.clone());
+        let task =
+            tokio::spawn(async move { match Mirror::follow(&follower, v1::WatchRequest::default(), &mirror).await {} });
+        *self.slot() = Some((Link { urls, authority, trusted, client, own }.into(), task));
+        Ok(())
+    }
+
+    pub(crate) fn disconnect(&self) {
+        if let Some((_, task)) = self.slot().take() {
+            task.abort();
+            self.mirror.send_replace(Mirror::default());
+        }
+    }
+
+    pub(crate) fn link(&self) -> Option<Arc<Link>> {
+        self.slot().as_ref().map(|(link, _)| link.clone())
+    }
+
+    /// With the control plane's release.
+    pub(crate) fn contact(&self) -> (Contact, String) {
+        let mirror = self.mirror.borrow();
+        (mirror.contact.clone(), mirror.version.clone())
+    }
+
+    /// `None` unless the control plane is in contact, and has a cluster with that id.
+    pub(crate) fn read<T>(&self, cluster_id: &str, read: impl FnOnce(&ClusterMirror) -> T) -> Option<T> {
+        let mirror = self.mirror.borrow();
+        mirror.clusters.get(cluster_id).filter(|_| mirror.contact == Contact::Following).map(read)
+    }
+
+    pub(crate) fn overview(&self, cluster: &varve_crds::StorageCluster) -> Option<(Arc<Link>, v1::Overview)> {
+        let id = cluster.status.as_ref()?.uuid.as_ref()?;
+        self.link().zip(self.read(id, |cluster| cluster.overview.clone()))
+    }
+}
+
+/// As the CLI writes the value of an enum: `online` for `DEVICE_STATE_ONLINE`.
+pub(crate) fn word(name: &str) -> String {
+    name.rsplit('_').next().unwrap_or(name).to_ascii_lowercase()
+}

@@ -1,0 +1,115 @@
+//! Copies of all that the controllers read, kept current by watches.
+
+use std::{collections::HashMap, fmt::Debug, hash::Hash, sync::Arc};
+
+use futures_util::{StreamExt, future::ready};
+use k8s_openapi::api::{
+    core::v1::{Node, Pod, Secret},
+    storage::v1::StorageClass,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DynamicObject, PartialObjectMeta},
+    runtime::{
+        WatchStreamExt,
+        reflector::{ObjectRef, Store, store::Writer},
+        watcher,
+    },
+};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use varve_crds::{ControlPlane, ShardGroup, StorageCluster, StorageDevice, StorageNode, StoragePool};
+
+use crate::children::{Kind, MANAGED_BY};
+
+pub(crate) struct Cache<K: Resource<DynamicType: Eq + Hash> + 'static> {
+    store: Store<K>,
+    kind: K::DynamicType,
+    namespace: Option<String>,
+}
+
+impl<K> Cache<K>
+where
+    K: Resource<DynamicType: Clone + Eq + Hash + Send + Sync> + Clone + Debug + DeserializeOwned + Send + Sync,
+{
+    fn start(api: Api<K>, kind: K::DynamicType, config: watcher::Config, changes: &watch::Sender<()>) -> Self {
+        let (writer, changes, plural) = (Writer::new(kind.clone()), changes.clone(), K::plural(&kind).into_owned());
+        let cache = Self { store: writer.as_reader(), kind, namespace: api.namespace().map(Into::into) };
+        let events = watcher(api, config).default_backoff().modify(|object| object.managed_fields_mut().clear());
+        tokio::spawn(events.reflect(writer).for_each(move |event| {
+            match event {
+                Ok(_) => changes.send_replace(()),
+                Err(error) => tracing::warn!("cannot watch {plural}: {error}"),
+            }
+            ready(())
+        }));
+        cache
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<Arc<K>> {
+        let mut key = ObjectRef::new_with(name, self.kind.clone());
+        key.namespace = self.namespace.clone();
+        self.store.get(&key)
+    }
+
+    /// In order of name.
+    pub(crate) fn select(&self, wanted: impl Fn(&K) -> bool) -> Vec<Arc<K>> {
+        let mut objects = self.store.state_filter(wanted);
+        objects.sort_by(|a, b| a.meta().name.cmp(&b.meta().name));
+        objects
+    }
+
+    async fn filled(&self) {
+        self.store.wait_until_ready().await.expect("a watch never ends");
+    }
+}
+
+pub(crate) struct Caches {
+    pub(crate) control_planes: Cache<ControlPlane>,
+    pub(crate) clusters: Cache<StorageCluster>,
+    pub(crate) nodes: Cache<StorageNode>,
+    pub(crate) devices: Cache<StorageDevice>,
+    pub(crate) pools: Cache<StoragePool>,
+    pub(crate) shard_groups: Cache<ShardGroup>,
+    pub(crate) secrets: Cache<Secret>,
+    pub(crate) pods: Cache<Pod>,
+    pub(crate) classes: Cache<StorageClass>,
+    pub(crate) workers: Cache<PartialObjectMeta<Node>>,
+    pub(crate) children: HashMap<Kind, Cache<DynamicObject>>,
+}
+
+impl Caches {
+    pub(crate) fn start(client: &Client, namespace: &str, changes: &watch::Sender<()>) -> Self {
+        let all = watcher::Config::default;
+        let ours = || all().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
+        macro_rules! here {
+            ($config:expr) => {
+                Cache::start(Api::namespaced(client.clone(), namespace), (), $config, changes)
+            };
+        }
+        let child = |kind: Kind| (kind, Cache::start(kind.api(client, namespace), kind.resource(), ours(), changes));
+        Self {
+            control_planes: here!(all()),
+            clusters: here!(all()),
+            nodes: here!(all()),
+            devices: here!(all()),
+            pools: here!(all()),
+            shard_groups: here!(all()),
+            secrets: here!(all().fields("type!=helm.sh/release.v1")),
+            pods: here!(ours()),
+            classes: Cache::start(Api::all(client.clone()), (), all(), changes),
+            workers: Cache::start(Api::all(client.clone()), (), all(), changes),
+            children: Kind::WATCHED.map(child).into(),
+        }
+    }
+
+    /// Before this, an object that is not in its cache may well exist.
+    pub(crate) async fn filled(&self) {
+        tokio::join!(self.control_planes.filled(), self.clusters.filled(), self.nodes.filled(), self.devices.filled());
+        tokio::join!(self.pools.filled(), self.shard_groups.filled(), self.secrets.filled(), self.pods.filled());
+        tokio::join!(self.classes.filled(), self.workers.filled());
+        for cache in self.children.values() {
+            cache.filled().await;
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The objects that the operator makes for a resource, written by server-side apply.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
+};
+use serde_json::{Value, json};
+use varve_crds::names::fingerprint;
+
+use crate::{
+    Result,
+    context::{Context, Custom, MANAGER},
+};
+
+pub(crate) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", MANAGER);
+/// The name of the workload that a pod belongs to.
+pub(crate) const WORKLOAD_LABEL: &str = "varve.io/workload";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Service,
+    StatefulSet,
+    DaemonSet,
+    Deployment,
+    CsiDriver,
+    Certificate,
+}
+
+impl Kind {
+    /// cert-manager need not be installed.
+    pub(crate) const WATCHED: [Self; 5] =
+        [Self::Service, Self::StatefulSet, Self::DaemonSet, Self::Deployment, Self::CsiDriver];
+
+    pub(crate) fn resource(self) -> ApiResource {
+        let (group, kind) = match self {
+            Self::Service => ("", "Service"),
+            Self::StatefulSet => ("apps", "StatefulSet"),
+            Self::DaemonSet => ("apps", "DaemonSet"),
+            Self::Deployment => ("apps", "Deployment"),
+            Self::CsiDriver => ("storage.k8s.io", "CSIDriver"),
+            Self::Certificate => ("cert-manager.io", "Certificate"),
+        };
+        ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind))
+    }
+
+    pub(crate) fn api(self, client: &Client, namespace: &str) -> Api<DynamicObject> {
+        match self {
+            Self::CsiDriver => Api::all_with(client.clone(), &self.resource()),
+            _ => Api::namespaced_with(client.clone(), namespace, &self.resource()),
+        }
+    }
+}
+
+/// The digest of what was last applied to a child, and the version that came of it.
+type Outcome = (String, Option<String>);
+
+#[derive(Default)]
+pub(crate) struct Applied(Mutex<HashMap<(Kind, String), Outcome>>);
+
+/// What is unset in a resource is left out of its children.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => {
+            items.retain(|item| !item.is_null());
+            items.iter_mut().for_each(drop_nulls);
+        }
+        _ => {}
+    }
+}
+
+pub(crate) fn digest(value: &Value) -> String {
+    fingerprint(&value.to_string()).simple().to_string()
+}
+
+/// The part of a workload's spec that says which pods it has.
+pub(crate) fn pods(workload: &str, annotations: Value, spec: Value) -> Value {
+    let labels = json!({WORKLOAD_LABEL: workload, MANAGED_BY.0: MANAGED_BY.1, "app.kubernetes.io/part-of": "varve"});
+    json!({
+        "selector": {"matchLabels": {WORKLOAD_LABEL: workload}},
+        "template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec},
+    })
+}
+
+/// Adds the fields of one object to another.
+pub(crate) fn with(mut base: Value, more: Value) -> Value {
+    if let (Some(base), Value::Object(more)) = (base.as_object_mut(), more) {
+        base.extend(more);
+    }
+    base
+}
+
+/// A count in a workload's status. Kubernetes leaves out a zero.
+pub(crate) fn count(workload: &DynamicObject, field: &str) -> u32 {
+    workload.data["status"][field].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0)
+}
+
+impl Context {
+    pub(crate) fn child(&self, kind: Kind, name: &str) -> Option<Arc<DynamicObject>> {
+        self.caches.children.get(&kind)?.get(name)
+    }
+
+    /// It makes no request if neither the spec nor the object has changed since the last time.
+    pub(crate) async fn apply(
+        &self,
+        owner: &impl Custom,
+        kind: Kind,
+        name: &str,
+        spec: Value,
+    ) -> Result<Arc<DynamicObject>> {
+        let ApiResource { api_version, kind: kind_name, .. } = kind.resource();
+        // What is not in a namespace cannot be owned by what is.
+        let owners = (kind != Kind::CsiDriver).then(|| [owner.controller_owner_ref(&())]);
+        let metadata = json!({"name": name, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": owners});
+        let mut manifest = json!({"apiVersion": api_version, "kind": kind_name, "metadata": metadata, "spec": spec});
+        drop_nulls(&mut manifest);
+        let (key, wanted) = ((kind, name.to_owned()), digest(&manifest));
+        let applied = || self.applied.0.lock().expect("nothing panics while it holds the map");
+        let is_current =
+            |present: &Arc<DynamicObject>| applied().get(&key) == Some(&(wanted.clone(), present.resource_version()));
+        if let Some(present) = self.child(kind, name).filter(is_current) {
+            return Ok(present);
+        }
+        let api = kind.api(&self.client, &self.config.namespace);
+        let object = api.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(manifest)).await?;
+        applied().insert(key, (wanted, object.resource_version()));
+        Ok(object.into())
+    }
+
+    pub(crate) async fn remove(&self, kind: Kind, name: &str) -> Result<()> {
+        if self.child(kind, name).is_some() {
+            kind.api(&self.client, &self.config.namespace).delete_opt(name, &DeleteParams::default()).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The StorageCluster: creating it, letting its nodes join, activating it and keeping its pods current.
+
+mod joining;
+pub(crate) mod plan;
+mod rollout;
+mod status;
+pub(crate) mod workload;
+
+use std::sync::Arc;
+
+use kube::{ResourceExt, api::PostParams};
+use varve_crds::{
+    StorageCluster, StoragePool,
+    cluster::{Phase, StorageClusterSpec, StorageClusterStatus},
+    common::Step,
+    names::{CONTROL_PLANE, default_pool},
+    pool::StoragePoolSpec,
+};
+use varve_proto::{limits::MAX_VOLUMES_PER_HEAD, mirror::Contact, v1};
+
+use crate::{
+    Result,
+    admission::rules,
+    backend::Link,
+    context::{Context, Custom},
+};
+
+pub(crate) use joining::{has_joined, obstacle};
+
+fn step(state: &str) -> Option<Step> {
+    Some(Step { state: state.into(), deadline: None })
+}
+
+fn settings(spec: &StorageClusterSpec) -> v1::ClusterSettings {
+    let [warning, critical] =
+        [&spec.warning_threshold, &spec.critical_threshold].map(|it| it.as_ref()?.capacity.map(u32::from));
+    let critical = critical.unwrap_or(warning.unwrap_or(0).max(90));
+    v1::ClusterSettings {
+        warning_percent: warning.or(Some(critical.min(80))),
+        critical_percent: Some(critical),
+        max_volumes_per_node: spec.max_subsystem_count.map(u32::from).or(MAX_VOLUMES_PER_HEAD.try_into().ok()),
+        ..Default::default()
+    }
+}
+
+pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> Result<()> {
+    if !context.hold(&*cluster).await? {
+        return Ok(());
+    }
+    let before = StorageClusterStatus { observed_generation: cluster.metadata.generation, ..cluster.present_status() };
+    let waiting =
+        |phase, message: String| StorageClusterStatus { phase: Some(phase), message: Some(message), ..before.clone() };
+    let status = match (&before.uuid, context.backend.overview(&cluster), context.backend.contact().0) {
+        (_, Some((link, overview)), _) => return Box::pin(run(&cluster, &context, &link, overview, before)).await,
+        (None, ..) if cluster.is_deleted() => return context.release(&*cluster).await,
+        (None, _, Contact::Following) => match rules::cluster(&cluster, &context.config).require() {
+            Ok(()) => create(&cluster, &context, before).await?,
+            Err(refusal) => waiting(Phase::Pending, refusal.to_string()),
+        },
+        (None, ..) => waiting(Phase::Pending, format!("waiting for the ControlPlane {CONTROL_PLANE}")),
+        (Some(id), _, Contact::Following) => {
+            // The copy lags behind a creation.
+            let Some(link) = context.backend.link() else { return Ok(()) };
+            if link.client.list_clusters(v1::ListClustersRequest {}).await?.clusters.iter().any(|it| it.id == *id) {
+                return Ok(());
+            }
+            if cluster.is_deleted() {
+                return context.release(&*cluster).await;
+            }
+            waiting(Phase::Unavailable, format!("the control plane has no cluster {id}: restore its store"))
+        }
+        (Some(_), _, Contact::NotYet) if context.caches.control_planes.get(CONTROL_PLANE).is_some() => return Ok(()),
+        (Some(_), ..) => {
+            waiting(Phase::Unavailable, "the control plane does not answer; attached volumes go on working".into())
+        }
+    };
+    context.report(&*cluster, status).await
+}
+
+/// One of that name that the control plane has already is adopted, with its volumes.
+async fn create(
+    cluster: &StorageCluster,
+    context: &Context,
+    before: StorageClusterStatus,
+) -> Result<StorageClusterStatus> {
+    let (Some(link), Some(Phase::Creating)) = (context.backend.link(), before.phase) else {
+        return Ok(StorageClusterStatus {
+            phase: Some(Phase::Creating),
+            step: step("Requesting"),
+            message: None,
+            ..before
+        });
+    };
+    let (data, parity) = cluster.spec.scheme();
+    let request = v1::CreateClusterRequest {
+        name: cluster.name_any(),
+        scheme: Some(v1::Scheme { data: data.into(), parity: parity.into() }),
+        strip_bytes: None,
+        settings: Some(settings(&cluster.spec)),
+    };
+    Ok(match link.client.create_cluster(request).await {
+        Ok(created) => StorageClusterStatus {
+            phase: Some(Phase::Provisioning),
+            step: step("AwaitingNodes"),
+            uuid: created.cluster.map(|cluster| cluster.id),
+            cluster_name: Some(cluster.name_any()),
+            erasure_coding_scheme: Some(format!("{data}x{parity}")),
+            message: None,
+            ..before
+        },
+        Err(status) => StorageClusterStatus { message: Some(status.message().into()), ..before },
+    })
+}
+
+async fn run(
+    cluster: &StorageCluster,
+    context: &Context,
+    link: &Link,
+    overview: v1::Overview,
+    before: StorageClusterStatus,
+) -> Result<()> {
+    let (name, report) = (cluster.name_any(), overview.status.clone().unwrap_or_default());
+    if cluster.is_deleted() && report.volumes == 0 {
+        // The copy may lag behind a volume's creation.
+        if link.client.get_status(v1::GetStatusRequest { cluster: name.clone() }).await?.volumes == 0 {
+            return context.release(cluster).await;
+        }
+    }
+    let (present, wanted) =
+        (report.cluster.as_ref().and_then(|it| it.settings).unwrap_or_default(), settings(&cluster.spec));
+    let refusal = rules::cluster(cluster, &context.config).require().err();
+    if refusal.is_none()
+        && wanted != (v1::ClusterSettings { repair_grace_seconds: None, scrub_interval_seconds: None, ..present })
+    {
+        link.client.update_cluster(v1::UpdateClusterRequest { cluster: name.clone(), settings: Some(wanted) }).await?;
+    }
+
+    // Only slots that are on record count, so a restart cannot exceed the budget.
+    let nodes = context.caches.nodes.select(|node| node.spec.cluster_ref == name);
+    let admitted = joining::admitted(cluster, &nodes, &overview, context);
+    let update = match refusal {
+        Some(refusal) => Some(refusal.to_string()),
+        None => {
+            let wanted = workload::apply(cluster, &admitted, &overview, link, context).await?;
+            rollout::advance(cluster, &wanted, &overview, link, context).await?
+        }
+    };
+    let mut status = status::describe(cluster, &overview, before);
+    status.provisioning_slots = joining::slots(cluster, &nodes, &overview, context);
+    status.failure_domains = joining::failure_domains(cluster, &nodes);
+
+    if status.configured != Some(true) {
+        let shortfall = joining::shortfall(&cluster.spec, &overview.nodes);
+        if cluster.present_status().phase == Some(Phase::Activating) {
+            make_default_pool(cluster, context).await?;
+            (status.configured, status.step) = (Some(true), None);
+        } else if shortfall.is_none() {
+            (status.phase, status.step, status.message) = (Some(Phase::Activating), step("MakingPool"), None);
+        } else {
+            (status.phase, status.message) = (Some(Phase::Provisioning), shortfall);
+        }
+    }
+    let held =
+        cluster.is_deleted().then(|| format!("its deletion waits until its {} volume(s) are deleted", report.volumes));
+    let messages: Vec<_> = [held, status.message.take(), update].into_iter().flatten().collect();
+    context
+        .report(
+            cluster,
+            StorageClusterStatus { message: (!messages.is_empty()).then(|| messages.join("; ")), ..status },
+        )
+        .await
+}
+
+async fn make_default_pool(cluster: &StorageCluster, context: &Context) -> Result<()> {
+    let spec = StoragePoolSpec { cluster_ref: cluster.name_any(), ..StoragePoolSpec::default() };
+    let mut pool = StoragePool::new(&default_pool(&cluster.name_any()), spec);
+    pool.metadata.owner_references = crate::certificates::owned_by(cluster).owner_references;
+    match context.api().create(&PostParams::default(), &pool).await {
+        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+        outcome => Ok(outcome.map(drop)?),
+    }
+}

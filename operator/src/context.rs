@@ -1,0 +1,201 @@
+//! What every controller works with, and what each does to its own resource: status, finalizer and events.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, ready},
+};
+use k8s_openapi::NamespaceResourceScope;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    core::object::{HasSpec, HasStatus},
+    runtime::{
+        Controller,
+        controller::{self, Action},
+        events::{Event, EventType, Recorder, Reporter},
+        watcher,
+    },
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use varve_crds::common::Time;
+
+use crate::{Config, Result, backend::Backend, caches::Caches, children::Applied};
+
+pub(crate) const MANAGER: &str = "varve-operator";
+const FINALIZER: &str = "varve.io/operator";
+/// For what changes with time alone: deadlines, and the age of certificates.
+const REVISIT_AFTER: Duration = Duration::from_secs(60);
+const RETRY_AFTER: Duration = Duration::from_secs(3);
+/// Changes that come together are looked at together.
+const DEBOUNCE: Duration = Duration::from_millis(100);
+const CONCURRENT_OBJECTS: u16 = 8;
+/// The phases that are worth a warning.
+const TROUBLED: [&str; 4] = ["Degraded", "Unavailable", "Failed", "Offline"];
+
+pub(crate) trait Custom:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + HasStatus<Status: Serialize + PartialEq + Clone + Default + Sync>
+    + Clone
+    + Debug
+    + Serialize
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+    fn present_status(&self) -> Self::Status {
+        self.status().cloned().unwrap_or_default()
+    }
+
+    fn is_deleted(&self) -> bool {
+        self.meta().deletion_timestamp.is_some()
+    }
+}
+
+impl Custom for varve_crds::ControlPlane {}
+impl Custom for varve_crds::ShardGroup {}
+impl Custom for varve_crds::SimplyblockDriver {}
+impl Custom for varve_crds::StorageCluster {}
+impl Custom for varve_crds::StorageDevice {}
+impl Custom for varve_crds::StorageNode {}
+impl Custom for varve_crds::StoragePool {}
+
+pub(crate) fn is_past(deadline: Option<Time>) -> bool {
+    deadline.is_some_and(|deadline| deadline < Time::now())
+}
+
+pub(crate) struct Context {
+    pub(crate) client: Client,
+    pub(crate) config: Config,
+    pub(crate) caches: Caches,
+    pub(crate) backend: Backend,
+    pub(crate) applied: Applied,
+    changes: watch::Sender<()>,
+    recorder: Recorder,
+}
+
+impl Context {
+    pub(crate) fn new(client: Client, config: Config) -> Arc<Self> {
+        let changes = watch::Sender::new(());
+        let reporter = Reporter { controller: MANAGER.into(), instance: Some(config.identity.clone()) };
+        Arc::new(Self {
+            caches: Caches::start(&client, &config.namespace, &changes),
+            backend: Backend::new(changes.clone()),
+            applied: Applied::default(),
+            recorder: Recorder::new(client.clone(), reporter),
+            client,
+            config,
+            changes,
+        })
+    }
+
+    pub(crate) fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.config.namespace)
+    }
+
+    /// Never returns.
+    pub(crate) fn drive<K: Custom, F>(self: &Arc<Self>, reconcile: fn(Arc<K>, Arc<Self>) -> F) -> BoxFuture<'static, ()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let attempt = move |object: Arc<K>, context: Arc<Self>| {
+            let attempt = async move {
+                let outcome = reconcile(object.clone(), context.clone()).await;
+                if let Some(error) = outcome.as_ref().err().filter(|error| !error.is_stale()) {
+                    context.event(&*object, EventType::Warning, "ReconcileFailed", &error.to_string()).await;
+                }
+                outcome.map(|()| Action::requeue(REVISIT_AFTER))
+            };
+            attempt.boxed()
+        };
+        // The controller's own debounce would put a resource off for as long as changes keep coming.
+        let changes = WatchStream::from_changes(self.changes.subscribe()).then(|()| tokio::time::sleep(DEBOUNCE));
+        Controller::new(self.api(), watcher::Config::default())
+            .with_config(controller::Config::default().concurrency(CONCURRENT_OBJECTS))
+            .reconcile_all_on(changes)
+            .run(attempt, |_, _, _| Action::requeue(RETRY_AFTER), self.clone())
+            .for_each(|_| ready(()))
+            .boxed()
+    }
+
+    /// An event that cannot be recorded is only logged.
+    pub(crate) async fn event<K: Custom>(&self, object: &K, type_: EventType, reason: &str, note: &str) {
+        tracing::info!(kind = %K::kind(&()), name = object.name_any(), reason, "{note}");
+        let note = Some(varve_proto::names::one_line(note));
+        let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary: None };
+        if let Err(error) = self.recorder.publish(&event, &object.object_ref(&())).await {
+            tracing::warn!("cannot record an event: {error}");
+        }
+    }
+
+    /// Writes the status if it differs, and only if `object` is current. A change of phase is an event too.
+    pub(crate) async fn report<K: Custom>(&self, object: &K, status: K::Status) -> Result<()> {
+        if object.status() == Some(&status) {
+            return Ok(());
+        }
+        let (before, status) = (json!(object.status()), json!(status));
+        let metadata = json!({"resourceVersion": object.resource_version()});
+        let patch =
+            json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "status": status});
+        self.api::<K>()
+            .patch_status(&object.name_any(), &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch))
+            .await?;
+        if let Some(phase) = status["phase"].as_str().filter(|phase| before["phase"] != *phase) {
+            let type_ = if TROUBLED.contains(&phase) { EventType::Warning } else { EventType::Normal };
+            self.event(object, type_, phase, status["message"].as_str().unwrap_or(phase)).await;
+        }
+        Ok(())
+    }
+
+    /// Whether there is work to do on it. If the finalizer had to be added, the watch brings it round again.
+    pub(crate) async fn hold<K: Custom>(&self, object: &K) -> Result<bool> {
+        let is_held = object.finalizers().iter().any(|finalizer| finalizer == FINALIZER);
+        if !is_held && !object.is_deleted() {
+            self.set_finalizers(object, [object.finalizers(), &[FINALIZER.into()]].concat()).await?;
+        }
+        Ok(is_held)
+    }
+
+    pub(crate) async fn release<K: Custom>(&self, object: &K) -> Result<()> {
+        self.set_finalizers(object, object.finalizers().iter().filter(|it| *it != FINALIZER).cloned().collect()).await
+    }
+
+    async fn set_finalizers<K: Custom>(&self, object: &K, finalizers: Vec<String>) -> Result<()> {
+        let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
+        self.api::<K>().patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        Ok(())
+    }
+
+    /// Has `owner` control the object, so that it goes when that does.
+    pub(crate) async fn adopt<K: Custom>(&self, object: &K, owner: &impl Custom) -> Result<bool> {
+        if object.owner_references().iter().any(|reference| Some(&reference.uid) == owner.meta().uid.as_ref()) {
+            return Ok(false);
+        }
+        let others = object.owner_references().iter().filter(|reference| reference.controller != Some(true)).cloned();
+        let owners: Vec<_> = others.chain(owner.controller_owner_ref(&())).collect();
+        let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "ownerReferences": owners}});
+        self.api::<K>().patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        Ok(true)
+    }
+
+    /// Makes a resource that only reports on something else equal to `wanted`.
+    pub(crate) async fn mirror<K>(&self, present: Option<&K>, mut wanted: K, owner: &impl Custom) -> Result<()>
+    where
+        K: Custom + HasSpec<Spec: PartialEq>,
+    {
+        let status = wanted.status_mut().take().unwrap_or_default();
+        wanted.owner_references_mut().extend(owner.controller_owner_ref(&()));
+        match present.filter(|it| it.spec() == wanted.spec() && it.owner_references() == wanted.owner_references()) {
+            Some(present) => self.report(present, status).await,
+            None => {
+                let (api, params) = (self.api::<K>(), PatchParams::apply(MANAGER).force());
+                self.report(&api.patch(&wanted.name_any(), &params, &Patch::Apply(&wanted)).await?, status).await
+            }
+        }
+    }
+}

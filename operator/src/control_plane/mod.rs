@@ -1,0 +1,142 @@
+//! The ControlPlane: installing one or finding it, and connecting to it.
+
+mod store;
+mod workloads;
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use serde_json::json;
+use varve_crds::{
+    ControlPlane,
+    common::{SecretRef, Step, Time},
+    control_plane::{Component, ControlPlaneStatus, Managed, Phase},
+};
+use varve_pki::Authority;
+use varve_proto::{dial::CA_FILE, mirror::Contact};
+
+use crate::{
+    Error, Result,
+    admission::rules,
+    certificates::{Files, authority_in, files},
+    children::Kind,
+    context::{Context, Custom, is_past},
+    pods,
+};
+
+const AUTHORITY: &str = "varve-authority";
+const ISSUED_AUTHORITY: &str = "varve-issued-authority";
+const ENDPOINTS_ANNOTATION: &str = "varve.io/endpoints";
+const INSTALL_SECONDS: i64 = 600;
+
+pub(crate) fn managed_urls(plane: &ControlPlane, managed: &Managed) -> Vec<String> {
+    let more = plane.annotations().get(ENDPOINTS_ANNOTATION).into_iter().flat_map(|list| list.split(','));
+    [managed.endpoint.as_str()]
+        .into_iter()
+        .chain(more.map(str::trim).filter(|url| !url.is_empty()))
+        .map(Into::into)
+        .collect()
+}
+
+pub(crate) async fn reconcile(plane: Arc<ControlPlane>, context: Arc<Context>) -> Result<()> {
+    if !context.hold(&*plane).await? {
+        return Ok(());
+    }
+    let clusters = context.caches.clusters.select(|_| true);
+    if plane.is_deleted() && clusters.is_empty() {
+        context.backend.disconnect();
+        return context.release(&*plane).await;
+    }
+    let before = plane.present_status();
+    let (components, obstacle, failure) = match Box::pin(set_up(&plane, &context)).await {
+        Ok(components) => (components, None, None),
+        Err(error) if error.is_stale() => return Err(error),
+        Err(error) => (before.components.clone(), Some(error.to_string()), Some(error)),
+    };
+    let (contact, version) = context.backend.contact();
+    let has_worked = before.phase.is_some_and(|phase| phase != Phase::Installing);
+    let lacking = components.iter().flatten().find(|component| component.ready < component.desired);
+    let trouble = lacking.map(|component| {
+        let why = context.pods_of(&component.name).iter().find_map(|pod| pods::trouble(pod));
+        why.unwrap_or_else(|| format!("{} lacks a pod", component.name))
+    });
+    let (phase, message) = match contact {
+        // The operator has only just started, and knows no better than before.
+        Contact::NotYet if has_worked && obstacle.is_none() => return Ok(()),
+        Contact::Following if trouble.is_some() => (Phase::Degraded, obstacle.or(trouble)),
+        Contact::Following => (Phase::Available, obstacle),
+        _ => {
+            let reason = if let Contact::Lost(reason) = contact { reason } else { "connecting".into() };
+            (if has_worked { Phase::Unavailable } else { Phase::Installing }, obstacle.or(trouble).or(Some(reason)))
+        }
+    };
+    let begun = || Step { state: "Awaiting".into(), deadline: Some(Time::in_seconds(INSTALL_SECONDS)) };
+    let step = (phase == Phase::Installing).then(|| before.step.clone().unwrap_or_else(begun));
+    let message = match clusters.first() {
+        Some(cluster) if plane.is_deleted() => {
+            Some(format!("its deletion waits for the StorageCluster {}", cluster.name_any()))
+        }
+        _ if step.as_ref().is_some_and(|step| is_past(step.deadline)) => message.map(|why| format!("overdue: {why}")),
+        _ => message,
+    };
+    let status = ControlPlaneStatus {
+        last_checked: if before.phase == Some(phase) { before.last_checked } else { Some(Time::now()) },
+        phase: Some(phase),
+        step,
+        endpoint: context.backend.link().map(|link| link.urls[0].clone()),
+        version: Some(version).filter(|version| !version.is_empty()).or(before.version.clone()),
+        components,
+        message,
+        observed_generation: plane.metadata.generation,
+        ..before
+    };
+    context.report(&*plane, status).await?;
+    failure.filter(|error| !matches!(error, Error::Waiting(_))).map_or(Ok(()), Err)
+}
+
+async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Vec<Component>>> {
+    rules::control_plane(plane, &context.config).require()?;
+    let days = context.config.certificate_days;
+    if let Some(managed) = &plane.spec.source.managed {
+        let name = &managed.credentials_secret_ref.clone().unwrap_or_default().name;
+        let authority = authority_in(name, &given(context, name)?)?;
+        let more = |SecretRef { name }: &SecretRef| {
+            given(context, name)?
+                .remove(CA_FILE)
+                .ok_or_else(|| Error::Waiting(format!("the Secret {name} lacks {CA_FILE}")))
+        };
+        let more = managed.ca_bundle_secret_ref.as_ref().map(more).transpose()?.unwrap_or_default();
+        let trusted = format!("{}\n{more}", authority.certificate());
+        context.backend.connect(managed_urls(plane, managed), authority, trusted, days)?;
+        return Ok(None);
+    }
+    let local = plane.spec.source.local.clone().unwrap_or_default();
+    let authority = authority(plane, context).await?;
+    let components = workloads::install(plane, &local, &authority, context).await?;
+    let trusted = authority.certificate().to_owned();
+    context.backend.connect(workloads::urls(&local, &context.config.namespace), authority, trusted, days)?;
+    Ok(Some(components))
+}
+
+fn given(context: &Context, name: &str) -> Result<Files> {
+    let secret = context.caches.secrets.get(name);
+    secret.map(|secret| files(&secret)).ok_or_else(|| Error::Waiting(format!("waiting for the Secret {name}")))
+}
+
+/// cert-manager issues an authority for Varve alone, since whoever can get a certificate from that is an admin.
+async fn authority(plane: &ControlPlane, context: &Context) -> Result<Authority> {
+    let Some(issuer) = &context.config.cluster_issuer else { return context.own_authority(AUTHORITY).await };
+    if context.caches.secrets.get(ISSUED_AUTHORITY).is_none() || context.backend.link().is_none() {
+        let spec = json!({
+            "secretName": ISSUED_AUTHORITY,
+            "isCA": true,
+            "commonName": format!("Varve CA {}", context.config.namespace),
+            "duration": "87600h",
+            // With the key kept, a renewal leaves the certificates under it valid.
+            "privateKey": {"algorithm": "ECDSA", "size": 256, "encoding": "PKCS8", "rotationPolicy": "Never"},
+            "issuerRef": {"group": "cert-manager.io", "kind": "ClusterIssuer", "name": issuer},
+        });
+        context.apply(plane, Kind::Certificate, ISSUED_AUTHORITY, spec).await?;
+    }
+    authority_in(ISSUED_AUTHORITY, &given(context, ISSUED_AUTHORITY)?)
+}

@@ -1,0 +1,194 @@
+//! The StatefulSets and Services of a control plane that the operator installs.
+
+use serde_json::{Value, json};
+use varve_crds::{
+    ControlPlane,
+    control_plane::{Component, Local, Store},
+};
+use varve_pki::{Authority, Holder, Identity};
+
+use super::store;
+use crate::{
+    Result,
+    certificates::owned_by,
+    children::{Kind, WORKLOAD_LABEL, count, digest, pods, with},
+    context::Context,
+    pods::{arguments, container, from_field, secret_volume, unprivileged},
+};
+
+const REPLICAS: &str = "varve-control-plane";
+const ETCD: &str = "varve-etcd";
+const PORT: u16 = 14400;
+const ETCD_PORT: u16 = 2379;
+const ETCD_PEER_PORT: u16 = 2380;
+
+/// Each replica has a Service, since callers look for the leader themselves, and a Service's address outlasts its pod.
+pub(super) fn urls(local: &Local, namespace: &str) -> Vec<String> {
+    (0..local.replicas).map(|index| format!("https://{REPLICAS}-{index}.{namespace}.svc:{PORT}")).collect()
+}
+
+struct Installer<'a> {
+    plane: &'a ControlPlane,
+    local: &'a Local,
+    store: Store,
+    context: &'a Context,
+    /// The address that stands for all of a pod's.
+    any: &'static str,
+}
+
+pub(super) async fn install(
+    plane: &ControlPlane,
+    local: &Local,
+    authority: &Authority,
+    context: &Context,
+) -> Result<Vec<Component>> {
+    let store = local.foundation_db.clone().unwrap_or(Store { replicas: 3, ..Store::default() });
+    let any = if context.config.webhook_listen.is_ipv6() { "[::]" } else { "0.0.0.0" };
+    let installer = Installer { plane, local, store, context, any };
+    let (issuer, holder) = ((authority, authority.certificate()), Holder::Varve(Identity::ControlPlane));
+    let mut certificates = vec![context.identity(REPLICAS, owned_by(plane), issuer, holder).await?];
+    let mut line = format!("run control-plane --listen {any}:{PORT} --tls-dir /etc/varve/tls");
+    let mut secrets = vec![("tls", REPLICAS.to_owned())];
+    let mut components = Vec::new();
+    if local.replicas == 1 {
+        line += " --store-dir /var/lib/varve/store";
+    } else {
+        // etcd admits whomever its authority vouches for, so it has one of its own.
+        let (authority, client) = (context.own_authority("varve-etcd-authority").await?, format!("{ETCD}-client"));
+        let issuer = (&authority, authority.certificate());
+        certificates.push(context.identity(&client, owned_by(plane), issuer, Holder::Plain(Vec::new())).await?);
+        components.push(installer.etcd(&authority).await?);
+        line += &format!(
+            " --etcd-tls-dir /etc/varve/etcd --etcd {}",
+            installer.members(|_, host| format!("https://{host}:{ETCD_PORT}"))
+        );
+        secrets.push(("etcd", client));
+    }
+
+    for index in 0..local.replicas {
+        let name = format!("{REPLICAS}-{index}");
+        let spec = json!({"selector": {"statefulset.kubernetes.io/pod-name": name}, "ports": [{"name": "grpc", "port": PORT}]});
+        context.apply(plane, Kind::Service, &name, spec).await?;
+    }
+    let program = with(
+        container("control-plane", &local.image, "varve", arguments(&line)),
+        json!({"resources": local.resources}),
+    );
+    // A replica reads its certificates when it starts.
+    let annotations = json!({"varve.io/certificates": digest(&json!(certificates))});
+    let set = Set {
+        name: REPLICAS,
+        replicas: local.replicas,
+        has_store: local.replicas == 1,
+        port: PORT,
+        program,
+        secrets,
+        annotations,
+    };
+    components.insert(0, installer.stateful_set(set).await?);
+    Ok(components)
+}
+
+struct Set {
+    name: &'static str,
+    replicas: u16,
+    has_store: bool,
+    port: u16,
+    program: Value,
+    /// Each folder under /etc/varve, and the Secret that it shows.
+    secrets: Vec<(&'static str, String)>,
+    annotations: Value,
+}
+
+impl Installer<'_> {
+    fn domain(&self) -> String {
+        format!("{ETCD}.{}.svc", self.context.config.namespace)
+    }
+
+    /// A list with commas, from each member's name and host name.
+    fn members(&self, entry: impl Fn(&str, &str) -> String) -> String {
+        let names = (0..self.store.replicas).map(|index| format!("{ETCD}-{index}"));
+        names.map(|name| entry(&name, &format!("{name}.{}", self.domain()))).collect::<Vec<_>>().join(",")
+    }
+
+    async fn etcd(&self, authority: &Authority) -> Result<Component> {
+        let Self { plane, local, context, any, .. } = self;
+        let holder = Holder::Plain(vec![format!("*.{}", self.domain())]);
+        context.identity(ETCD, owned_by(*plane), (authority, authority.certificate()), holder).await?;
+        let ports = json!([{"name": "client", "port": ETCD_PORT}, {"name": "peer", "port": ETCD_PEER_PORT}]);
+        let service = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {WORKLOAD_LABEL: ETCD}, "ports": ports});
+        context.apply(*plane, Kind::Service, ETCD, service).await?;
+
+        let own = format!("https://$(POD).{}", self.domain());
+        let tls = |prefix: &str| {
+            format!(
+                "--{prefix}client-cert-auth --{prefix}trusted-ca-file=/etc/varve/tls/ca.crt \
+                 --{prefix}cert-file=/etc/varve/tls/tls.crt --{prefix}key-file=/etc/varve/tls/tls.key"
+            )
+        };
+        // A peer is known by its certificate, and its address has no name that the certificate could be checked against.
+        let line = format!(
+            "--name=$(POD) --data-dir=/var/lib/varve/store --logger=zap --auto-compaction-retention=5m {} {} \
+             --listen-client-urls=https://{any}:{ETCD_PORT} --advertise-client-urls={own}:{ETCD_PORT} \
+             --listen-peer-urls=https://{any}:{ETCD_PEER_PORT} --initial-advertise-peer-urls={own}:{ETCD_PEER_PORT} \
+             --initial-cluster={} --experimental-peer-skip-client-san-verification --enable-grpc-gateway=false",
+            tls(""),
+            tls("peer-"),
+            self.members(|name, host| format!("{name}=https://{host}:{ETCD_PEER_PORT}")),
+        );
+        let more = json!({"env": [from_field("POD", "metadata.name")], "resources": self.store.resources});
+        let program = with(container("etcd", &local.image, "etcd", arguments(&line)), more);
+        let (replicas, secrets) = (self.store.replicas, vec![("tls", ETCD.into())]);
+        let annotations = json!({"varve.io/certificates": digest(&json!(authority.certificate()))});
+        self.stateful_set(Set { name: ETCD, replicas, has_store: true, port: ETCD_PORT, program, secrets, annotations })
+            .await
+    }
+
+    async fn stateful_set(&self, set: Set) -> Result<Component> {
+        let (
+            Self { plane, local, store, context, .. },
+            Set { name, replicas, has_store, port, program, secrets, annotations },
+        ) = (self, set);
+        let selector = store.node_selector.as_ref().filter(|_| has_store).or(local.node_selector.as_ref());
+        let mounts = secrets
+            .iter()
+            .map(|(dir, _)| json!({"name": dir, "mountPath": format!("/etc/varve/{dir}"), "readOnly": true}));
+        let store_mount = has_store.then(|| json!({"name": store::CLAIM, "mountPath": "/var/lib/varve"}));
+        let program = with(
+            program,
+            json!({
+                "imagePullPolicy": local.image_pull_policy,
+                "securityContext": unprivileged(),
+                "readinessProbe": {"tcpSocket": {"port": port}, "periodSeconds": 3},
+                "volumeMounts": mounts.chain(store_mount).collect::<Vec<_>>(),
+            }),
+        );
+        let apart =
+            json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {WORKLOAD_LABEL: name}}});
+        let pod = json!({
+            "containers": [program],
+            "volumes": secrets.iter().map(|(dir, secret)| secret_volume(dir, secret)).collect::<Vec<_>>(),
+            "automountServiceAccountToken": false,
+            "priorityClassName": "system-cluster-critical",
+            "nodeSelector": selector,
+            "tolerations": local.tolerations,
+            "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}},
+        });
+        let spec = with(
+            pods(name, annotations, pod),
+            json!({
+                "replicas": replicas,
+                "serviceName": name,
+                "podManagementPolicy": "Parallel",
+                "minReadySeconds": 5,
+                "volumeClaimTemplates": has_store.then(|| [store::claim(store)]),
+            }),
+        );
+        let ready = count(&*context.apply(*plane, Kind::StatefulSet, name, spec).await?, "readyReplicas");
+        if has_store && store.storage_class_name.is_none() && ready < u32::from(replicas) {
+            store::provide_folders(context, name, replicas, selector, local.tolerations.as_deref().unwrap_or_default())
+                .await?;
+        }
+        Ok(Component { name: name.into(), desired: Some(replicas.into()), ready: Some(ready), essential: Some(true) })
+    }
+}

@@ -1,0 +1,134 @@
+//! The operator, for the resources of one namespace.
+//!
+//! - It keeps nothing but what is in Kubernetes and the control plane, and every step is safe to repeat. So it may be
+//!   killed at any moment.
+//! - It watches both. Any change has every resource looked at, in memory, and only what differs is written.
+//! - It never deletes a volume or erases a device that Varve has used.
+
+mod admission;
+mod backend;
+mod caches;
+mod certificates;
+mod children;
+mod cluster;
+mod context;
+mod control_plane;
+mod devices;
+mod driver;
+mod election;
+mod node;
+mod pods;
+mod pool;
+mod shard_groups;
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use tokio::signal::unix::{SignalKind, signal};
+use varve_crds::driver::SidecarImages;
+
+use crate::{context::Context, election::Election};
+
+pub struct Config {
+    pub namespace: String,
+    /// Its name among the operator's replicas.
+    pub identity: String,
+    /// Its own image, which is that of all else unless a resource names another.
+    pub image: String,
+    /// If there are any, every image has to begin with one.
+    pub image_prefixes: Vec<String>,
+    pub sidecars: SidecarImages,
+    pub kubelet_dir: String,
+    /// The cert-manager ClusterIssuer that the authority comes from, if not from the operator.
+    pub cluster_issuer: Option<String>,
+    pub certificate_days: u16,
+    pub webhook_listen: SocketAddr,
+    /// The host and port at which the API server reaches the webhook, if not through the chart's Service.
+    pub webhook_address: Option<SocketAddr>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", explain(.0))]
+    Kubernetes(Box<kube::Error>),
+    #[error("{}", .0.message())]
+    ControlPlane(#[from] tonic::Status),
+    #[error(transparent)]
+    Pki(#[from] varve_pki::PkiError),
+    #[error(transparent)]
+    Dial(#[from] varve_proto::dial::DialError),
+    /// Something that a user or another controller has to provide.
+    #[error("{0}")]
+    Waiting(String),
+    #[error("cannot serve the webhook: {0}")]
+    Webhook(String),
+    #[error("this replica may no longer be the leader: {0}")]
+    Deposed(String),
+    #[error("cannot start the runtime: {0}")]
+    Runtime(io::Error),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        Self::Kubernetes(error.into())
+    }
+}
+
+impl Error {
+    /// A write that rested on a copy that was out of date. The watch brings the newer one.
+    fn is_stale(&self) -> bool {
+        matches!(self, Self::Kubernetes(error) if matches!(&**error, kube::Error::Api(status) if status.code == 409))
+    }
+}
+
+fn explain(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => format!("Kubernetes refuses: {}", status.message),
+        other => format!("cannot reach Kubernetes: {other}"),
+    }
+}
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Blocks until SIGTERM or SIGINT, or until it loses the lead.
+pub fn run(config: Config) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    runtime.map_err(Error::Runtime)?.block_on(async {
+        let mut terminate = signal(SignalKind::terminate()).map_err(Error::Runtime)?;
+        let client = kube::Client::try_default().await?;
+        let election = Election::new(client.clone(), &config).await?;
+        let context = Context::new(client, config);
+        tokio::select! {
+            outcome = Box::pin(serve(context, &election)) => return outcome,
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+        election.resign().await;
+        Ok(())
+    })
+}
+
+async fn serve(context: Arc<Context>, election: &Election) -> Result<()> {
+    context.caches.filled().await;
+    // Every replica answers the API server.
+    let webhook = admission::Webhook::bind(&context).await?;
+    let lead = async {
+        election.win().await;
+        tracing::info!("leading");
+        let controllers = [
+            context.drive(control_plane::reconcile),
+            context.drive(cluster::reconcile),
+            context.drive(node::reconcile),
+            context.drive(pool::reconcile),
+            context.drive(driver::reconcile),
+            context.drive(shard_groups::reconcile),
+        ];
+        tokio::select! {
+            deposed = election.lose() => deposed,
+            _ = futures_util::future::select_all(controllers) => Error::Deposed("a controller has ended".into()),
+        }
+    };
+    tokio::select! {
+        never = webhook.serve(context.clone()) => match never {},
+        deposed = lead => Err(deposed),
+    }
+}

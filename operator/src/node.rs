@@ -1,0 +1,217 @@
+//! The StorageNode: how far it has got, how it is doing, and draining it before it goes.
+
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+
+use kube::{ResourceExt, runtime::events::EventType};
+use varve_crds::{
+    StorageCluster, StorageNode,
+    common::{Step, Time},
+    node::{Capacity, DeviceCount, Phase, Ports, Resources, StorageNodeStatus},
+};
+use varve_proto::v1;
+use varve_types::size::human;
+
+use crate::{
+    Result,
+    backend::{Link, word},
+    cluster::{self, plan, workload},
+    context::{Context, Custom, is_past},
+    devices, pods,
+};
+
+/// Long enough to pull an image over a slow link.
+const JOIN_SECONDS: i64 = 600;
+
+pub(crate) async fn reconcile(node: Arc<StorageNode>, context: Arc<Context>) -> Result<()> {
+    if !context.hold(&*node).await? {
+        return Ok(());
+    }
+    let before = StorageNodeStatus { observed_generation: node.metadata.generation, ..node.present_status() };
+    let pending = |message| StorageNodeStatus {
+        phase: before.phase.or(Some(Phase::Pending)),
+        message: Some(message),
+        ..before.clone()
+    };
+    let Some(cluster) = context.caches.clusters.get(&node.spec.cluster_ref) else {
+        return match node.is_deleted() {
+            true => context.release(&*node).await,
+            false => {
+                context
+                    .report(&*node, pending(format!("waiting for the StorageCluster {}", node.spec.cluster_ref)))
+                    .await
+            }
+        };
+    };
+    if !node.is_deleted() && !cluster.is_deleted() && context.adopt(&*node, &*cluster).await? {
+        return Ok(());
+    }
+    let Some((link, overview)) = context.backend.overview(&cluster) else {
+        return match before.phase {
+            None | Some(Phase::Pending) if node.is_deleted() && cluster.present_status().uuid.is_none() => {
+                context.release(&*node).await
+            }
+            None | Some(Phase::Pending) => {
+                context.report(&*node, pending("waiting for its cluster to be created".into())).await
+            }
+            _ => Ok(()),
+        };
+    };
+
+    let reported = overview.nodes.iter().find(|it| it.name == node.name_any());
+    let mut status = match reported.filter(|_| cluster::has_joined(&node, &overview)) {
+        Some(reported) => {
+            devices::mirror(&node, &cluster, reported, &context).await?;
+            describe(&node, &cluster, reported, before, &context)
+        }
+        None if node.is_deleted() => return context.release(&*node).await,
+        None => {
+            // A namesake was removed earlier.
+            if reported.is_some_and(|it| it.drained) {
+                link.client.resume_node(request(&node)).await?;
+            }
+            joining(&node, &cluster, before, &context).await
+        }
+    };
+    if let Some(reported) = reported.filter(|_| node.is_deleted()) {
+        let Some(why) = drain(&node, &cluster, reported, &overview, &link, &context).await? else {
+            return context.release(&*node).await;
+        };
+        (status.phase, status.message) = (Some(Phase::Removing), Some(why));
+    }
+    context.report(&*node, status).await
+}
+
+fn request(node: &StorageNode) -> v1::NodeRequest {
+    v1::NodeRequest { cluster: node.spec.cluster_ref.clone(), name: node.name_any() }
+}
+
+fn pod_trouble(node: &StorageNode, cluster: &StorageCluster, context: &Context) -> Option<String> {
+    let worker = node.spec.worker_node.as_str();
+    match context.pods_of(&workload::name(cluster)).iter().find(|pod| pods::worker(pod) == Some(worker)) {
+        Some(pod) => pods::trouble(pod),
+        None => Some(format!("there is no pod on {worker} yet; if it has taints, the cluster needs tolerations")),
+    }
+}
+
+async fn joining(
+    node: &StorageNode,
+    cluster: &StorageCluster,
+    before: StorageNodeStatus,
+    context: &Context,
+) -> StorageNodeStatus {
+    let slots = cluster.present_status().provisioning_slots.unwrap_or_default();
+    let has_slot = slots.iter().any(|slot| slot.worker == node.spec.worker_node);
+    let begun = || has_slot.then(|| Step { state: "Joining".into(), deadline: Some(Time::in_seconds(JOIN_SECONDS)) });
+    let (phase, step, message) = match (cluster::obstacle(node, cluster, context), before.step.clone().or_else(begun)) {
+        (Some((reason, message)), _) => {
+            if before.message.as_ref() != Some(&message) {
+                context.event(node, EventType::Warning, reason, &message).await;
+            }
+            (Phase::Pending, None, message)
+        }
+        (None, None) => (Phase::Pending, None, "waiting its turn under the cluster's nodeProvisioningBudget".into()),
+        (None, Some(step)) => {
+            let why = pod_trouble(node, cluster, context).unwrap_or("waiting for it to reach the control plane".into());
+            (if is_past(step.deadline) { Phase::Failed } else { Phase::Provisioning }, Some(step), why)
+        }
+    };
+    StorageNodeStatus { phase: Some(phase), step, message: Some(message), ..before }
+}
+
+fn describe(
+    node: &StorageNode,
+    cluster: &StorageCluster,
+    reported: &v1::Node,
+    before: StorageNodeStatus,
+    context: &Context,
+) -> StorageNodeStatus {
+    let devices: Vec<_> = reported.devices.iter().filter(|it| it.state() != v1::DeviceState::Removed).collect();
+    let (online, down): (Vec<&v1::Device>, Vec<_>) =
+        devices.iter().partition(|it| it.state() == v1::DeviceState::Online);
+    let (phase, message) = match down.first() {
+        _ if !reported.online => {
+            (Phase::Offline, pod_trouble(node, cluster, context).or(Some("it does not reach the control plane".into())))
+        }
+        Some(device) => {
+            (Phase::Degraded, Some(format!("device {} is {}", device.path, word(device.state().as_str_name()))))
+        }
+        None => (Phase::Online, reported.drained.then(|| "it is drained".into())),
+    };
+    let total_bytes = devices.iter().fold(0, |sum: u64, it| sum.saturating_add(it.size_bytes));
+    let used_bytes = devices.iter().try_fold(0, |sum: u64, it| sum.checked_add(it.used_bytes?));
+    let is_near = |it: &Capacity| {
+        it.total_bytes == Some(total_bytes)
+            && used_bytes.is_none_or(|used| it.used_bytes.is_some_and(|then| then.abs_diff(used) <= total_bytes / 100))
+    };
+    let earlier = before.resources.as_ref().and_then(|it| it.capacity.clone()).filter(is_near);
+    let [peer, nvme] = [&reported.peer_address, &reported.nvme_address].map(|it| it.parse::<SocketAddr>().ok());
+    StorageNodeStatus {
+        phase: Some(phase),
+        step: None,
+        uuid: Some(reported.id.clone()),
+        status: Some(if reported.online { "online" } else { "unreachable" }.into()),
+        health: Some(phase == Phase::Online),
+        hostname: Some(node.spec.worker_node.clone()),
+        resources: Some(Resources {
+            cpu: Some(1),
+            memory: plan::for_node(node, &cluster.spec).ok().map(|plan| human(plan.memory_cap_bytes)),
+            volumes: Some(reported.volumes),
+            devices: Some(DeviceCount { online: online.len() as u64, total: devices.len() as u64 }),
+            capacity: earlier.or(Some(Capacity {
+                total_bytes: Some(total_bytes),
+                used_bytes,
+                sampled_at: Some(Time::now()),
+            })),
+        }),
+        ports: Some(Ports {
+            management: peer.map(|it| it.ip().to_string()),
+            nvmeof: nvme.map(|it| it.port()),
+            lvol: nvme.map(|it| it.port()),
+            rpc: peer.map(|it| it.port()),
+        }),
+        failure_domain: reported.failure_domain.clone(),
+        message,
+        ..before
+    }
+}
+
+/// Returns what its deletion waits for, if anything. Its devices are left as they are.
+async fn drain(
+    node: &StorageNode,
+    cluster: &StorageCluster,
+    reported: &v1::Node,
+    overview: &v1::Overview,
+    link: &Link,
+    context: &Context,
+) -> Result<Option<String>> {
+    if cluster.is_deleted() {
+        return Ok(Some("it goes together with its cluster".into()));
+    }
+    let is_empty = reported.volumes == 0 && reported.devices.iter().all(|it| it.state() == v1::DeviceState::Removed);
+    if reported.drained && is_empty {
+        return Ok(None);
+    }
+    let volumes = overview.status.as_ref().map_or(0, |status| status.volumes);
+    let stays =
+        |other: &&v1::Node| !other.drained && context.caches.nodes.get(&other.name).is_some_and(|it| !it.is_deleted());
+    let domains: BTreeSet<_> = overview.nodes.iter().filter(stays).map(|it| &it.failure_domain).collect();
+    let (k, m) = cluster.spec.scheme();
+    if !reported.drained && volumes > 0 && domains.len() < usize::from(k + m) {
+        return Ok(Some(format!(
+            "its data has nowhere to go: {k}+{m} needs {} failure domains, and {} would be left",
+            k + m,
+            domains.len()
+        )));
+    }
+    // A drain that is cancelled puts the node back in use, and so is asked for again.
+    if !reported.drained {
+        link.client.drain_node(request(node)).await?;
+    } else if volumes == 0
+        && link.client.get_status(v1::GetStatusRequest { cluster: cluster.name_any() }).await?.volumes == 0
+    {
+        return Ok(None);
+    }
+    let mut tasks = overview.status.iter().flat_map(|status| &status.tasks);
+    let task = tasks.find(|task| task.kind == "drain" && task.subject.split(' ').any(|word| word == reported.name));
+    Ok(Some(task.and_then(|task| task.reason.clone()).unwrap_or("its data is moving to the other nodes".into())))
+}

@@ -1,0 +1,80 @@
+//! What a pod's status says.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::{children::WORKLOAD_LABEL, context::Context};
+
+impl Context {
+    pub(crate) fn pods_of(&self, workload: &str) -> Vec<Arc<Pod>> {
+        self.caches.pods.select(|pod| pod.labels().get(WORKLOAD_LABEL).is_some_and(|label| label == workload))
+    }
+}
+
+/// Where a DaemonSet's pod runs, or is to run.
+pub(crate) fn worker(pod: &Pod) -> Option<&str> {
+    let spec = pod.spec.as_ref()?;
+    let intended = || {
+        let required = spec.affinity.as_ref()?.node_affinity.as_ref()?;
+        let terms = &required.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms;
+        terms.first()?.match_fields.as_ref()?.first()?.values.as_ref()?.first()
+    };
+    spec.node_name.as_ref().or_else(intended).map(String::as_str)
+}
+
+pub(crate) fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+/// Why it is not ready, at best in the last words of its program.
+pub(crate) fn trouble(pod: &Pod) -> Option<String> {
+    let status = pod.status.as_ref().filter(|_| !is_ready(pod))?;
+    let of_container = status.container_statuses.iter().flatten().filter(|it| !it.ready).find_map(|container| {
+        let mut states = container.state.iter().chain(&container.last_state);
+        let last_words = states.find_map(|state| state.terminated.as_ref()?.message.as_ref()?.lines().last());
+        let waiting =
+            || container.state.as_ref()?.waiting.as_ref().and_then(|it| it.message.as_deref().or(it.reason.as_deref()));
+        last_words.or_else(waiting)
+    });
+    let unmet =
+        || status.conditions.iter().flatten().find_map(|it| it.message.as_deref().filter(|_| it.status != "True"));
+    let why = of_container.or_else(unmet).unwrap_or("it has not started yet");
+    Some(format!("pod {}: {}", pod.name_any(), varve_proto::names::one_line(why.trim_start_matches("varve: "))))
+}
+
+/// What all of Varve's containers have in common. `program` is run without a shell.
+pub(crate) fn container(name: &str, image: &str, program: &str, arguments: Vec<String>) -> Value {
+    json!({
+        "name": name,
+        "image": image,
+        "command": [program],
+        "args": arguments,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    })
+}
+
+pub(crate) fn unprivileged() -> Value {
+    json!({
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": true,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
+pub(crate) fn from_field(variable: &str, field: &str) -> Value {
+    json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}})
+}
+
+pub(crate) fn secret_volume(name: &str, secret: &str) -> Value {
+    json!({"name": name, "secret": {"secretName": secret, "defaultMode": 0o400}})
+}
+
+/// Splits a line that the operator has put together from names and numbers.
+pub(crate) fn arguments(line: &str) -> Vec<String> {
+    line.split_whitespace().map(Into::into).collect()
+}

@@ -1,0 +1,133 @@
+//! A client of the admin service, which follows the leader from replica to replica.
+
+use std::{
+    error::Error,
+    ops::ControlFlow,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout};
+use tonic::{Code, Response, Status, Streaming, transport::Channel};
+
+use crate::{
+    dial::{DialError, Directory, explain},
+    leader::{self, Miss},
+    limits::MAX_RESPONSE_BYTES,
+    v1::{self, admin_service_client::AdminServiceClient},
+};
+
+pub type Admin = AdminServiceClient<Channel>;
+
+/// On top of the time that a call is asked to wait for a head. A dead control plane is noticed sooner, by keep-alive.
+const CALL_DEADLINE: Duration = Duration::from_secs(60);
+/// Time for etcd to elect its leader and then for the replicas to elect theirs, several times over.
+const ELECTION_DEADLINE: Duration = Duration::from_secs(20);
+/// How often a call is sent again after its control plane failed under it. The API makes every call safe to repeat.
+const REPEATS: usize = 4;
+
+/// Its errors carry their whole explanation in their message. `UNAVAILABLE` means that no control plane answered.
+#[derive(Clone)]
+pub struct Client {
+    directory: Directory,
+    leader: Arc<Mutex<Option<Admin>>>,
+}
+
+impl Client {
+    /// Checks the configuration. It connects at the first call.
+    pub fn new(directory: Directory) -> Result<Self, DialError> {
+        directory.endpoints()?;
+        Ok(Self { directory, leader: Arc::default() })
+    }
+
+    fn leader(&self) -> MutexGuard<'_, Option<Admin>> {
+        self.leader.lock().expect("nothing panics while it holds the connection")
+    }
+
+    pub async fn connect(&self) -> Result<Admin, Status> {
+        if let Some(admin) = self.leader().clone() {
+            return Ok(admin);
+        }
+        let admin = self.find_leader().await.map_err(Status::unavailable)?;
+        Ok(self.leader().get_or_insert(admin).clone())
+    }
+
+    /// Gives up once every replica has failed, unless one has spoken up as a follower: then an election may be under way.
+    async fn find_leader(&self) -> Result<Admin, String> {
+        let replicas = self.directory.endpoints().map_err(|error| error.to_string())?;
+        let (began, mut misses, mut has_follower) = (Instant::now(), vec![None; replicas.len()], false);
+        let found = leader::find(&replicas, |index, miss| {
+            has_follower |= matches!(miss, Miss::Follower(_));
+            misses[index] = Some(format!("{}: {miss}", replicas[index].uri().to_string().trim_end_matches('/')));
+            if misses.contains(&None) || (has_follower && began.elapsed() < ELECTION_DEADLINE) {
+                return ControlFlow::Continue(());
+            }
+            let misses: Vec<_> = misses.iter().flatten().map(String::as_str).collect();
+            ControlFlow::Break(format!("cannot reach the control plane at {}", misses.join("; nor at ")))
+        });
+        Ok(Admin::new(found.await?.1).max_decoding_message_size(MAX_RESPONSE_BYTES))
+    }
+
+    /// `wait` is how long the call itself may wait for a head.
+    pub async fn call<R, F>(&self, wait: Duration, send: impl Fn(Admin) -> F) -> Result<R, Status>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let mut failure = String::new();
+        for _ in 0..=REPEATS {
+            let admin = self.connect().await.map_err(|status| match failure.as_str() {
+                "" => status,
+                failure => Status::unavailable(format!("{failure}: {}", status.message())),
+            })?;
+            failure = match timeout(wait + CALL_DEADLINE, send(admin)).await {
+                Ok(Ok(response)) => return Ok(response.into_inner()),
+                Ok(Err(status)) if status.source().is_some() => {
+                    format!("the connection to the control plane broke ({})", explain(&status))
+                }
+                Ok(Err(status)) if status.code() == Code::Unavailable => explain(&status),
+                Ok(Err(status)) => return Err(Status::new(status.code(), explain(&status))),
+                Err(_) => {
+                    failure = "the control plane did not answer in time".into();
+                    break;
+                }
+            };
+            self.leader().take();
+        }
+        Err(Status::unavailable(format!("{failure}; the command is safe to repeat")))
+    }
+}
+
+macro_rules! calls {
+    ($($method:ident($request:ident) -> $response:ty;)*) => {
+        impl Client {
+            $(pub async fn $method(&self, request: v1::$request) -> Result<$response, Status> {
+                self.call(Duration::ZERO, |mut admin| {
+                    let request = Clone::clone(&request);
+                    async move { admin.$method(request).await }
+                })
+                .await
+            })*
+        }
+    };
+}
+
+calls! {
+    create_cluster(CreateClusterRequest) -> v1::CreateClusterResponse;
+    update_cluster(UpdateClusterRequest) -> v1::Cluster;
+    list_clusters(ListClustersRequest) -> v1::ListClustersResponse;
+    get_status(GetStatusRequest) -> v1::ClusterStatus;
+    watch(WatchRequest) -> Streaming<v1::Changes>;
+    create_pool(CreatePoolRequest) -> v1::CreatePoolResponse;
+    get_pool(GetPoolRequest) -> v1::Pool;
+    delete_pool(DeletePoolRequest) -> v1::DeletePoolResponse;
+    create_volume(CreateVolumeRequest) -> v1::CreateVolumeResponse;
+    get_volume(GetVolumeRequest) -> v1::Volume;
+    list_volumes(ListVolumesRequest) -> v1::ListVolumesResponse;
+    resize_volume(ResizeVolumeRequest) -> v1::ResizeVolumeResponse;
+    delete_volume(DeleteVolumeRequest) -> v1::DeleteVolumeResponse;
+    publish_volume(PublishVolumeRequest) -> v1::PublishVolumeResponse;
+    unpublish_volume(UnpublishVolumeRequest) -> v1::UnpublishVolumeResponse;
+    record_format(RecordFormatRequest) -> v1::Volume;
+    drain_node(NodeRequest) -> v1::TaskResponse;
+    resume_node(NodeRequest) -> v1::ResumeResponse;
+}
