@@ -3,7 +3,7 @@
 SHELL := /bin/bash
 CARGO := . scripts/env.sh && cargo
 
-.PHONY: build demo test sim sabotage bench fuzz lint
+.PHONY: build demo test e2e manifests sim sabotage bench fuzz lint
 
 # The varve executable, optimized.
 build:
@@ -15,10 +15,20 @@ build:
 demo: build
 	@scripts/demo
 
-# Every test, the kernel lab included.
+# Every test, the kernel and Kubernetes labs included.
 test:
 	@scripts/setup lab
 	$(CARGO) test --workspace --locked
+
+# A claim and its pods on real kubelets, and csi-sanity. VARVE_CSI_TOOLS names the folder with the upstream programs.
+e2e:
+	@scripts/setup lab
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture kubernetes::claims
+
+# Writes crds/manifests from the types in crds/src.
+manifests:
+	@scripts/setup
+	export VARVE_WRITE_MANIFESTS=1 && $(CARGO) test --workspace --locked --lib the_manifests_are_current
 
 # The simulator: 10,000 seeds, or SEEDS=FIRST..END, or SEED=N with its log.
 sim:

@@ -17,6 +17,11 @@ if [[ -x $VARVE_CACHE/etcd/bin/etcd ]]; then
     export PATH=$PATH:$VARVE_CACHE/etcd/bin
 fi
 
+# And what the Kubernetes labs run. These come first, since their versions have to fit together.
+export VARVE_KUBERNETES=$VARVE_CACHE/kubernetes-1.34 VARVE_CONTAINERS=$VARVE_CACHE/containers
+[[ :$PATH: == *:$VARVE_KUBERNETES/bin:* ]] ||
+    export PATH=$VARVE_KUBERNETES/bin:$VARVE_CONTAINERS/usr/bin:$VARVE_CONTAINERS/usr/sbin:$PATH
+
 # A prebuilt RocksDB of the version that the crate binds saves a 20-minute C++ build. Failing that, scripts/setup builds
 # the crate's own copy once and keeps the library, where cargo would build it again for clippy and for each profile.
 export VARVE_ROCKSDB_VERSION=11.8.1

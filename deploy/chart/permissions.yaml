@@ -1,0 +1,74 @@
+# What each service account may do. Storage nodes and the control plane have no access to Kubernetes.
+
+varve-operator:
+  namespaced:
+    - apiGroups: [storage.simplyblock.io]
+      resources: [controlplanes, simplyblockdrivers, storageclusters, storagenodes]
+      verbs: [list, watch, patch]
+    - {apiGroups: [storage.simplyblock.io], resources: [storagepools], verbs: [list, watch, create, patch]}
+    - {apiGroups: [storage.simplyblock.io], resources: [storagedevices], verbs: [list, watch, create, patch, delete]}
+    - {apiGroups: [varve.io], resources: [shardgroups], verbs: [list, watch, create, patch, delete]}
+    - apiGroups: [storage.simplyblock.io]
+      resources:
+        - controlplanes/status
+        - simplyblockdrivers/status
+        - storageclusters/status
+        - storagedevices/status
+        - storagenodes/status
+        - storagepools/status
+      verbs: [patch]
+    - {apiGroups: [varve.io], resources: [shardgroups/status], verbs: [patch]}
+    # Some clusters ask for this of whoever makes an owner reference.
+    - apiGroups: [storage.simplyblock.io]
+      resources: [controlplanes/finalizers, simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
+      verbs: [update]
+    - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update]}
+    - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
+    - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+    - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch, create, patch]}
+    - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, patch, delete]}
+    - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [varve-operator], verbs: [get, patch, update]}
+    {{- if .Values.certificates.clusterIssuer }}
+    - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [create, patch]}
+    {{- end }}
+  everywhere:
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch, create, delete]}
+    - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get, list, watch, create, patch, delete]}
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingwebhookconfigurations]
+      resourceNames: [varve-operator]
+      verbs: [patch]
+    # The folders of the control plane's store.
+    - {apiGroups: [""], resources: [persistentvolumes], verbs: [create]}
+    - apiGroups: [""]
+      resources: [persistentvolumes]
+      resourceNames:
+        - varve-control-plane-0.{{ .Release.Namespace }}
+        {{- range until 9 }}
+        - varve-etcd-{{ . }}.{{ $.Release.Namespace }}
+        {{- end }}
+      verbs: [get, patch]
+
+# Shared with the provisioner, the attacher and the resizer.
+varve-csi-controller:
+  namespaced:
+    - {apiGroups: [storage.simplyblock.io], resources: [storagenodes], verbs: [list, watch]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+  everywhere:
+    - {apiGroups: [varve.io], resources: [volumestates], verbs: [get, list, create, delete]}
+    - {apiGroups: [varve.io], resources: [volumestates/status], verbs: [update]}
+    - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+    - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+    - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+    - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+    - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch]}
+    - {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses, volumeattributesclasses], verbs: [get, list, watch]}
+    - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
+    - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
+
+varve-csi-node:
+  everywhere:
+    - {apiGroups: [""], resources: [nodes], verbs: [get]}

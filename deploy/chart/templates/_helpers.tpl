@@ -1,0 +1,24 @@
+{{/* The account named .name, with the rules .namespaced in the release's namespace and .everywhere beyond it. */}}
+{{- define "varve.account" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: {{ .name }}, namespace: {{ .namespace | quote }}}
+{{- range $kind, $rules := dict "Role" .namespaced "ClusterRole" .everywhere }}
+{{- if $rules }}
+{{- $metadata := dict "name" $.name }}
+{{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" $.namespace }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{ toJson $metadata }}
+rules: {{ toJson $rules }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.name }}}
+subjects: [{kind: ServiceAccount, name: {{ $.name }}, namespace: {{ $.namespace | quote }}}]
+{{- end }}
+{{- end }}
+{{- end }}
