@@ -49,13 +49,8 @@ impl Bench {
     /// Ends the grace period, and returns the MiB a second that are rebuilt from then until repair has finished.
     fn repair(&self, device: &str) -> f64 {
         let started = Instant::now();
-        self.cluster.json(&format!("device fail {device}"));
-        let mut tasks = Vec::new();
-        wait_until("the repair is done", || {
-            tasks = self.list("task").into_iter().filter(|task| task["kind"] == "repair").collect();
-            !tasks.is_empty() && tasks.iter().all(|task| task["state"] == "done")
-        });
-        let rebuilt_bytes: u64 = tasks.iter().map(|task| number(&task["done_bytes"])).sum();
+        // One process waits. Starting one for each look would take a core from the client that is being timed.
+        let rebuilt_bytes = number(&self.cluster.json(&format!("device fail {device} --wait"))["done_bytes"]);
         rebuilt_bytes as f64 / MIB as f64 / started.elapsed().as_secs_f64()
     }
 }

@@ -1,8 +1,9 @@
-use std::{rc::Rc, time::Duration};
+use std::{collections::BTreeSet, rc::Rc, time::Duration};
 
 use fastrand::Rng;
 use varve_control_plane::decide::health;
-use varve_format::TableEntry;
+use varve_format::{Content, EntryBody, TableEntry};
+use varve_types::{Epoch, VolumeId};
 
 use super::{MINUTE, SECOND, fill, holds, scenario};
 use crate::{Command, Damage, Drive, Event, Inventory, Load, Machine, Outage, Pace, Shape, Volume, World};
@@ -13,6 +14,16 @@ fn bystander(world: &World, volume: &Volume) -> Rc<Machine> {
 
 fn shards(drive: &Drive) -> Vec<TableEntry> {
     Inventory::of(drive).unwrap().shards().map(|(entry, _)| entry.clone()).collect()
+}
+
+/// Which segment it belongs to, if that holds blocks.
+fn segment(entry: &TableEntry) -> Option<(VolumeId, Epoch, u32)> {
+    let EntryBody::Shard(shard) = entry.body else { return None };
+    (shard.content == Content::Blocks).then_some((entry.volume, entry.epoch, shard.sequence))
+}
+
+fn segments(drive: &Drive) -> BTreeSet<(VolumeId, Epoch, u32)> {
+    shards(drive).iter().filter_map(segment).collect()
 }
 
 /// Stretches a repair over seconds.
@@ -41,38 +52,44 @@ fn a_repair_resumes_when_its_source_its_destination_or_the_control_plane_dies_at
             scenario(quarters_copied as u64, Shape::plain("2+2", 4), async |world, volume| {
                 add_data(world).await;
                 let machine = bystander(world, volume);
-                let total = shards(&machine.drives()[0]).len();
+                let source = world.machine((machine.index + 1) % 4);
+                // The heads go on to write and to rewrite. What only repair brings is the old segments that still live.
+                let old = segments(&machine.drives()[0]);
+                let due = || &old & &segments(&source.drives()[0]);
+                let copies = |drive: &Drive| -> Vec<_> {
+                    let due = due();
+                    shards(drive).into_iter().filter(|it| segment(it).is_some_and(|it| due.contains(&it))).collect()
+                };
+                let total = due().len();
                 assert!(total >= 8, "{total} shards make too short a repair");
                 slow_down(world, Duration::from_millis(5));
                 world.swap_drive(&machine, machine.drives()[0].id);
                 let new = machine.drives().remove(0);
                 world.tally.next(Event::HandoverBegun).await;
-                while shards(&new).len() < total * quarters_copied / 4 {
+                for waited_ms in 0.. {
+                    if copies(&new).len() >= due().len() * quarters_copied / 4 {
+                        break;
+                    }
+                    assert!(waited_ms < 20_000, "the repair stands still");
                     world.sleep(Duration::from_millis(1)).await;
                 }
 
                 let outage = match victim {
-                    Victim::Source => Outage::PowerCut(vec![world.machine((machine.index + 1) % 4)]),
+                    Victim::Source => Outage::PowerCut(vec![source.clone()]),
                     Victim::Destination => Outage::PowerCut(vec![machine.clone()]),
                     Victim::ControlPlane => Outage::PlaneDown,
                 };
-                let (outage, copied) = (outage.begin(world), shards(&new));
+                let (outage, copied) = (outage.begin(world), copies(&new));
                 assert!(copied.len() < total || quarters_copied == 4);
                 assert!(world.tally.count(Event::HandoverEnded) < world.tally.count(Event::HandoverBegun));
                 world.sleep(2 * SECOND).await;
                 outage.end(world);
                 world.read_everything().await;
                 world.wait_for_rest().await;
-                // A shard that was copied again would be in other units. The head may have rewritten its own table.
-                let same = |a: &TableEntry, b: &TableEntry| (a.volume, a.epoch, a.body) == (b.volume, b.epoch, b.body);
-                let now = shards(&new);
-                let kept: Vec<_> =
-                    copied.iter().filter_map(|old| Some((old, now.iter().find(|new| same(old, new))?))).collect();
-                assert!(
-                    kept.len() * 2 >= copied.len() && kept.iter().all(|(old, new)| old == new),
-                    "it started over: {:#?} {kept:#?}",
-                    copied.iter().map(|it| it.body).collect::<Vec<_>>()
-                );
+                // A shard that was copied again would be in other units.
+                let (now, due) = (shards(&new), due());
+                let kept: Vec<_> = copied.iter().filter(|it| segment(it).is_some_and(|it| due.contains(&it))).collect();
+                assert!(kept.len() * 2 >= copied.len() && kept.iter().all(|it| now.contains(it)), "it started over");
             });
         }
     }

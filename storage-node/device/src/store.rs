@@ -11,7 +11,7 @@ use varve_format::{
     EntryBody, FormatError, Label, MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, SuperblockError,
     TableEntry, UNIT_BYTES,
 };
-use varve_io::{AlignedBuf, Disk, Runtime};
+use varve_io::{AlignedBuf, Disk, Runtime, Time};
 use varve_types::{DeviceState, Epoch, GroupId, VolumeId};
 
 use crate::{
@@ -89,8 +89,8 @@ pub struct DeviceStore {
     pub(crate) allocator: Rc<Allocator>,
     pub(crate) shards: Shards,
     pub(crate) journals: Journals,
-    /// For how many more ticks it counts as serving volumes.
-    pub(crate) busy_ticks: Cell<u8>,
+    /// When a volume last read or appended.
+    pub(crate) served_at: Cell<Option<Time>>,
     /// For each volume, the newest epoch that is known to be over. Not stored: it only spares the sweep some work.
     ended: RefCell<BTreeMap<VolumeId, Epoch>>,
 }
@@ -141,8 +141,8 @@ impl DeviceStore {
 
         let allocator = Rc::new(Allocator { runtime, superblock, media, table, space: RefCell::new(space) });
         let journals = Journals::new(allocator.clone(), journals).await?;
-        let (shards, (busy_ticks, ended)) = (Shards::new(allocator.clone(), shards), Default::default());
-        Ok(Rc::new(Self { shards, journals, allocator, busy_ticks, ended }))
+        let (shards, (served_at, ended)) = (Shards::new(allocator.clone(), shards), Default::default());
+        Ok(Rc::new(Self { shards, journals, allocator, served_at, ended }))
     }
 
     pub fn label(&self) -> Label {
@@ -173,7 +173,7 @@ impl DeviceStore {
         self.check()?;
         let Self { shards, journals, .. } = self;
         if matches!(request, Request::ReadShard { .. } | Request::AppendShard { .. } | Request::AppendJournal { .. }) {
-            self.busy_ticks.set(2);
+            self.served_at.set(Some(self.allocator.runtime.now()));
         }
         // Boxing the rare, large futures keeps that of a read or an append small.
         let response = match request {

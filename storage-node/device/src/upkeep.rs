@@ -10,6 +10,8 @@ use crate::{DeviceError, DeviceStore, Response, ShardDraft, ShardId, ShardPage};
 
 const TICK: Duration = Duration::from_secs(1);
 const LABEL_INTERVAL: Duration = Duration::from_secs(2);
+/// Short, or the odd write of an idle filesystem would keep repair throttled.
+const BUSY_SPAN: Duration = Duration::from_millis(250);
 
 impl DeviceStore {
     /// Notices a disk that hangs, fails or vanishes, also while nothing uses it. Ends when it has failed.
@@ -19,7 +21,6 @@ impl DeviceStore {
             while media.failure().is_none() {
                 runtime.sleep(TICK).await;
                 media.tick();
-                self.busy_ticks.update(|ticks| ticks.saturating_sub(1));
             }
         };
         let check_label = async {
@@ -42,9 +43,9 @@ impl DeviceStore {
         Ok(Response::Done)
     }
 
-    /// Whether it has served a volume in the last second or two.
+    /// Whether it has served a volume lately.
     pub fn is_busy(&self) -> bool {
-        self.busy_ticks.get() > 0
+        self.served_at.get().is_some_and(|then| self.allocator.runtime.now() - then < BUSY_SPAN)
     }
 
     /// The bytes that the shards of each group's slot take.

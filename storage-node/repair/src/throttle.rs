@@ -8,7 +8,7 @@ use varve_types::Layout;
 
 /// What one step moves of one shard. Beside clients it is small, so that no command waits long behind it.
 const IDLE_STEP_BYTES: u32 = 512 << 10;
-const BUSY_STEP_BYTES: u32 = 128 << 10;
+const BUSY_STEP_BYTES: u32 = 32 << 10;
 /// Beside clients, each step is followed by a rest this many times as long, and rests do not overlap.
 const REST_RATIO: u32 = 4;
 /// So that repair goes on however slow the devices are under load.
