@@ -23,7 +23,7 @@ test:
 # A claim and its pods on real kubelets, and csi-sanity. VARVE_CSI_TOOLS names the folder with the upstream programs.
 e2e:
 	@scripts/setup lab
-	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture kubernetes::claims
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture --test-threads 1 kubernetes::upstream
 
 # Writes crds/manifests from the types in crds/src.
 manifests:
@@ -43,7 +43,7 @@ sabotage:
 
 # Speed, and the figures for the budgets. BENCH="pauses repair" picks parts, and BENCH=--help lists the options.
 bench:
-	@scripts/setup
+	@scripts/setup lab
 	$(CARGO) bench --locked --workspace --bench budgets -- $(BENCH)
 
 # Three minutes for each fuzz target. FUZZ_SECONDS and FUZZ_TARGETS choose otherwise.

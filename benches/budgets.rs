@@ -2,18 +2,33 @@
 //!
 //! It reports and never judges by its exit status, since a busy machine is no fault of the code.
 
+mod claims;
 #[path = "../tests/harness/mod.rs"]
 mod harness;
+#[path = "../tests/kubernetes"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod kubernetes {
+    pub(crate) mod csi;
+    pub(crate) mod lab;
+    pub(crate) mod operator;
+    pub(crate) mod rig;
+}
+#[path = "../tests/machine.rs"]
+mod machine;
 mod pauses;
 mod probe;
 mod repair;
 mod report;
+#[path = "../tests/site/mod.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod site;
 mod speed;
 mod tables;
 
 use std::{path::PathBuf, thread};
 
 use clap::{Parser, ValueEnum};
+use machine::{can_run, skip, tool};
 
 /// As in the `varve` executable, since its size classes count.
 #[global_allocator]
@@ -29,6 +44,8 @@ enum Part {
     Pauses,
     /// How fast repair is, and what it costs a client
     Repair,
+    /// How fast the CSI controller provides a volume, and the operator's memory
+    Claims,
 }
 
 #[derive(Parser)]
@@ -59,6 +76,7 @@ fn main() {
             Part::Speed => speed::run(&dir),
             Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),
+            Part::Claims => claims::run(),
         }
     }
 }

@@ -14,29 +14,16 @@ use crate::{
     can_run,
     harness::{HOST, MIB, VARVE, free_ports, stdout, succeeds, wait_until},
     host::{Host, noise},
+    loop_device::Loop,
     site::Daemon,
     tool,
 };
 
-struct Loop {
-    path: String,
-}
+const DEVICE_BYTES: u64 = 96 * MIB;
 
 impl Loop {
-    fn new(dir: &Path, name: &str, sector_bytes: u32) -> Self {
-        let image = dir.join(name);
-        File::create(&image).unwrap().set_len(96 * MIB).unwrap();
-        let sector = sector_bytes.to_string();
-        Self {
-            path: tool("losetup", &["--find", "--show", "--sector-size", &sector, image.to_str().unwrap()])
-                .trim()
-                .into(),
-        }
-    }
-
     fn bytes(&self) -> Vec<u8> {
-        tool("blockdev", &["--flushbufs", &self.path]);
-        fs::read(&self.path).unwrap()
+        self.start(DEVICE_BYTES)
     }
 
     /// Makes both superblocks claim another format version, with checksums to match.
@@ -49,13 +36,6 @@ impl Loop {
             file.write_all_at(&page, offset as u64).unwrap();
         }
         file.sync_all().unwrap();
-    }
-}
-
-impl Drop for Loop {
-    fn drop(&mut self) {
-        succeeds(Command::new("umount").arg(&self.path));
-        succeeds(Command::new("losetup").args(["--detach", &self.path]));
     }
 }
 
@@ -122,7 +102,7 @@ impl Site {
 
     /// The node is also given a blank device first, which must stay blank.
     fn assert_refused(&self, node: u16, device: &Loop, flags: &str, cause: &str) {
-        let blank = Loop::new(&self.dir, "blank.img", 512);
+        let blank = Loop::new(&self.dir.join("blank.img"), DEVICE_BYTES, 512);
         let before = device.bytes();
         let (mut daemon, log) = self.spawn(node, &format!("--device {} --device {} {flags}", blank.path, device.path));
         wait_until("the node gives up", || daemon.0.try_wait().unwrap().is_some());
@@ -144,7 +124,8 @@ fn data_on_loop_devices_is_found_again_after_they_change_hosts() {
         return;
     }
     let dir = TempDir::new().unwrap();
-    let devices = [("a", 512), ("b", 4096), ("c", 512)].map(|(name, sector)| Loop::new(dir.path(), name, sector));
+    let devices = [("a", 512), ("b", 4096), ("c", 512)]
+        .map(|(name, sector)| Loop::new(&dir.path().join(name), DEVICE_BYTES, sector));
     let site = Site::new(dir.path());
     let nodes: Vec<_> = (1..).zip(&devices).map(|(node, device)| site.start(node, device, "")).collect();
     site.json("main", "volume create data --size 1G");
@@ -165,7 +146,8 @@ fn a_device_that_is_not_ours_is_refused_untouched_until_it_is_wiped() {
         return;
     }
     let dir = TempDir::new().unwrap();
-    let (device, mount_point) = (Loop::new(dir.path(), "device.img", 512), dir.path().join("mounted"));
+    let (device, mount_point) =
+        (Loop::new(&dir.path().join("device.img"), DEVICE_BYTES, 512), dir.path().join("mounted"));
     let (site, wipe) = (Site::new(dir.path()), format!("--wipe {}", device.path));
 
     tool("mkfs.ext4", &["-q", &device.path]);

@@ -45,6 +45,11 @@ impl Ledger {
         ledger
     }
 
+    /// For a volume whose paths have changed.
+    pub(crate) fn follow(&mut self, publication: Value) {
+        self.publication = publication;
+    }
+
     /// What the volume must hold, by offset.
     pub(crate) fn mebibytes(&self) -> impl Iterator<Item = (u64, Vec<u8>)> {
         let chunks = (0..).map(|index| index * MIB).zip(self.versions.chunks(BLOCKS_PER_MIB));

@@ -40,7 +40,7 @@ parts! {
         "cannot change between one and several, which keep their records in different stores",
         Some("replicas"),
     ))]
-    #[schemars(transform = immutable(&["foundationDB.replicas", "foundationDB.storageClassName"]))]
+    #[schemars(transform = immutable(&["foundationDB.replicas", "foundationDB.storageClassName", "tls.provider"]))]
     pub struct Local {
         /// Varve's image. Storage nodes run it too, unless their cluster names another.
         pub image: String,
@@ -87,6 +87,7 @@ parts! {
         #[serde(rename = "enableMutualTLS", default = "yes")]
         pub enable_mutual_tls: bool,
         /// With cert-manager, the authority comes from the issuer that the chart names, or else from the operator.
+        /// With OpenShift, the replicas serve with a certificate from its service CA.
         #[serde(default)]
         pub provider: TlsProvider,
     }

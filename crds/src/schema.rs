@@ -55,12 +55,22 @@ pub(crate) fn rule(schema: &mut Schema, rule: &str, message: &str, field: Option
     rules.as_array_mut().expect("only rules are put there").push(rule);
 }
 
+/// CEL's optional fields would be shorter, but the API server takes their comparison to have no bound on its cost.
+fn has(root: &str, field: &str) -> String {
+    let ends = field.match_indices('.').map(|(end, _)| end).chain([field.len()]);
+    format!("({})", ends.map(|end| format!("has({root}.{})", &field[..end])).collect::<Vec<_>>().join(" && "))
+}
+
+fn is_kept(field: &str) -> String {
+    format!("{} && self.{field} == oldSelf.{field}", has("self", field))
+}
+
 /// The fields, given as paths with dots, can be neither changed, set nor unset.
 pub(crate) fn immutable(fields: &[&str]) -> impl FnMut(&mut Schema) {
     move |schema| {
         for field in fields {
-            let path = field.replace('.', ".?");
-            rule(schema, &format!("self.?{path} == oldSelf.?{path}"), "cannot be changed", Some(field));
+            let check = format!("{} ? {} : !{}", has("oldSelf", field), is_kept(field), has("self", field));
+            rule(schema, &check, "cannot be changed", Some(field));
         }
     }
 }
@@ -69,7 +79,7 @@ pub(crate) fn immutable(fields: &[&str]) -> impl FnMut(&mut Schema) {
 pub(crate) fn set_once(fields: &[&str]) -> impl FnMut(&mut Schema) {
     move |schema| {
         for field in fields {
-            let check = format!("!has(oldSelf.{field}) || self.?{field} == oldSelf.?{field}");
+            let check = format!("!{} || {}", has("oldSelf", field), is_kept(field));
             rule(schema, &check, "cannot be changed once it is set", Some(field));
         }
     }

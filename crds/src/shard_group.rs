@@ -40,6 +40,8 @@ parts! {
         /// Whether it is degraded while the cluster repairs.
         pub rebuild_in_progress: bool,
         pub scrub_in_progress: bool,
+        /// Whether its head has yet to serve it at its new size.
+        pub grow_in_progress: bool,
         /// Where the head serves it.
         #[serde(rename = "storageIP")]
         pub storage_ip: String,

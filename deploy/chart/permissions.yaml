@@ -23,6 +23,7 @@ varve-operator:
       resources: [controlplanes/finalizers, simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
       verbs: [update]
     - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update]}
+    - {apiGroups: [""], resources: [configmaps], resourceNames: [openshift-service-ca.crt], verbs: [list, watch]}
     - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
     - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
     - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch, create, patch]}

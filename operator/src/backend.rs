@@ -6,25 +6,24 @@ use tokio::{sync::watch, task::JoinHandle};
 use varve_pki::{Authority, Holder, Identity, Issued};
 use varve_proto::{
     admin::Client,
-    dial::{Credentials, Directory},
+    dial::{Credentials, Directory, SERVER_NAME},
     mirror::{ClusterMirror, Contact, Mirror},
     v1,
 };
 
-use crate::{Result, context::MANAGER};
+use crate::{Result, certificates::Trust, context::MANAGER};
 
 pub(crate) struct Link {
     pub(crate) urls: Vec<String>,
     pub(crate) authority: Authority,
-    /// The authorities that the control plane's certificate may come from.
-    pub(crate) trusted: String,
+    pub(crate) trust: Trust,
     pub(crate) client: Client,
     own: Issued,
 }
 
 impl Link {
-    pub(crate) fn issuer(&self) -> (&Authority, &str) {
-        (&self.authority, &self.trusted)
+    pub(crate) fn issuer(&self) -> (&Authority, &Trust) {
+        (&self.authority, &self.trust)
     }
 }
 
@@ -49,30 +48,25 @@ impl Backend {
     }
 
     /// It does nothing if it is connected so already, and its own certificate is not due.
-    pub(crate) fn connect(
-        &self,
-        urls: Vec<String>,
-        authority: Authority,
-        trusted: String,
-        valid_days: u16,
-    ) -> Result<()> {
+    pub(crate) fn connect(&self, urls: Vec<String>, authority: Authority, trust: Trust, valid_days: u16) -> Result<()> {
         let (present, holder) = (self.link(), Holder::Varve(Identity::Admin { name: MANAGER.into() }));
         let own = authority.renew(present.as_ref().map(|link| link.own.clone()), &holder, valid_days)?;
-        if present.is_some_and(|link| (&link.urls, &link.trusted, &link.own) == (&urls, &trusted, &own)) {
+        if present.is_some_and(|link| (&link.urls, &link.trust, &link.own) == (&urls, &trust, &own)) {
             return Ok(());
         }
         let credentials = Credentials::from_pem(
             "the authority's Secret",
-            trusted.as_bytes(),
+            trust.authorities.as_bytes(),
             own.certificate.as_bytes(),
             own.key.as_bytes(),
         );
+        let credentials = credentials.expecting(trust.server_name.as_deref().unwrap_or(SERVER_NAME));
         let client = Client::new(Directory::Fixed { urls: urls.clone(), credentials })?;
         self.disconnect();
         let (follower, mirror) = (client.clone(), self.mirror.clone());
         let task =
             tokio::spawn(async move { match Mirror::follow(&follower, v1::WatchRequest::default(), &mirror).await {} });
-        *self.slot() = Some((Link { urls, authority, trusted, client, own }.into(), task));
+        *self.slot() = Some((Link { urls, authority, trust, client, own }.into(), task));
         Ok(())
     }
 

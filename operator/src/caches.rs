@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt::Debug, hash::Hash, sync::Arc};
 
 use futures_util::{StreamExt, future::ready};
 use k8s_openapi::api::{
-    core::v1::{Node, Pod, Secret},
+    core::v1::{ConfigMap, Node, Pod, Secret},
     storage::v1::StorageClass,
 };
 use kube::{
@@ -21,6 +21,9 @@ use tokio::sync::watch;
 use varve_crds::{ControlPlane, ShardGroup, StorageCluster, StorageDevice, StorageNode, StoragePool};
 
 use crate::children::{Kind, MANAGED_BY};
+
+/// OpenShift puts it in every namespace.
+pub(crate) const SERVICE_CA_BUNDLE: &str = "openshift-service-ca.crt";
 
 pub(crate) struct Cache<K: Resource<DynamicType: Eq + Hash> + 'static> {
     store: Store<K>,
@@ -72,6 +75,7 @@ pub(crate) struct Caches {
     pub(crate) pools: Cache<StoragePool>,
     pub(crate) shard_groups: Cache<ShardGroup>,
     pub(crate) secrets: Cache<Secret>,
+    pub(crate) service_ca: Cache<ConfigMap>,
     pub(crate) pods: Cache<Pod>,
     pub(crate) classes: Cache<StorageClass>,
     pub(crate) workers: Cache<PartialObjectMeta<Node>>,
@@ -96,6 +100,7 @@ impl Caches {
             pools: here!(all()),
             shard_groups: here!(all()),
             secrets: here!(all().fields("type!=helm.sh/release.v1")),
+            service_ca: here!(all().fields(&format!("metadata.name={SERVICE_CA_BUNDLE}"))),
             pods: here!(ours()),
             classes: Cache::start(Api::all(client.clone()), (), all(), changes),
             workers: Cache::start(Api::all(client.clone()), (), all(), changes),
@@ -107,7 +112,7 @@ impl Caches {
     pub(crate) async fn filled(&self) {
         tokio::join!(self.control_planes.filled(), self.clusters.filled(), self.nodes.filled(), self.devices.filled());
         tokio::join!(self.pools.filled(), self.shard_groups.filled(), self.secrets.filled(), self.pods.filled());
-        tokio::join!(self.classes.filled(), self.workers.filled());
+        tokio::join!(self.classes.filled(), self.workers.filled(), self.service_ca.filled());
         for cache in self.children.values() {
             cache.filled().await;
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::api::{ObjectMeta, PostParams};
 use varve_pki::{Authority, CA_KEY_FILE, Holder, Issued};
-use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
+use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, SERVER_NAME_FILE};
 
 use crate::{
     Error, Result,
@@ -15,6 +15,25 @@ use crate::{
 
 /// The contents of a Secret.
 pub(crate) type Files = BTreeMap<String, String>;
+
+/// What the holder of a certificate knows the other end by.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Trust {
+    pub(crate) authorities: String,
+    /// Unless it is the usual one.
+    pub(crate) server_name: Option<String>,
+}
+
+impl Trust {
+    pub(crate) fn only(authority: &Authority) -> Self {
+        Self { authorities: authority.certificate().into(), server_name: None }
+    }
+
+    pub(crate) fn files(&self) -> Files {
+        let name = self.server_name.clone().map(|name| (SERVER_NAME_FILE.into(), name));
+        name.into_iter().chain([(CA_FILE.into(), self.authorities.clone())]).collect()
+    }
+}
 
 pub(crate) fn files(secret: &Secret) -> Files {
     let text = |(name, bytes): (&String, &ByteString)| (name.clone(), String::from_utf8_lossy(&bytes.0).into_owned());
@@ -77,22 +96,27 @@ impl Context {
         authority_in(name, &self.secret(name, ObjectMeta::default(), fill).await?)
     }
 
-    /// A Secret that is a TLS folder, renewed when two thirds of its time are over. `trusted` becomes its `ca.crt`.
+    /// A Secret that is a TLS folder, renewed when two thirds of its time are over.
     pub(crate) async fn identity(
         &self,
         name: &str,
         owners: ObjectMeta,
-        (authority, trusted): (&Authority, &str),
+        issuer: (&Authority, &Trust),
         holder: Holder,
     ) -> Result<Files> {
-        let fill = |present: &Files| {
-            let issued =
-                authority.renew(pair(present, CERTIFICATE_FILE, KEY_FILE), &holder, self.config.certificate_days)?;
-            Ok([(CA_FILE, trusted.into()), (CERTIFICATE_FILE, issued.certificate), (KEY_FILE, issued.key)]
-                .map(|(name, text)| (name.into(), text))
-                .into())
-        };
-        self.secret(name, owners, fill).await
+        self.secret(name, owners, |present| self.tls_files(present, issuer, &holder)).await
+    }
+
+    pub(crate) fn tls_files(
+        &self,
+        present: &Files,
+        (authority, trust): (&Authority, &Trust),
+        holder: &Holder,
+    ) -> Result<Files> {
+        let issued =
+            authority.renew(pair(present, CERTIFICATE_FILE, KEY_FILE), holder, self.config.certificate_days)?;
+        let files = [(CERTIFICATE_FILE, issued.certificate), (KEY_FILE, issued.key)];
+        Ok(files.map(|(name, text)| (name.into(), text)).into_iter().chain(trust.files()).collect())
     }
 }
 

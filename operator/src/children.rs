@@ -116,10 +116,22 @@ impl Context {
         name: &str,
         spec: Value,
     ) -> Result<Arc<DynamicObject>> {
+        self.apply_annotated(owner, kind, name, Value::Null, spec).await
+    }
+
+    pub(crate) async fn apply_annotated(
+        &self,
+        owner: &impl Custom,
+        kind: Kind,
+        name: &str,
+        annotations: Value,
+        spec: Value,
+    ) -> Result<Arc<DynamicObject>> {
         let ApiResource { api_version, kind: kind_name, .. } = kind.resource();
         // What is not in a namespace cannot be owned by what is.
         let owners = (kind != Kind::CsiDriver).then(|| [owner.controller_owner_ref(&())]);
-        let metadata = json!({"name": name, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": owners});
+        let labels = json!({MANAGED_BY.0: MANAGED_BY.1});
+        let metadata = json!({"name": name, "labels": labels, "annotations": annotations, "ownerReferences": owners});
         let mut manifest = json!({"apiVersion": api_version, "kind": kind_name, "metadata": metadata, "spec": spec});
         drop_nulls(&mut manifest);
         let (key, wanted) = ((kind, name.to_owned()), digest(&manifest));

@@ -76,7 +76,7 @@ impl From<kube::Error> for Error {
 impl Error {
     /// A write that rested on a copy that was out of date. The watch brings the newer one.
     fn is_stale(&self) -> bool {
-        matches!(self, Self::Kubernetes(error) if matches!(&**error, kube::Error::Api(status) if status.code == 409))
+        matches!(self, Self::Kubernetes(error) if matches!(&**error, kube::Error::Api(status) if [404, 409].contains(&status.code)))
     }
 }
 

@@ -40,6 +40,7 @@ fn describe(volume: &v1::Volume, tasks: &[v1::Task]) -> ShardGroup {
         failed_count: parity.saturating_sub(volume.tolerance),
         rebuild_in_progress: volume.health() != v1::Health::Ok && runs("repair"),
         scrub_in_progress: runs("scrub"),
+        grow_in_progress: volume.growing,
         storage_ip: head.map(|it| it.address.clone()).unwrap_or_default(),
         port: head.map_or(0, |it| it.port),
         nqn: volume.nqn.clone(),

@@ -7,7 +7,10 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, timeout},
+};
 use tonic::{Code, Response, Status, Streaming, transport::Channel};
 
 use crate::{
@@ -30,8 +33,11 @@ const REPEATS: usize = 4;
 #[derive(Clone)]
 pub struct Client {
     directory: Directory,
-    leader: Arc<Mutex<Option<Admin>>>,
+    leader: Arc<Mutex<Search>>,
 }
+
+/// All calls that need the leader at one time share one search, and its outcome.
+type Search = Arc<OnceCell<Result<Admin, String>>>;
 
 impl Client {
     /// Checks the configuration. It connects at the first call.
@@ -40,16 +46,26 @@ impl Client {
         Ok(Self { directory, leader: Arc::default() })
     }
 
-    fn leader(&self) -> MutexGuard<'_, Option<Admin>> {
+    fn leader(&self) -> MutexGuard<'_, Search> {
         self.leader.lock().expect("nothing panics while it holds the connection")
     }
 
     pub async fn connect(&self) -> Result<Admin, Status> {
-        if let Some(admin) = self.leader().clone() {
-            return Ok(admin);
+        let search = self.leader().clone();
+        self.outcome_of(&search).await
+    }
+
+    async fn outcome_of(&self, search: &Search) -> Result<Admin, Status> {
+        let outcome = search.get_or_init(|| self.find_leader()).await.clone();
+        outcome.map_err(Status::unavailable).inspect_err(|_| self.forget(search))
+    }
+
+    /// Unless another call has begun a newer one.
+    fn forget(&self, search: &Search) {
+        let mut leader = self.leader();
+        if Arc::ptr_eq(&leader, search) {
+            *leader = Search::default();
         }
-        let admin = self.find_leader().await.map_err(Status::unavailable)?;
-        Ok(self.leader().get_or_insert(admin).clone())
     }
 
     /// Gives up once every replica has failed, unless one has spoken up as a follower: then an election may be under way.
@@ -75,7 +91,8 @@ impl Client {
     {
         let mut failure = String::new();
         for _ in 0..=REPEATS {
-            let admin = self.connect().await.map_err(|status| match failure.as_str() {
+            let search = self.leader().clone();
+            let admin = self.outcome_of(&search).await.map_err(|status| match failure.as_str() {
                 "" => status,
                 failure => Status::unavailable(format!("{failure}: {}", status.message())),
             })?;
@@ -91,7 +108,7 @@ impl Client {
                     break;
                 }
             };
-            self.leader().take();
+            self.forget(&search);
         }
         Err(Status::unavailable(format!("{failure}; the command is safe to repeat")))
     }

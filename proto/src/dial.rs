@@ -16,6 +16,11 @@ pub const SERVER_NAME: &str = "control-plane.varve.internal";
 pub const CA_FILE: &str = "ca.crt";
 pub const CERTIFICATE_FILE: &str = "tls.crt";
 pub const KEY_FILE: &str = "tls.key";
+/// A control plane that has these two serves with them, and uses its own authority only to know its callers.
+pub const SERVING_CERTIFICATE_FILE: &str = "serving.crt";
+pub const SERVING_KEY_FILE: &str = "serving.key";
+/// A caller that has this expects the name in it, in place of [`SERVER_NAME`].
+pub const SERVER_NAME_FILE: &str = "server-name";
 
 /// A peer that has been quiet for `interval` is pinged, and given up if it has not answered after `timeout`.
 pub struct Pings {
@@ -51,6 +56,7 @@ pub struct Credentials {
     origin: String,
     authority: Certificate,
     identity: Identity,
+    server_name: String,
 }
 
 impl Credentials {
@@ -64,13 +70,28 @@ impl Credentials {
             }
         };
         let (authority, certificate) = (read(CA_FILE, "CERTIFICATE")?, read(CERTIFICATE_FILE, "CERTIFICATE")?);
-        Ok(Self::from_pem(&dir.display().to_string(), &authority, &certificate, &read(KEY_FILE, "PRIVATE KEY")?))
+        let (certificate, key) = match dir.join(SERVING_CERTIFICATE_FILE).exists() {
+            true => (read(SERVING_CERTIFICATE_FILE, "CERTIFICATE")?, read(SERVING_KEY_FILE, "PRIVATE KEY")?),
+            false => (certificate, read(KEY_FILE, "PRIVATE KEY")?),
+        };
+        let credentials = Self::from_pem(&dir.display().to_string(), &authority, &certificate, &key);
+        let path = dir.join(SERVER_NAME_FILE);
+        match fs::read_to_string(&path) {
+            Ok(name) => Ok(credentials.expecting(name.trim())),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(credentials),
+            Err(cause) => Err(DialError::Read { path, cause }),
+        }
+    }
+
+    #[must_use]
+    pub fn expecting(self, server_name: &str) -> Self {
+        Self { server_name: server_name.into(), ..self }
     }
 
     /// `origin` says where they are from, for errors.
     pub fn from_pem(origin: &str, authority: &[u8], certificate: &[u8], key: &[u8]) -> Self {
         let (authority, identity) = (Certificate::from_pem(authority), Identity::from_pem(certificate, key));
-        Self { origin: origin.into(), authority, identity }
+        Self { origin: origin.into(), authority, identity, server_name: SERVER_NAME.into() }
     }
 
     /// `url` is `https://HOST:PORT`, or just `HOST:PORT`.
@@ -79,7 +100,7 @@ impl Credentials {
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(CLIENT_PINGS.interval)
             .keep_alive_timeout(CLIENT_PINGS.timeout)
-            .tls_config(self.client_config().domain_name(SERVER_NAME))
+            .tls_config(self.client_config().domain_name(&self.server_name))
             .map_err(|error| DialError::Tls { origin: self.origin.clone(), cause: root_cause(&error) })
     }
 

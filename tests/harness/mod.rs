@@ -44,6 +44,12 @@ pub(crate) fn memory_bytes(pid: Pid, field: &str) -> u64 {
     line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
 }
 
+pub(crate) fn show_tail(daemon: &str, log: &Path) {
+    let log = fs::read_to_string(log).unwrap_or_default();
+    let tail: Vec<_> = log.lines().rev().take(40).collect();
+    tail.iter().rev().for_each(|line| eprintln!("{daemon}: {line}"));
+}
+
 /// The deadline only turns a hang into a failure.
 pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(600);
@@ -143,9 +149,7 @@ impl Drop for Cluster {
         succeeds(self.command("dev down").arg(self.dir()));
         if thread::panicking() {
             for daemon in self.nodes().iter().map(String::as_str).chain(["control-plane"]) {
-                let log = fs::read_to_string(self.dir().join(daemon).join("log")).unwrap_or_default();
-                let tail: Vec<_> = log.lines().rev().take(20).collect();
-                tail.iter().rev().for_each(|line| eprintln!("{daemon}: {line}"));
+                show_tail(daemon, &self.dir().join(daemon).join("log"));
             }
         }
     }

@@ -19,7 +19,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub(crate) use self::network::{Network, Side};
-use crate::harness::{HOST, MIB, VARVE, stdout, succeeds, wait_until};
+use crate::harness::{HOST, MIB, VARVE, show_tail, stdout, succeeds, wait_until};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
@@ -62,7 +62,7 @@ pub(crate) struct Site {
     dir: TempDir,
 }
 
-fn control_plane_address() -> String {
+pub(crate) fn control_plane_address() -> String {
     format!("{}:14400", Side::Storage.hub_address())
 }
 
@@ -76,16 +76,33 @@ impl Site {
         site.run("cert init ca");
         site.run("cert issue control-plane --ca ca --out plane");
         site.run(&format!("cert issue admin ops --ca ca --out ops --control-plane https://{address}"));
-        let line = format!("run control-plane --listen {address} --store-dir store --tls-dir plane");
-        site.control_plane = Some(site.spawn(site.network.hub(), "plane", &line));
-        wait_until("the control plane answers", || succeeds(&mut site.command("cluster list")));
+        site.revive_control_plane();
         site.run(&format!("cluster create main --stripe {stripe} --repair-grace {repair_grace}"));
         for _ in 0..nodes {
             let node = site.provide(None);
-            site.running.insert(node, site.launch(node));
+            site.power_on(node);
         }
         wait_until("all nodes are online", || site.json("status")["devices_online"] == nodes);
         Some(site)
+    }
+
+    pub(crate) fn revive_control_plane(&mut self) {
+        let line = format!("run control-plane --listen {} --store-dir store --tls-dir plane", control_plane_address());
+        self.control_plane = Some(self.spawn(self.network.hub(), "plane", &line));
+        wait_until("the control plane answers", || self.succeeds("cluster list"));
+    }
+
+    pub(crate) fn kill_control_plane(&mut self) {
+        self.control_plane.take().unwrap();
+    }
+
+    /// In the folder where its commands run.
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub(crate) fn succeeds(&self, line: &str) -> bool {
+        succeeds(&mut self.command(line))
     }
 
     /// `line` is split at spaces.
@@ -140,6 +157,11 @@ impl Site {
             self.online_device(node).is_some()
         });
         assert!(self.running.insert(node, daemon).is_none());
+    }
+
+    /// Starts a node, and waits for nothing.
+    pub(crate) fn power_on(&mut self, node: u8) {
+        assert!(self.running.insert(node, self.launch(node)).is_none());
     }
 
     pub(crate) fn kill(&mut self, node: u8) {
@@ -216,9 +238,7 @@ impl Drop for Site {
             return;
         }
         for folder in self.devices.keys().map(|node| format!("node-{node}")).chain(["plane".into()]) {
-            let log = self.log(&folder);
-            let tail: Vec<_> = log.lines().rev().take(40).collect();
-            tail.iter().rev().for_each(|line| eprintln!("{folder}: {line}"));
+            show_tail(&folder, &self.file(&folder).join("log"));
         }
         for line in ["status", "volume list", "device list", "task list", "event list"] {
             let output = self.command(line).output();

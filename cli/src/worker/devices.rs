@@ -105,7 +105,15 @@ impl Chooser {
         if is_pci_address(name) {
             return self.disks.iter().filter(|disk| disk.is_at(name)).map(|disk| disk.path.clone()).collect();
         }
-        self.root.join("dev").join(name.strip_prefix("/dev/").unwrap_or(name)).canonicalize().into_iter().collect()
+        let path = self.root.join("dev").join(name.strip_prefix("/dev/").unwrap_or(name)).canonicalize();
+        path.into_iter().filter(|path| !self.is_from_the_network(path)).collect()
+    }
+
+    /// A pod's volume may be given the very name of a drive that is missing. A partition goes by its namespace.
+    fn is_from_the_network(&self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let namespace = name.split('p').next().unwrap_or_default();
+        name.starts_with("nvme") && !self.disks.iter().any(|disk| disk.path.ends_with(namespace))
     }
 
     fn mark(&self, path: &Path) -> Mark {
@@ -125,7 +133,7 @@ impl Chooser {
         let (mut chosen, mut is_short) = (Vec::new(), false);
         for name in &choice.names {
             let paths = self.resolve(name);
-            ensure!(!is_new || !paths.is_empty(), "this worker has no device {name}");
+            ensure!(!is_new || !paths.is_empty(), "this worker has no local device {name}");
             is_short |= paths.is_empty();
             for path in paths {
                 let mark = self.mark(&path);
@@ -216,6 +224,9 @@ mod tests {
             (named("sda /dev/sdc sdb"), true, Some("sda! sdc sdb")),
             (named("0000:5F:00.0"), true, Some("nvme1n1!")),
             (named("sda absent"), true, None),
+            (named("nvme1n1"), true, Some("nvme1n1!")),
+            (named("/dev/nvme2n1"), true, None),
+            (named("nvme2n1"), false, Some("sdb")),
             (named("sda"), false, Some("sdb")),
             (named("sdb absent"), false, Some("sdb")),
             (nvme.clone(), true, Some("nvme0n1")),

@@ -24,7 +24,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use varve_crds::worker_plan::{NodePlan, WorkerPlan, file_name};
-use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
+use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, SERVER_NAME_FILE};
 
 use self::devices::Chooser;
 
@@ -61,9 +61,9 @@ fn tls_dir(args: &Args, node: &str) -> Result<PathBuf> {
     let dir = args.work_dir.join(node);
     let link = || {
         fs::create_dir_all(&dir)?;
-        for (own, shared) in
-            [(CA_FILE, CA_FILE.into()), (CERTIFICATE_FILE, format!("{node}.crt")), (KEY_FILE, format!("{node}.key"))]
-        {
+        let (certificate, key) = (format!("{node}.crt"), format!("{node}.key"));
+        let for_all = [CA_FILE, SERVER_NAME_FILE].map(|file| (file, file));
+        for (own, shared) in for_all.into_iter().chain([(CERTIFICATE_FILE, &*certificate), (KEY_FILE, &*key)]) {
             if !dir.join(own).is_symlink() {
                 symlink(std::path::absolute(args.plans.join(shared))?, dir.join(own))?;
             }

@@ -208,6 +208,8 @@ fn head_problem(cluster: &Cluster, volume: &Volume) -> Option<Problem> {
         Activity::Offline => Some(unavailable(format!("its head {head} is offline"))),
         Activity::Blocked => Some(unavailable(format!("its head {head} waits for devices that it cannot reach"))),
         Activity::Opening { .. } | Activity::Closing if volume.hosts.is_empty() => None,
+        // Every publication of a closed volume begins so, and no host has I/O waiting.
+        Activity::Opening { waiting_for: "" } if volume.open_tenure().is_none() => None,
         Activity::Opening { waiting_for: "" } | Activity::Closing => Some(unavailable(format!("{head} is opening it"))),
         Activity::Opening { waiting_for } => Some(unavailable(format!("{head} cannot open it yet: {waiting_for}"))),
     }

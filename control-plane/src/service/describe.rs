@@ -244,5 +244,6 @@ pub(super) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut
         }
         .into(),
         generation: volume.generation,
+        growing: open_report.is_some_and(|report| report.stats.size_bytes < volume.size_bytes),
     }
 }

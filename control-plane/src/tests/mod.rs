@@ -1,5 +1,5 @@
-//! `decisions`, `failover`, `repair`, `placement` and `format` drive the pure parts. The others go through real gRPC,
-//! certificates and stores, with the real agent.
+//! `decisions`, `failover`, `repair`, `placement`, `publications` and `format` drive the pure parts. The others go
+//! through real gRPC, certificates and stores, with the real agent.
 
 mod access;
 mod decisions;
@@ -9,6 +9,7 @@ mod failover;
 mod format;
 mod model;
 mod placement;
+mod publications;
 mod repair;
 mod replicas;
 mod rig;

@@ -118,6 +118,19 @@ impl Namespace {
         attribute(&self.dir, "size").parse::<u64>().unwrap_or(0).saturating_mul(512)
     }
 
+    pub(super) fn set_read_only(&self, is_read_only: bool) -> io::Result<()> {
+        if attribute(&self.dir, "ro") == u8::from(is_read_only).to_string() {
+            return Ok(());
+        }
+        let output =
+            Command::new("blockdev").arg(if is_read_only { "--setro" } else { "--setrw" }).arg(&self.path).output()?;
+        output
+            .status
+            .success()
+            .then_some(())
+            .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr).trim()))
+    }
+
     fn controller_dirs(&self) -> impl Iterator<Item = PathBuf> {
         self.dir.parent().into_iter().flat_map(children).filter(|dir| dir.join("rescan_controller").exists())
     }

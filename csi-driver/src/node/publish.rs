@@ -34,7 +34,12 @@ fn mount_at(point: &Path) -> Result<Option<Mount>, Status> {
 
 /// Whether it is the volume's filesystem, or its device node.
 fn leads_to(mount: &Mount, namespace: &Namespace) -> bool {
-    mount.device == namespace.number || fs::metadata(&mount.point).is_ok_and(|node| node.rdev() == namespace.number)
+    mount.device == namespace.number || is_node_of(mount, namespace)
+}
+
+/// Other mounts are not looked at, since a filesystem that is waiting for its server would hold that up.
+fn is_node_of(mount: &Mount, namespace: &Namespace) -> bool {
+    mount.filesystem.ends_with("tmpfs") && fs::metadata(&mount.point).is_ok_and(|node| node.rdev() == namespace.number)
 }
 
 pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodePublishVolumeResponse, Status> {
@@ -44,6 +49,15 @@ pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodeP
     let staging = Path::new(required("staging_target_path", &request.staging_target_path)?);
     let not_staged = || Status::failed_precondition("the volume is not staged on this worker");
     let namespace = Namespace::find(Handle::parse(&request.volume_id)?.volume).ok_or_else(not_staged)?;
+    let is_read_only = request.readonly || access.is_read_only();
+    if access.form == Form::Block {
+        // A read-only mount of a device node lets writes through. The device's own flag holds for all its pods, so it is
+        // set only for the first. Beside a writer, a reader is held back by the kubelet's rule in its cgroup.
+        let mounts = mounts::all().map_err(failed("read the mount table"))?;
+        if !is_read_only || !mounts.iter().any(|mount| is_node_of(mount, &namespace)) {
+            namespace.set_read_only(is_read_only).map_err(failed("set whether the device is read-only"))?;
+        }
+    }
     match mount_at(target)? {
         Some(mount) if leads_to(&mount, &namespace) => {}
         Some(_) => return Err(Status::already_exists(format!("another device is mounted at {}", target.display()))),
@@ -59,7 +73,7 @@ pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodeP
             made.and_then(|()| mounts::bind(source, target)).map_err(failed(format!("mount {}", target.display())))?;
         }
     }
-    if request.readonly || access.is_read_only() {
+    if is_read_only {
         mounts::make_read_only(target).map_err(failed(format!("make {} read-only", target.display())))?;
     }
     Ok(v1::NodePublishVolumeResponse {})

@@ -1,12 +1,14 @@
 {{/* The account named .name, with the rules .namespaced in the release's namespace and .everywhere beyond it. */}}
 {{- define "varve.account" }}
+{{- /* The CSI plugins outlast the release, and so must their accounts. */}}
+{{- $annotations := ternary (dict "helm.sh/resource-policy" "keep") dict (hasPrefix "varve-csi" .name) }}
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: {{ .name }}, namespace: {{ .namespace | quote }}}
+metadata: {{ dict "name" .name "namespace" .namespace "annotations" $annotations | toJson }}
 {{- range $kind, $rules := dict "Role" .namespaced "ClusterRole" .everywhere }}
 {{- if $rules }}
-{{- $metadata := dict "name" $.name }}
+{{- $metadata := dict "name" $.name "annotations" $annotations }}
 {{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" $.namespace }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

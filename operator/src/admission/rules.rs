@@ -124,12 +124,6 @@ pub(crate) fn control_plane(plane: &ControlPlane, config: &Config) -> Findings {
     for field in ["source.local.tls.enableTLS", "source.local.tls.enableMutualTLS"] {
         review.warn_if(*review.value(field) == false, field, ALWAYS_TLS);
     }
-    let field = "source.local.tls.provider";
-    review.refuse_if(
-        review.value(field) == "OpenShift",
-        field,
-        "this release of Varve cannot use OpenShift's service CA",
-    );
     if let Some(local) = &plane.spec.source.local {
         review.refuse_if(local.image.is_empty(), "source.local.image", "it is empty");
     }

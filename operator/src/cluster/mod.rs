@@ -53,6 +53,12 @@ pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context
     let status = match (&before.uuid, context.backend.overview(&cluster), context.backend.contact().0) {
         (_, Some((link, overview)), _) => return Box::pin(run(&cluster, &context, &link, overview, before)).await,
         (None, ..) if cluster.is_deleted() => return context.release(&*cluster).await,
+        // The operator has only just started, and knows no better than before.
+        (.., Contact::NotYet)
+            if before.phase.is_some() && context.caches.control_planes.get(CONTROL_PLANE).is_some() =>
+        {
+            return Ok(());
+        }
         (None, _, Contact::Following) => match rules::cluster(&cluster, &context.config).require() {
             Ok(()) => create(&cluster, &context, before).await?,
             Err(refusal) => waiting(Phase::Pending, refusal.to_string()),
@@ -69,7 +75,6 @@ pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context
             }
             waiting(Phase::Unavailable, format!("the control plane has no cluster {id}: restore its store"))
         }
-        (Some(_), _, Contact::NotYet) if context.caches.control_planes.get(CONTROL_PLANE).is_some() => return Ok(()),
         (Some(_), ..) => {
             waiting(Phase::Unavailable, "the control plane does not answer; attached volumes go on working".into())
         }

@@ -10,7 +10,7 @@ use varve_crds::{
     worker_plan::{WorkerPlan, file_name},
 };
 use varve_pki::{Holder, Identity};
-use varve_proto::{dial::CA_FILE, v1};
+use varve_proto::v1;
 
 use super::{has_joined, plan};
 use crate::{
@@ -59,7 +59,7 @@ pub(super) async fn apply(
     let peer_interfaces =
         workload.data_interfaces.filter(|it| !it.is_empty()).unwrap_or(workload.mgmt_interface.into_iter().collect());
     let fill = |present: &Files| {
-        let mut files = Files::from([(CA_FILE.into(), link.trusted.clone())]);
+        let mut files = link.trust.files();
         for (&name, nodes) in &by_worker {
             let before = plan_in(present, name);
             // A node that runs goes on as it is, if its resource has been given something that cannot be done.

@@ -1,5 +1,6 @@
 //! The ControlPlane: installing one or finding it, and connecting to it.
 
+mod service_ca;
 mod store;
 mod workloads;
 
@@ -9,7 +10,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use varve_crds::{
     ControlPlane,
-    common::{SecretRef, Step, Time},
+    common::{SecretRef, Step, Time, TlsProvider},
     control_plane::{Component, ControlPlaneStatus, Managed, Phase},
 };
 use varve_pki::Authority;
@@ -18,7 +19,7 @@ use varve_proto::{dial::CA_FILE, mirror::Contact};
 use crate::{
     Error, Result,
     admission::rules,
-    certificates::{Files, authority_in, files},
+    certificates::{Files, Trust, authority_in, files},
     children::Kind,
     context::{Context, Custom, is_past},
     pods,
@@ -106,15 +107,18 @@ async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Vec<Co
                 .ok_or_else(|| Error::Waiting(format!("the Secret {name} lacks {CA_FILE}")))
         };
         let more = managed.ca_bundle_secret_ref.as_ref().map(more).transpose()?.unwrap_or_default();
-        let trusted = format!("{}\n{more}", authority.certificate());
-        context.backend.connect(managed_urls(plane, managed), authority, trusted, days)?;
+        let trust = Trust { authorities: format!("{}\n{more}", authority.certificate()), server_name: None };
+        context.backend.connect(managed_urls(plane, managed), authority, trust, days)?;
         return Ok(None);
     }
     let local = plane.spec.source.local.clone().unwrap_or_default();
     let authority = authority(plane, context).await?;
-    let components = workloads::install(plane, &local, &authority, context).await?;
-    let trusted = authority.certificate().to_owned();
-    context.backend.connect(workloads::urls(&local, &context.config.namespace), authority, trusted, days)?;
+    let (trust, serving) = match local.tls.provider {
+        TlsProvider::CertManager => (Trust::only(&authority), Files::new()),
+        TlsProvider::OpenShift => service_ca::obtain(plane, context).await?,
+    };
+    let components = workloads::install(plane, &local, (&authority, &trust), serving, context).await?;
+    context.backend.connect(workloads::urls(&local, &context.config.namespace), authority, trust, days)?;
     Ok(Some(components))
 }
 

@@ -10,15 +10,17 @@ use varve_pki::{Authority, Holder, Identity};
 use super::store;
 use crate::{
     Result,
-    certificates::owned_by,
+    certificates::{Files, Trust, owned_by},
     children::{Kind, WORKLOAD_LABEL, count, digest, pods, with},
     context::Context,
     pods::{arguments, container, from_field, secret_volume, unprivileged},
 };
 
-const REPLICAS: &str = "varve-control-plane";
+pub(super) const REPLICAS: &str = "varve-control-plane";
+/// The Secret with which the `varve` command works in a replica's pod.
+const ADMIN: &str = "varve-admin";
 const ETCD: &str = "varve-etcd";
-const PORT: u16 = 14400;
+pub(super) const PORT: u16 = 14400;
 const ETCD_PORT: u16 = 2379;
 const ETCD_PEER_PORT: u16 = 2380;
 
@@ -39,23 +41,35 @@ struct Installer<'a> {
 pub(super) async fn install(
     plane: &ControlPlane,
     local: &Local,
-    authority: &Authority,
+    issuer: (&Authority, &Trust),
+    serving: Files,
     context: &Context,
 ) -> Result<Vec<Component>> {
     let store = local.foundation_db.clone().unwrap_or(Store { replicas: 3, ..Store::default() });
     let any = if context.config.webhook_listen.is_ipv6() { "[::]" } else { "0.0.0.0" };
     let installer = Installer { plane, local, store, context, any };
-    let (issuer, holder) = ((authority, authority.certificate()), Holder::Varve(Identity::ControlPlane));
-    let mut certificates = vec![context.identity(REPLICAS, owned_by(plane), issuer, holder).await?];
+    let for_replicas = |present: &Files| {
+        let own =
+            context.tls_files(present, (issuer.0, &Trust::only(issuer.0)), &Holder::Varve(Identity::ControlPlane))?;
+        Ok(own.into_iter().chain(serving.clone()).collect())
+    };
+    let mut certificates = vec![context.secret(REPLICAS, owned_by(plane), for_replicas).await?];
     let mut line = format!("run control-plane --listen {any}:{PORT} --tls-dir /etc/varve/tls");
-    let mut secrets = vec![("tls", REPLICAS.to_owned())];
+    let for_commands = |present: &Files| {
+        let mut files = context.tls_files(present, issuer, &Holder::Varve(Identity::Admin { name: ADMIN.into() }))?;
+        let urls = json!(urls(local, &context.config.namespace));
+        files.insert("client.toml".into(), format!("control_plane = {urls}\ntls_dir = \".\"\n"));
+        Ok(files)
+    };
+    context.secret(ADMIN, owned_by(plane), for_commands).await?;
+    let mut secrets = vec![("tls", REPLICAS.to_owned()), ("admin", ADMIN.to_owned())];
     let mut components = Vec::new();
     if local.replicas == 1 {
         line += " --store-dir /var/lib/varve/store";
     } else {
         // etcd admits whomever its authority vouches for, so it has one of its own.
         let (authority, client) = (context.own_authority("varve-etcd-authority").await?, format!("{ETCD}-client"));
-        let issuer = (&authority, authority.certificate());
+        let issuer = (&authority, &Trust::only(&authority));
         certificates.push(context.identity(&client, owned_by(plane), issuer, Holder::Plain(Vec::new())).await?);
         components.push(installer.etcd(&authority).await?);
         line += &format!(
@@ -72,7 +86,7 @@ pub(super) async fn install(
     }
     let program = with(
         container("control-plane", &local.image, "varve", arguments(&line)),
-        json!({"resources": local.resources}),
+        json!({"resources": local.resources, "env": [{"name": "VARVE_CONFIG", "value": "/etc/varve/admin"}]}),
     );
     // A replica reads its certificates when it starts.
     let annotations = json!({"varve.io/certificates": digest(&json!(certificates))});
@@ -114,7 +128,7 @@ impl Installer<'_> {
     async fn etcd(&self, authority: &Authority) -> Result<Component> {
         let Self { plane, local, context, any, .. } = self;
         let holder = Holder::Plain(vec![format!("*.{}", self.domain())]);
-        context.identity(ETCD, owned_by(*plane), (authority, authority.certificate()), holder).await?;
+        context.identity(ETCD, owned_by(*plane), (authority, &Trust::only(authority)), holder).await?;
         let ports = json!([{"name": "client", "port": ETCD_PORT}, {"name": "peer", "port": ETCD_PEER_PORT}]);
         let service = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {WORKLOAD_LABEL: ETCD}, "ports": ports});
         context.apply(*plane, Kind::Service, ETCD, service).await?;

@@ -134,6 +134,7 @@ impl From<VolumeStats> for v1::VolumeStats {
             map_written_bytes: stats.map_written_bytes,
             open_micros: stats.open_micros,
             settled: stats.settled,
+            size_bytes: stats.size_bytes,
         }
     }
 }
@@ -149,6 +150,7 @@ impl From<v1::VolumeStats> for VolumeStats {
             map_written_bytes: stats.map_written_bytes,
             open_micros: stats.open_micros,
             settled: stats.settled,
+            size_bytes: stats.size_bytes,
         }
     }
 }

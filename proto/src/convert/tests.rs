@@ -76,6 +76,7 @@ fn reports_cross_the_wire() {
         map_written_bytes: 5,
         open_micros: 6,
         settled: true,
+        size_bytes: 8,
     };
     let copy = |state| CopyReport { group: GroupId(1), since: Generation(2), total_bytes: 4, done_bytes: 3, state };
     let device = |id, state| DeviceReport {

@@ -147,4 +147,6 @@ pub struct VolumeStats {
     pub open_micros: u64,
     /// The journal is drained, and the cleaner and the sweep have caught up.
     pub settled: bool,
+    /// The size at which it is served.
+    pub size_bytes: u64,
 }

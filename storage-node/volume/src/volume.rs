@@ -83,6 +83,7 @@ impl Volume {
             map_written_bytes: head.counters.map_bytes.get(),
             open_micros: self.open_time.as_micros().try_into().unwrap_or(u64::MAX),
             settled: head.is_settled(),
+            size_bytes: head.size_bytes.get(),
         }
     }
 

@@ -1,0 +1,182 @@
+//! The calls that the sidecars and the kubelet make to a CSI plugin, one blocking call at a time.
+
+use tokio::runtime::Handle;
+use tonic::{
+    Status,
+    transport::{Channel, Endpoint},
+};
+use varve_csi::v1::{
+    self,
+    controller_client::ControllerClient,
+    identity_client::IdentityClient,
+    node_client::NodeClient,
+    volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
+};
+
+use crate::harness::wait_until;
+
+pub(crate) const BLOCK: &str = "block";
+
+/// `form` is a filesystem, or [`BLOCK`].
+pub(crate) fn capability(form: &str) -> v1::VolumeCapability {
+    let mount = AccessType::Mount(MountVolume { fs_type: form.into(), mount_flags: vec!["noatime".into()] });
+    v1::VolumeCapability {
+        access_type: Some(if form == BLOCK { AccessType::Block(BlockVolume {}) } else { mount }),
+        access_mode: Some(AccessMode { mode: Mode::SingleNodeWriter.into() }),
+    }
+}
+
+fn range(bytes: u64) -> Option<v1::CapacityRange> {
+    Some(v1::CapacityRange { required_bytes: bytes.try_into().unwrap(), limit_bytes: 0 })
+}
+
+pub(crate) fn creation(name: &str, form: &str, bytes: u64, parameters: &[(&str, &str)]) -> v1::CreateVolumeRequest {
+    v1::CreateVolumeRequest {
+        name: name.into(),
+        capacity_range: range(bytes),
+        volume_capabilities: vec![capability(form)],
+        parameters: parameters.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        ..Default::default()
+    }
+}
+
+/// Calls until it works, as every caller of a CSI plugin does.
+pub(crate) fn retry<T>(what: &str, mut call: impl FnMut() -> Result<T, Status>) -> T {
+    let (mut answer, mut last_failure) = (None, String::new());
+    wait_until(what, || {
+        match call() {
+            Ok(value) => answer = Some(value),
+            Err(status) if status.message() == last_failure => {}
+            Err(status) => {
+                eprintln!("{what}: {}", status.message());
+                last_failure = status.message().into();
+            }
+        }
+        answer.is_some()
+    });
+    answer.unwrap()
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Volume {
+    pub(crate) name: String,
+    pub(crate) form: String,
+    pub(crate) created: v1::Volume,
+}
+
+impl Volume {
+    pub(crate) fn id(&self) -> String {
+        self.created.volume_id.clone()
+    }
+
+    pub(crate) fn staging_path(&self) -> String {
+        format!("/run/staged/{}", self.name)
+    }
+
+    pub(crate) fn pod_path(&self) -> String {
+        format!("/run/pod/{}", self.name)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Csi {
+    runtime: Handle,
+    channel: Channel,
+}
+
+/// Makes one call, and returns its answer.
+macro_rules! call {
+    ($csi:ident, $client:ident.$method:ident($request:expr)) => {
+        $csi.runtime.block_on($client::new($csi.channel.clone()).$method($request)).map(tonic::Response::into_inner)
+    };
+}
+
+impl Csi {
+    pub(crate) fn new(runtime: &Handle, url: String) -> Self {
+        let _entered = runtime.enter();
+        Self { runtime: runtime.clone(), channel: Endpoint::from_shared(url).unwrap().connect_lazy() }
+    }
+
+    pub(crate) fn await_ready(&self) {
+        wait_until("the plugin answers", || call!(self, IdentityClient.probe(v1::ProbeRequest {})).is_ok());
+    }
+
+    pub(crate) fn create(&self, request: v1::CreateVolumeRequest) -> Result<Volume, Status> {
+        let form = match &request.volume_capabilities[0].access_type {
+            Some(AccessType::Mount(mount)) => mount.fs_type.clone(),
+            _ => BLOCK.into(),
+        };
+        let name = request.name.clone();
+        Ok(Volume { name, form, created: call!(self, ControllerClient.create_volume(request))?.volume.unwrap() })
+    }
+
+    pub(crate) fn delete(&self, volume: &Volume) -> Result<(), Status> {
+        call!(self, ControllerClient.delete_volume(v1::DeleteVolumeRequest { volume_id: volume.id() })).map(drop)
+    }
+
+    pub(crate) fn attach(&self, volume: &Volume, worker: &str) -> Result<(), Status> {
+        let (volume_id, node_id, volume_capability) = (volume.id(), worker.into(), Some(capability(&volume.form)));
+        let request = v1::ControllerPublishVolumeRequest { volume_id, node_id, volume_capability, readonly: false };
+        call!(self, ControllerClient.controller_publish_volume(request)).map(drop)
+    }
+
+    pub(crate) fn detach(&self, volume: &Volume, worker: &str) -> Result<(), Status> {
+        let request = v1::ControllerUnpublishVolumeRequest { volume_id: volume.id(), node_id: worker.into() };
+        call!(self, ControllerClient.controller_unpublish_volume(request)).map(drop)
+    }
+
+    pub(crate) fn grow(&self, volume: &Volume, bytes: u64) -> Result<(), Status> {
+        let request = v1::ControllerExpandVolumeRequest { volume_id: volume.id(), capacity_range: range(bytes) };
+        call!(self, ControllerClient.controller_expand_volume(request)).map(drop)
+    }
+
+    pub(crate) fn capacity(&self) -> i64 {
+        call!(self, ControllerClient.get_capacity(v1::GetCapacityRequest::default())).unwrap().available_capacity
+    }
+
+    pub(crate) fn stage(&self, volume: &Volume) -> Result<(), Status> {
+        let request = v1::NodeStageVolumeRequest {
+            volume_id: volume.id(),
+            staging_target_path: volume.staging_path(),
+            volume_capability: Some(capability(&volume.form)),
+            volume_context: volume.created.volume_context.clone(),
+        };
+        call!(self, NodeClient.node_stage_volume(request)).map(drop)
+    }
+
+    pub(crate) fn unstage(&self, volume: &Volume) -> Result<(), Status> {
+        let request =
+            v1::NodeUnstageVolumeRequest { volume_id: volume.id(), staging_target_path: volume.staging_path() };
+        call!(self, NodeClient.node_unstage_volume(request)).map(drop)
+    }
+
+    pub(crate) fn publish(&self, volume: &Volume, readonly: bool) -> Result<(), Status> {
+        let request = v1::NodePublishVolumeRequest {
+            volume_id: volume.id(),
+            staging_target_path: volume.staging_path(),
+            target_path: volume.pod_path(),
+            volume_capability: Some(capability(&volume.form)),
+            readonly,
+        };
+        call!(self, NodeClient.node_publish_volume(request)).map(drop)
+    }
+
+    pub(crate) fn unpublish(&self, volume: &Volume) -> Result<(), Status> {
+        let request = v1::NodeUnpublishVolumeRequest { volume_id: volume.id(), target_path: volume.pod_path() };
+        call!(self, NodeClient.node_unpublish_volume(request)).map(drop)
+    }
+
+    pub(crate) fn expand(&self, volume: &Volume, bytes: u64) -> Result<(), Status> {
+        let (volume_id, volume_path) = (volume.id(), volume.pod_path());
+        let request = v1::NodeExpandVolumeRequest { volume_id, volume_path, capacity_range: range(bytes) };
+        call!(self, NodeClient.node_expand_volume(request)).map(drop)
+    }
+
+    /// Its size as the pod sees it, and what is wrong with it.
+    pub(crate) fn stats(&self, volume: &Volume) -> (u64, Option<String>) {
+        let request = v1::NodeGetVolumeStatsRequest { volume_id: volume.id(), volume_path: volume.pod_path() };
+        let stats = call!(self, NodeClient.node_get_volume_stats(request)).unwrap();
+        let trouble = stats.volume_condition.filter(|it| it.abnormal).map(|it| it.message);
+        (stats.usage.first().map_or(0, |usage| usage.total.try_into().unwrap()), trouble)
+    }
+}

@@ -1,0 +1,15 @@
+//! The chart, the operator and the CSI driver against a real API server, under the chart's own service accounts.
+
+mod admission;
+mod certificates;
+mod controller;
+mod csi;
+mod guest_worker;
+mod install;
+mod lab;
+mod node_plugin;
+mod operator;
+mod restarts;
+mod rig;
+mod upstream;
+mod workers;

@@ -1,0 +1,85 @@
+//! An API server without kubelets, beside a cluster on plain hosts, for CSI plugins that run as processes.
+
+use std::{fs::File, path::PathBuf, process::Command, thread};
+
+use serde_json::{Value, json};
+
+use super::{
+    csi::Csi,
+    lab::{Lab, PROGRAMS},
+};
+use crate::{
+    can_run,
+    harness::{MIB, VARVE, show_tail},
+    site::{Daemon, Plan, Site, control_plane_address},
+};
+
+pub(crate) const WORKERS: [&str; 4] = ["guest", "worker-1", "worker-2", "worker-3"];
+
+pub(crate) struct Rig {
+    pub(crate) lab: Lab,
+    pub(crate) site: Site,
+}
+
+pub(crate) struct Controller {
+    pub(crate) csi: Csi,
+    pub(crate) daemon: Daemon,
+    log: PathBuf,
+}
+
+impl Drop for Controller {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            show_tail("controller", &self.log);
+        }
+    }
+}
+
+impl Rig {
+    /// `None` if the lab has to be skipped.
+    pub(crate) fn start(name: &str) -> Option<Self> {
+        let plan = Plan { device_bytes: 2048 * MIB, ..Plan::default() };
+        let site = can_run(name, &PROGRAMS, "/proc/self").then(|| Site::start(name, plan))??;
+        let lab = Lab::without_workers(&site.network);
+        lab.install_chart(&json!({"controlPlane": {"create": false}, "driver": {"create": false}}));
+        let workers = WORKERS.map(|name| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}}));
+        lab.apply(&json!({"apiVersion": "v1", "kind": "List", "items": workers}).to_string());
+        site.await_health("ok");
+        Some(Self { lab, site })
+    }
+
+    pub(crate) fn controller(&self, name: &str) -> Controller {
+        let [socket, log] = ["sock", "log"].map(|extension| self.lab.file(&format!("{name}.{extension}")));
+        let mut command = Command::new(VARVE);
+        command.args(["run", "csi-driver", "--controller", "varve", "--socket"]).arg(&socket);
+        command.arg("--tls-dir").arg(self.site.file("ops"));
+        command.args(["--control-plane", &format!("https://{}", control_plane_address())]);
+        command.env("KUBECONFIG", self.lab.kubeconfig_of("varve-csi-controller"));
+        let daemon = Daemon(command.stderr(File::create(&log).unwrap()).spawn().unwrap());
+        let csi = Csi::new(self.lab.runtime.handle(), format!("unix://{}", socket.display()));
+        let controller = Controller { csi, daemon, log };
+        controller.csi.await_ready();
+        controller
+    }
+
+    pub(crate) fn state(&self, volume: &str) -> Value {
+        self.lab.get(&format!("volumestates/{volume}"))
+    }
+
+    /// Hands the site to an operator, as a remote control plane with a cluster to adopt.
+    pub(crate) fn declare_the_site(&self) {
+        let [certificate, key] = ["ca/ca.crt", "ca/ca.key"].map(|name| self.site.file(name).display().to_string());
+        self.lab.kubectl(&format!("create secret generic authority --from-file {certificate} --from-file {key}"));
+        let endpoint = format!("https://{}", control_plane_address());
+        let source = json!({"managed": {"endpoint": endpoint, "credentialsSecretRef": {"name": "authority"}}});
+        for (kind, name, spec) in
+            [("ControlPlane", "simplyblock", json!({"source": source})), ("StorageCluster", "main", json!({}))]
+        {
+            let version = "storage.simplyblock.io/v1alpha2";
+            self.lab.apply(
+                &json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}).to_string(),
+            );
+        }
+        self.lab.await_phase("storagepools/main-default", "Ready");
+    }
+}

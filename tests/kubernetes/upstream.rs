@@ -1,0 +1,106 @@
+//! The real sidecars and csi-sanity, from the folder that VARVE_CSI_TOOLS names. `make e2e` runs these.
+
+use std::{fs, path::PathBuf};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::json;
+
+use super::{
+    guest_worker::GuestWorker,
+    lab::{example, text},
+    rig::Rig,
+    workers::Workers,
+};
+use crate::{
+    guest::can_boot,
+    harness::{stdout, wait_until},
+};
+
+fn program(name: &str) -> PathBuf {
+    let folder = std::env::var_os("VARVE_CSI_TOOLS").expect("VARVE_CSI_TOOLS names no folder: see docs/testing.md");
+    let path = std::path::absolute(folder).unwrap().join(name);
+    assert!(path.is_file(), "there is no {}", path.display());
+    path
+}
+
+#[test]
+#[ignore = "needs VARVE_CSI_TOOLS"]
+fn csi_sanity_passes() {
+    const LAB: &str = "the csi-sanity lab";
+    let sanity = program("csi-sanity");
+    let rig = can_boot(LAB).then(|| Rig::start(LAB)).flatten().unwrap();
+    let flags = "--csi.endpoint /run/csi.sock --csi.testvolumesize 67108864 --ginkgo.no-color";
+    let report = GuestWorker::boot(&rig, true).run(&format!("{} {flags}", sanity.display()));
+    let counts = report.lines().find(|line| line.starts_with("SUCCESS!")).unwrap();
+    println!("csi-sanity: {counts}");
+    assert!(!counts.contains(" 0 Passed") && rig.site.list("volume").is_empty(), "{report}");
+}
+
+/// The sidecar `name`, as an image with that name.
+fn load_sidecar(workers: &Workers, name: &str, file: &str) -> String {
+    let root = workers.lab.file(name);
+    fs::create_dir_all(root.join("tmp")).and_then(|()| fs::copy(program(file), root.join("entrypoint"))).unwrap();
+    workers.load_image(name, &root);
+    format!("localhost/{name}:lab")
+}
+
+#[test]
+#[ignore = "needs VARVE_CSI_TOOLS"]
+fn a_claim_outlasts_its_head_and_its_pod() {
+    const LAB: &str = "the claim's lab";
+    program("csi-provisioner");
+    let workers = can_boot(LAB).then(|| Workers::start(LAB)).flatten().unwrap();
+    let (lab, registrar) = (&workers.lab, load_sidecar(&workers, "registrar", "csi-node-driver-registrar"));
+    // The guest gets the images that there are so far, and is slow to load them.
+    stdout(&mut lab.script("kube-guest-up", "up"));
+    let mut sidecars = json!({"registrar": registrar});
+    for name in ["provisioner", "attacher", "resizer"] {
+        sidecars[name] = load_sidecar(&workers, name, &format!("csi-{name}")).into();
+    }
+    let [steady, guest] = ["node1", "guest1"].map(|name| json!({"kubernetes.io/hostname": name}));
+    lab.install_chart(&json!({
+        "operator": {"nodeSelector": steady},
+        "controlPlane": {"spec": {"nodeSelector": steady}},
+        "driver": {"sidecars": sidecars, "spec": {"nodeSelector": guest, "controllerNodeSelector": steady}},
+    }));
+    lab.apply(&workers.cluster_manifest());
+    workers.await_online();
+    lab.await_phase("simplyblockdrivers/varve", "Ready");
+
+    let manifest = example("claim.yaml").replace("busybox:stable", "localhost/busybox:lab");
+    let manifest = manifest.replace("  containers:", &format!("  nodeSelector: {guest}\n  containers:"));
+    let pin = "  name: data\n  annotations: {storage.simplyblock.io/selected-storage-node: main-3}\n";
+    lab.apply(&manifest.replacen("  name: data\n", pin, 1));
+    let await_pod =
+        |name: &str| lab.await_object(&format!("pods/{name}"), "runs", |it| it["status"]["phase"] == "Running");
+    let log = |pod: &str| lab.kubectl(&format!("exec {pod} -- cat /data/log"));
+    await_pod("writer");
+    let volume = text(&lab.get("persistentvolumeclaims/data")["spec"]["volumeName"]).to_owned();
+    let group = format!("shardgroups/{volume}");
+    lab.await_object(&group, "is served by main-3", |it| it["spec"]["nodeID"] == "main-3");
+
+    let worker = fs::read_to_string(lab.file("lab/node3.pid")).unwrap();
+    kill(Pid::from_raw(worker.trim().parse().unwrap()), Signal::SIGKILL).unwrap();
+    lab.await_object(&group, "has failed over", |it| {
+        it["spec"]["nodeID"] != "main-3" && it["status"]["processState"] == "serving"
+    });
+    let lines = log("writer").lines().count();
+    wait_until("the pod goes on writing", || log("writer").lines().count() > lines + 2);
+    assert_eq!(lab.get("pods/writer")["status"]["containerStatuses"][0]["restartCount"], 0);
+
+    lab.patch("pvc/data", &json!({"spec": {"resources": {"requests": {"storage": "2Gi"}}}}));
+    lab.await_object("persistentvolumeclaims/data", "has grown", |it| it["status"]["capacity"]["storage"] == "2Gi");
+    let written = log("writer");
+    lab.kubectl("delete pod writer");
+    lab.await_object(&format!("volumestates/{volume}"), "is detached", |it| it["status"]["phase"] == "Ready");
+    lab.apply(&manifest.split("---").nth(1).unwrap().replace("writer", "second"));
+    await_pod("second");
+    assert!(log("second").starts_with(&written));
+
+    lab.kubectl("delete pod/second pvc/data");
+    lab.await_gone(&format!("persistentvolumes/{volume}"));
+    assert_eq!(workers.varve("volume list"), json!([]));
+}

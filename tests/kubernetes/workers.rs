@@ -1,0 +1,98 @@
+//! Four real kubelets, each with Varve's image and a blank drive.
+
+use std::{path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+use super::lab::{Lab, PROGRAMS, ROOT, example, text};
+use crate::{
+    can_run,
+    harness::{HOST, MIB, VARVE, stdout, wait_until},
+    ledger::Ledger,
+    loop_device::Loop,
+};
+
+pub(super) const CLUSTER: &str = "storageclusters/main";
+pub(super) const NODE_PODS: &str = "pods?labelSelector=varve.io/workload%3Dmain-nodes";
+
+pub(super) struct Workers {
+    pub(super) lab: Lab,
+    pub(super) drives: Vec<Loop>,
+}
+
+impl Workers {
+    /// `None` if the lab has to be skipped.
+    pub(super) fn start(name: &str) -> Option<Self> {
+        let programs =
+            ["kubelet", "kube-proxy", "containerd", "runc", "coredns", "nft", "busybox", "losetup", "mkfs.xfs"];
+        // That folder is there with cgroup v1 only.
+        can_run(name, &[&PROGRAMS[..], &programs].concat(), "/sys/fs/cgroup/memory").then_some(())?;
+        let lab = Lab::with_workers(4);
+        stdout(Command::new(format!("{ROOT}/tests/lab/image-root")).arg(lab.file("image")).arg(VARVE));
+        let drives = (1..=4).map(|it| Loop::new(&lab.file(&format!("drive-{it}")), 512 * MIB, 4096)).collect();
+        let workers = Self { lab, drives };
+        workers.load_image("varve", &workers.lab.file("image"));
+        Some(workers)
+    }
+
+    pub(super) fn load_image(&self, name: &str, root: &Path) {
+        stdout(self.lab.script("kube-node-up", "image").arg(name).arg(root));
+    }
+
+    /// The example, with these workers and drives.
+    pub(super) fn cluster_manifest(&self) -> String {
+        let fill = |manifest: String, drive: &Loop| manifest.replacen("/dev/nvme1n1", &drive.path, 1);
+        self.drives.iter().fold(example("cluster.yaml").replace("worker-", "node"), fill)
+    }
+
+    pub(super) fn await_online(&self) -> Value {
+        (1..=4).for_each(|node| drop(self.lab.await_phase(&format!("storagenodes/main-{node}"), "Online")));
+        self.lab.await_phase("storagepools/main-default", "Ready");
+        self.lab.await_phase(CLUSTER, "Online")
+    }
+
+    /// A command, where the manual says to run it.
+    pub(super) fn varve(&self, line: &str) -> Value {
+        serde_json::from_str(&self.lab.kubectl(&format!("exec varve-control-plane-0 -- varve {line} -o json"))).unwrap()
+    }
+
+    pub(super) fn publish(&self) -> Value {
+        self.varve(&format!("volume publish data --host-nqn {HOST} --timeout 600"))
+    }
+
+    /// The volume `data`.
+    pub(super) fn fill_a_volume(&self) -> Ledger {
+        self.varve("volume create data --size 1G --pool main-default");
+        Ledger::fill(self.publish(), 16 * MIB)
+    }
+
+    /// Changes the pods' template, and sees them all replaced, with no two down at once.
+    pub(super) fn update_the_pods(&self) {
+        let resources = json!({"requests": {"memory": "77Mi"}});
+        self.lab.patch(CLUSTER, &json!({"spec": {"storageNodes": {"containerResources": resources}}}));
+        wait_until("all pods are replaced", || {
+            let is_up =
+                |pod: &Value| pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
+            let up: Vec<_> = self.lab.list(NODE_PODS).into_iter().filter(is_up).collect();
+            assert!(up.len() >= 3, "only {} pods are up", up.len());
+            up.iter().filter(|pod| pod["spec"]["containers"][0]["resources"] == resources).count() == 4
+        });
+        self.lab.await_object(CLUSTER, "is updated", |it| {
+            it["status"]["phase"] == "Online" && it["status"]["message"].is_null()
+        });
+    }
+
+    /// Deletes the StorageNode that is the volume's head, and sees its data move first.
+    pub(super) fn remove_the_head(&self, ledger: &mut Ledger) {
+        let head = text(&self.varve("volume show data")["head"]).to_owned();
+        ledger.under_load(|_| {
+            self.lab.kubectl(&format!("delete storagenode {head} --wait=false"));
+            self.lab.await_gone(&format!("storagenodes/{head}"));
+            wait_until("its pod is gone", || self.lab.list(NODE_PODS).len() == 3);
+        });
+        wait_until("its StorageDevice is gone", || self.lab.list("storagedevices").len() == 3);
+        assert_eq!(self.lab.await_phase(CLUSTER, "Online")["status"]["maxFaultTolerance"], 1);
+        ledger.follow(self.publish());
+        ledger.check_every_block();
+    }
+}
