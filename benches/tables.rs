@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 use nix::unistd::Pid;
 use varve_device::{DeviceStore, Priority, Request};
 use varve_format::{
-    Content, Label, MAX_ENTRY_UNITS, SegmentEntry, SegmentKey, SegmentNumber, SegmentUse, ShardEntry, UNIT_BYTES,
-    max_shard_rows,
+    Content, Label, MAX_ENTRY_UNITS, SegmentEntry, SegmentKey, SegmentNumber, SegmentUse, ShardEntry, Standing,
+    UNIT_BYTES, max_shard_rows,
 };
 use varve_reactor::Reactor;
 use varve_types::{ClusterId, DeviceId, Epoch, Generation, GroupId, Layout, NodeId, PackedMap, StripSize, VolumeId};
@@ -31,8 +31,17 @@ fn layout() -> Layout {
 async fn add_shard(store: &DeviceStore, sequence: u32) {
     let (group, generation, content) = (GroupId(1 + sequence % 9), Generation(1), Content::Blocks);
     let (layout, rows) = (layout(), max_shard_rows(layout().strip, MAX_ENTRY_UNITS));
-    let shard =
-        ShardEntry { group, sequence, generation, layout, slot: 0, content, sealed: false, doubtful: false, rows };
+    let shard = ShardEntry {
+        group,
+        sequence,
+        generation,
+        layout,
+        slot: 0,
+        content,
+        sealed: false,
+        standing: Standing::Sound,
+        rows,
+    };
     let id = varve_device::ShardId { volume: VOLUME, number: SegmentNumber { epoch: EPOCH, sequence } };
     let create = Request::CreateShard { volume: VOLUME, epoch: EPOCH, shard, priority: Priority::Client };
     for request in [create, Request::SealShard { id, rows }] {

@@ -10,7 +10,7 @@ use varve_io::BlockError;
 use varve_types::VolumeId;
 
 use crate::{
-    Command, Event, Inventory, Volume, World,
+    Command, Drive, Event, Inventory, Volume, World,
     audit::{Account, check_space},
 };
 
@@ -48,7 +48,13 @@ impl World {
     }
 
     pub fn inventories(&self) -> Result<Vec<Inventory>, String> {
-        self.machines().iter().flat_map(|machine| machine.drives()).map(|drive| Inventory::of(&drive)).collect()
+        // Nothing mends a drive that has been emptied and taken out of use, so damage may end its table.
+        let is_retired = |drive: &Drive| {
+            self.plane.inspect(|cluster| cluster.devices.get(&drive.id).is_some_and(|device| device.removed))
+                == Some(true)
+        };
+        let read = |drive: Drive| Some(Inventory::of(&drive)).filter(|read| read.is_ok() || !is_retired(&drive));
+        self.machines().iter().flat_map(|machine| machine.drives()).filter_map(read).collect()
     }
 
     /// Waits until the control plane has nothing to complain of or to do.

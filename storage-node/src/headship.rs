@@ -173,7 +173,9 @@ impl Headship {
         let mut closed = false;
         if self.wanted.get() == Wanted::Closed {
             self.enter(node, Some(HeadState::Closing));
-            match unless(volume.close(&*node.control), self.until(|wanted| wanted != Wanted::Closed)).await {
+            // A journal without a quorum never drains. Opening the volume again gives it a new one.
+            let is_called_off = self.until(|wanted| wanted != Wanted::Closed || volume.is_cut_off());
+            match unless(volume.close(&*node.control), is_called_off).await {
                 Some(Ok(())) => closed = true,
                 Some(Err(error)) => tracing::warn!(volume = %id, %error, "a volume was not closed"),
                 None => {}

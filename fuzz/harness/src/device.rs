@@ -9,7 +9,7 @@ use bytes::Bytes;
 use varve_device::{DeviceStore, JournalId, Priority, Request, Seat, ShardId};
 use varve_format::{
     Batch, Content, FRAME_HEADER_BYTES, Label, MIN_DEVICE_BYTES, PAGE_BYTES, Record, SegmentNumber, Sequence,
-    ShardEntry,
+    ShardEntry, Standing,
 };
 use varve_io::Signal;
 use varve_sim::{Process, Sim, SimDisk};
@@ -162,7 +162,17 @@ const SEAT: Seat = Seat { group: GroupId(1), slot: 0, generation: Generation(1) 
 pub(crate) fn shard_entry() -> ShardEntry {
     let layout = Layout { scheme: Scheme::new(2, 1).unwrap(), strip: StripSize::default() };
     let (Seat { group, slot, generation }, content) = (SEAT, Content::Blocks);
-    ShardEntry { group, sequence: 1, generation, layout, slot, content, sealed: false, doubtful: false, rows: 40 }
+    ShardEntry {
+        group,
+        sequence: 1,
+        generation,
+        layout,
+        slot,
+        content,
+        sealed: false,
+        standing: Standing::Sound,
+        rows: 40,
+    }
 }
 
 /// Requests with their payloads. From the fourth on they work after a restart too.

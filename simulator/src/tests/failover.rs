@@ -173,3 +173,17 @@ fn a_lower_minimum_of_copies_keeps_writes_going_where_the_full_one_waits() {
         });
     }
 }
+
+#[test]
+fn a_volume_closes_though_its_journal_loses_its_quorum_for_good() {
+    scenario(10, Shape::plain("1+1", 2), async |world, volume| {
+        let other = world.machine((world.head(volume).unwrap().index + 1) % 2);
+        world.demand(volume, Command::Write(0..1)).await;
+        let outage = Outage::PowerCut(vec![other.clone()]).begin(world);
+        assert!(world.unpublish(volume));
+        world.sleep(SECOND).await;
+        world.swap_drive(&other, other.drives()[0].id);
+        outage.end(world);
+        world.reopen_volumes().await;
+    });
+}

@@ -191,3 +191,23 @@ fn no_command_waits_for_a_repair() {
         outage.end(world);
     });
 }
+
+#[test]
+fn a_copy_decoded_from_unchecked_strips_never_replaces_the_original() {
+    for (ruined, away) in (0..4).flat_map(|ruined| (1..4).map(move |step| (ruined, (ruined + step) % 4))) {
+        let mut shape = Shape::plain("2+1", 4);
+        shape.settings.repair_grace = SECOND;
+        scenario(9, shape, async |world, volume| {
+            // The power goes while the segment with these blocks is open, so no device has its checksums.
+            world.demand(volume, Command::Write(0..32)).await;
+            world.machines().iter().for_each(|machine| machine.crash());
+            let drive = world.machine(ruined).drives().remove(0);
+            Damage::Ruin.inflict(&drive, &mut Rng::with_seed(0));
+            let outage = Outage::PowerCut(vec![world.machine(away)]).begin(world);
+            world.machines().iter().filter(|machine| machine.index != away).for_each(|machine| world.start(machine));
+            world.tally.next(Event::HandoverBegun).await;
+            world.sleep(20 * SECOND).await;
+            outage.end(world);
+        });
+    }
+}

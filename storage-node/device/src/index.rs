@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use varve_format::{Content, SHARD_HEADER_BYTES, SegmentNumber, ShardEntry, UNIT_BYTES};
+use varve_format::{Content, SHARD_HEADER_BYTES, SegmentNumber, ShardEntry, Standing, UNIT_BYTES};
 use varve_types::{Generation, GroupId, Layout, PackedMap, VolumeId};
 
-use crate::{DeviceError, Seat, ShardId, ShardPage, space::Units, table::EntryIndex};
+use crate::{DeviceError, Seat, ShardId, ShardPage, ShardState, space::Units, table::EntryIndex};
 
 /// One step of a walk looks at no more shards than the first, and lists no more than the second.
 const PAGE_SEARCH: usize = 16_384;
@@ -24,7 +24,7 @@ struct Placement {
     slot: u8,
     content: Content,
     sealed: bool,
-    doubtful: bool,
+    standing: Standing,
 }
 
 const _: () = assert!(size_of::<Placement>() == 24);
@@ -65,9 +65,9 @@ impl ShardIndex {
                 SCATTERED
             }
         };
-        let ShardEntry { group, generation, slot, content, sealed, doubtful, .. } = shard;
+        let ShardEntry { group, generation, slot, content, sealed, standing, .. } = shard;
         let bytes = shard.rows * shard.layout.strip.bytes();
-        let placement = Placement { index, first_unit, bytes, group, generation, slot, content, sealed, doubtful };
+        let placement = Placement { index, first_unit, bytes, group, generation, slot, content, sealed, standing };
         self.placements.entry(id.volume).or_default().insert(id.number, placement);
     }
 
@@ -100,10 +100,10 @@ impl ShardIndex {
     }
 
     fn entry(&self, number: SegmentNumber, placement: &Placement) -> ShardEntry {
-        let Placement { group, generation, slot, content, sealed, doubtful, bytes, .. } = *placement;
+        let Placement { group, generation, slot, content, sealed, standing, bytes, .. } = *placement;
         let (layout, _) = self.seats[&(group, slot)];
         let rows = bytes / layout.strip.bytes();
-        ShardEntry { group, sequence: number.sequence, generation, layout, slot, content, sealed, doubtful, rows }
+        ShardEntry { group, sequence: number.sequence, generation, layout, slot, content, sealed, standing, rows }
     }
 
     pub(crate) fn get(&self, id: ShardId) -> Result<Stored, DeviceError> {
@@ -122,14 +122,17 @@ impl ShardIndex {
         self.placements.keys().copied()
     }
 
-    /// Each with whether it is sealed.
     pub(crate) fn of_volume(
         &self,
         volume: VolumeId,
         from: SegmentNumber,
-    ) -> impl Iterator<Item = (SegmentNumber, bool)> {
+    ) -> impl Iterator<Item = (SegmentNumber, ShardState)> {
         let shards = self.placements.get(&volume).into_iter().flat_map(move |shards| shards.iter_from(from));
-        shards.map(|(number, placement)| (*number, placement.sealed))
+        shards.map(|(number, placement)| match (placement.sealed, placement.standing) {
+            (false, _) => (*number, ShardState::Open),
+            (true, Standing::Sound) => (*number, ShardState::Sealed),
+            (true, _) => (*number, ShardState::Doubtful),
+        })
     }
 
     pub(crate) fn slots_in(&self, group: GroupId) -> Vec<u8> {

@@ -19,7 +19,7 @@ mod upkeep;
 
 pub use protocol::{
     DeviceError, JournalCursor, JournalId, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Request, Response, Room,
-    Seat, ShardId, ShardPage, StripCheck,
+    Seat, ShardId, ShardPage, ShardState, StripCheck,
 };
 pub use shard::ShardDraft;
 pub use store::{DeviceStore, DeviceUsage, OpenError};

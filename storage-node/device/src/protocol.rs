@@ -43,8 +43,19 @@ pub enum StripCheck {
     Crc(u32),
     /// Its checksum was lost in a restart, or it was never written.
     Unknown,
+    /// It has no checksum either, and may have been decoded from strips that had none.
+    Guessed,
     /// Zeros stand in for some of its sectors.
     Unreadable,
+}
+
+/// What a segment's owner has to know of a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ShardState {
+    Open,
+    Sealed,
+    /// Sealed, with strips that its device cannot vouch for.
+    Doubtful,
 }
 
 /// One step of a walk over a device's shards, in ascending order. It may be empty and still go on.
@@ -206,8 +217,8 @@ impl Request {
 pub enum Response {
     Done,
     Room(Room),
-    /// In ascending order, each with whether it is sealed. A full list may go on.
-    Shards(Vec<(SegmentNumber, bool)>),
+    /// In ascending order. A full list may go on.
+    Shards(Vec<(SegmentNumber, ShardState)>),
     /// `journal_units` is the device's share for all journals.
     JournalCreated {
         journal_units: u32,

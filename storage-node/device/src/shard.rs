@@ -15,12 +15,14 @@ use std::{
 
 use bytes::Bytes;
 pub use draft::ShardDraft;
-use varve_format::{EntryBody, SHARD_HEADER_BYTES, SegmentNumber, ShardEntry, ShardHeader, TableEntry, shard_units};
+use varve_format::{
+    EntryBody, SHARD_HEADER_BYTES, SegmentNumber, ShardEntry, ShardHeader, Standing, TableEntry, shard_units,
+};
 use varve_io::{AlignedBuf, SECTOR_BYTES, Signal};
 use varve_types::{Epoch, Generation, GroupId, VolumeId};
 
 use crate::{
-    DeviceError, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Response, Seat, ShardId,
+    DeviceError, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Response, Seat, ShardId, ShardState,
     index::{ShardIndex, Stored},
     protocol::require,
     space::{Holder, Units},
@@ -70,7 +72,7 @@ impl Holdings {
             let (takes_rows, writing) = Default::default();
             self.open.insert(id, Rc::new(OpenShard { takes_rows, strip_crcs: RefCell::new(strip_crcs), writing }));
         }
-        if stored.shard.doubtful {
+        if stored.shard.is_doubtful() {
             self.suspect(id);
         }
         self.index.insert(id, stored);
@@ -152,7 +154,7 @@ impl Shards {
         priority: Priority,
     ) -> Result<Response, DeviceError> {
         let id = ShardId { volume, number: shard.key(epoch).number };
-        require(shard.is_valid() && !shard.sealed && !shard.doubtful, "the shard's slot or size is out of range")?;
+        require(shard.is_valid() && !shard.sealed && !shard.is_doubtful(), "the shard's slot or size is out of range")?;
         self.check_floor(shard.group, shard.generation)?;
         require(self.holdings.borrow().index.accepts(id, &shard), "the shard exists, or does not fit its group")?;
         let count = shard_units(shard.layout.strip, shard.rows);
@@ -206,7 +208,8 @@ impl Shards {
         require((1..=shard.rows).contains(&rows), "the shard has no such row")?;
 
         let strip_crcs = open.strip_crcs.borrow()[..rows as usize].to_vec();
-        let shard = ShardEntry { sealed: true, doubtful: shard.doubtful || strip_crcs.contains(&None), rows, ..shard };
+        let least = if strip_crcs.contains(&None) { Standing::Doubtful } else { Standing::Sound };
+        let shard = ShardEntry { sealed: true, standing: shard.standing.max(least), rows, ..shard };
         let mut entry = table_entry(id, shard, units.to_vec());
         let unused = entry.units.split_off(shard_units(shard.layout.strip, rows) as usize);
         self.write_header(&entry, &strip_crcs).await?;
@@ -217,7 +220,7 @@ impl Shards {
         holdings.index.remove(id);
         holdings.load(index, &entry, shard);
         space.borrow_mut().release(&unused, Holder::Shard);
-        if shard.doubtful {
+        if shard.is_doubtful() {
             self.suspected.notify();
         }
         Ok(self.room())
@@ -244,13 +247,17 @@ impl Shards {
             let read = self.allocator.media.read_units(&units, SHARD_HEADER_BYTES + offset, len as usize).await;
             // Had the units been freed meanwhile, these could be another volume's bytes.
             if self.locate(id, seat, end)? == units {
-                let payload = read.inspect_err(|_| drop(self.suspect(id)))?;
-                return Ok(Reply { response: Response::Done, payload });
+                if read.is_err() {
+                    drop(self.suspect(id));
+                    // A bad sector is final, and a reader gives up on enough of them. A device that is gone may return.
+                    self.allocator.table.check_label().await?;
+                }
+                return Ok(Reply { response: Response::Done, payload: read? });
             }
         }
     }
 
-    pub(crate) fn list(&self, volume: VolumeId, from: SegmentNumber) -> Vec<(SegmentNumber, bool)> {
+    pub(crate) fn list(&self, volume: VolumeId, from: SegmentNumber) -> Vec<(SegmentNumber, ShardState)> {
         self.holdings.borrow().index.of_volume(volume, from).take(MAX_LIST_SHARDS).collect()
     }
 

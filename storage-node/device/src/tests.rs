@@ -33,8 +33,17 @@ fn shard(sequence: u32) -> ShardId {
 fn create(sequence: u32, rows: u32, priority: Priority) -> Request {
     let layout = Layout { scheme: "2+1".parse().unwrap(), strip: StripSize::default() };
     let (group, generation, content) = (GroupId(1), Generation(2), Content::Blocks);
-    let shard =
-        ShardEntry { group, sequence, generation, layout, slot: 0, content, sealed: false, doubtful: false, rows };
+    let shard = ShardEntry {
+        group,
+        sequence,
+        generation,
+        layout,
+        slot: 0,
+        content,
+        sealed: false,
+        standing: Standing::Sound,
+        rows,
+    };
     Request::CreateShard { volume: VOLUME, epoch: Epoch(1), shard, priority }
 }
 

@@ -60,6 +60,17 @@ pub enum Content {
     Root = 5,
 }
 
+/// How far a shard's strips can be trusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Standing {
+    #[default]
+    Sound = 0,
+    /// Some could not be checked or rebuilt when it was sealed or copied.
+    Doubtful = 1,
+    /// Some were decoded from strips that nothing confirmed. They agree with those whether or not those are right.
+    Guessed = 2,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardEntry {
     pub group: GroupId,
@@ -69,8 +80,7 @@ pub struct ShardEntry {
     pub slot: u8,
     pub content: Content,
     pub sealed: bool,
-    /// Some of its strips could not be checked or rebuilt when it was sealed or copied.
-    pub doubtful: bool,
+    pub standing: Standing,
     /// The rows it has room for, or once sealed, the rows it has.
     pub rows: u32,
 }
@@ -94,6 +104,10 @@ impl ShardEntry {
         SegmentKey { number: SegmentNumber { epoch, sequence: self.sequence }, group: self.group }
     }
 
+    pub fn is_doubtful(&self) -> bool {
+        self.standing != Standing::Sound
+    }
+
     /// The room that it takes on its device.
     pub fn stored_bytes(&self) -> u64 {
         u64::from(shard_units(self.layout.strip, self.rows)) * u64::from(crate::UNIT_BYTES)
@@ -110,14 +124,14 @@ impl ShardEntry {
         }
         let scheme = self.layout.scheme;
         out.put_slice(&[scheme.data(), scheme.parity(), self.slot, MATRIX_VANDERMONDE, CHECKSUM_CRC32]);
-        out.put_slice(&[self.content as u8, self.sealed.into(), self.doubtful.into()]);
+        out.put_slice(&[self.content as u8, self.sealed.into(), self.standing as u8]);
     }
 
     fn get(input: &mut &[u8]) -> Decoded<Self> {
         let (group, sequence) = (GroupId(input.try_get_u32_le()?), input.try_get_u32_le()?);
         let (generation, rows) = (Generation(input.try_get_u32_le()?), input.try_get_u32_le()?);
         let strip = StripSize::new(input.try_get_u32_le()?.into()).map_err(|_| FormatError::Invalid("strip size"))?;
-        let [data, parity, slot, matrix, checksum, content, sealed, doubtful] = get_array(input)?;
+        let [data, parity, slot, matrix, checksum, content, sealed, standing] = get_array(input)?;
         let scheme = Scheme::new(data.into(), parity.into()).map_err(|_| FormatError::Invalid("scheme"))?;
         require_known(matrix, MATRIX_VANDERMONDE, "erasure matrix")?;
         require_known(checksum, CHECKSUM_CRC32, "checksum algorithm")?;
@@ -125,18 +139,12 @@ impl ShardEntry {
             .into_iter()
             .find(|known| *known as u8 == content)
             .ok_or(FormatError::Unsupported { what: "shard content", value: content.into() })?;
+        let standing = [Standing::Sound, Standing::Doubtful, Standing::Guessed]
+            .into_iter()
+            .find(|known| *known as u8 == standing)
+            .ok_or(FormatError::Unsupported { what: "shard standing", value: standing.into() })?;
         let layout = Layout { scheme, strip };
-        let shard = Self {
-            group,
-            sequence,
-            generation,
-            layout,
-            slot,
-            content,
-            sealed: sealed != 0,
-            doubtful: doubtful != 0,
-            rows,
-        };
+        let shard = Self { group, sequence, generation, layout, slot, content, sealed: sealed != 0, standing, rows };
         require(shard.is_valid(), "shard").map(|()| shard)
     }
 }

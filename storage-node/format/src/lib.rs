@@ -21,7 +21,7 @@ pub use address::{
 };
 pub use codec::FormatError;
 pub use device_table::{
-    Content, ENTRIES_PER_PAGE, EntryBody, JournalEntry, MAX_ENTRY_UNITS, ShardEntry, TableEntry, TablePage,
+    Content, ENTRIES_PER_PAGE, EntryBody, JournalEntry, MAX_ENTRY_UNITS, ShardEntry, Standing, TableEntry, TablePage,
 };
 pub use journal_frame::{Batch, FRAME_HEADER_BYTES, FrameHeader, MAX_BATCH_BYTES};
 pub use map_page::{IndexEntry, LeafBuilder, MAX_INDEX_ENTRIES, MapEntry, MapPage, Mapping};

@@ -14,6 +14,8 @@ pub const FORMAT_VERSION: u32 = 1;
 pub const SUPERBLOCK_OFFSETS: [u64; 2] = [0, 128 << 10];
 /// Below this the reserves are too small to keep the cleaner going.
 pub const MIN_DEVICE_BYTES: u64 = 64 << 20;
+/// A device keeps a floor for each group that it was in during a handover, and a small one is in no fewer groups.
+const MIN_FLOORS: u32 = 4096;
 
 const MAGIC: [u8; 8] = *b"VARVEDEV";
 
@@ -71,8 +73,8 @@ impl Superblock {
             revision: 1,
             nonce,
             units,
-            // One entry for each unit, and half as many again for journals' own entries and groups' floors.
-            table_pages: (units / ENTRIES_PER_PAGE + 1) * 3 / 2,
+            // One entry for each unit, and beyond those the journals' own entries and the groups' floors.
+            table_pages: (units / ENTRIES_PER_PAGE + 1) * 3 / 2 + MIN_FLOORS.div_ceil(ENTRIES_PER_PAGE),
             table_pages_used: 0,
             journal_units: reserve,
             maintenance_units: reserve,
@@ -82,6 +84,12 @@ impl Superblock {
 
     pub fn size_bytes(&self) -> u64 {
         u64::from(self.units) * u64::from(UNIT_BYTES)
+    }
+
+    /// How many groups' floors the table takes. The rest of it is left to shards and journals.
+    pub fn max_floors(&self) -> u64 {
+        let entries = u64::from(self.table_pages) * u64::from(ENTRIES_PER_PAGE);
+        entries.saturating_sub(u64::from(self.units) * 5 / 4)
     }
 
     /// `copy` is 0 or 1.

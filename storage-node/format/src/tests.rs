@@ -35,7 +35,7 @@ fn table_page() -> TablePage {
         slot: 5,
         content: Content::Blocks,
         sealed: true,
-        doubtful: false,
+        standing: Standing::Sound,
         rows: 20,
     };
     let journal = JournalEntry {

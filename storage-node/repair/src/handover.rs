@@ -13,7 +13,7 @@ use std::{
 
 use futures_util::{StreamExt, future::join_all, stream};
 use varve_device::{DeviceError, Request, Response, Seat, ShardId};
-use varve_format::ShardEntry;
+use varve_format::{ShardEntry, Standing};
 use varve_peer::CallError;
 use varve_types::{CopyReport, CopyState, DeviceId, Generation, Group, GroupId};
 
@@ -33,6 +33,8 @@ const CONCURRENT_SHARDS: usize = 4;
 enum Hindrance {
     #[error("device {0} does not answer")]
     Unheard(DeviceId),
+    #[error("a copy cannot be confirmed until device {0} answers, or the volume's head rewrites the segment")]
+    Unconfirmed(DeviceId),
     #[error("device {0} refuses: {1}")]
     Refused(DeviceId, CallError),
     #[error(transparent)]
@@ -167,10 +169,6 @@ impl Pass<'_> {
         holders(self.group).filter(|holder| !self.fenced.contains(holder))
     }
 
-    fn is_awaited(&self, holder: &Holder) -> bool {
-        self.keeper.peers.map().devices.get(&holder.device).is_none_or(|device| !device.condemned)
-    }
-
     /// The slots whose holders have all answered.
     fn complete_slots(&self) -> impl Iterator<Item = u8> {
         (0..self.group.layout.scheme.width()).filter(|slot| !self.unfenced().any(|holder| holder.slot == *slot))
@@ -196,7 +194,7 @@ impl Pass<'_> {
         hindrance.map_or(Ok(()), Err)?;
         // Without a complete slot there may be segments that nobody has listed.
         let lost = lost.max(self.complete_slots().next().is_none().into());
-        let unheard: Vec<_> = self.unfenced().chain(unheard).filter(|holder| self.is_awaited(holder)).collect();
+        let unheard: Vec<_> = self.unfenced().chain(unheard).filter(|holder| self.keeper.is_awaited(holder)).collect();
         match unheard.iter().find(|holder| holder.slot != self.slot) {
             // The control plane judges only whether to wait for this slot's earlier holders.
             Some(other) if lost > 0 => Err(Hindrance::Unheard(other.device)),
@@ -225,7 +223,7 @@ impl Pass<'_> {
             }
         }
         self.report(|copy| (copy.total_bytes, copy.done_bytes) = (total_bytes, held_bytes));
-        match (self.complete_slots().next(), self.unfenced().find(|holder| self.is_awaited(holder))) {
+        match (self.complete_slots().next(), self.unfenced().find(|holder| self.keeper.is_awaited(holder))) {
             (None, Some(holder)) => Err(Hindrance::Unheard(holder.device)),
             _ => Ok(()),
         }
@@ -266,16 +264,25 @@ impl Pass<'_> {
         }
     }
 
+    /// An earlier holder drops its shards when the handover ends, and a guess must not take the place of one.
+    fn keep_original(&self, id: ShardId, unheard: &[Holder]) -> Result<(), Hindrance> {
+        let is_guess = self.keeper.store.shard(id).is_some_and(|shard| shard.standing == Standing::Guessed);
+        let has_original = |holder: &&Holder| is_guess && holder.slot == self.slot && self.keeper.is_awaited(holder);
+        unheard.iter().find(has_original).map_or(Ok(()), |holder| Err(Hindrance::Unconfirmed(holder.device)))
+    }
+
     async fn copy(&self, id: ShardId, listed: Listed) -> Result<(), Hindrance> {
         if !self.is_wanted() {
             return Err(Hindrance::Superseded);
         }
         match self.keeper.store.shard(id) {
             Some(held) if held.slot != self.slot => return Err(DeviceError::Closed.into()),
-            Some(held) if held.doubtful => {
+            Some(held) if held.is_doubtful() => {
                 let finding = self.keeper.check(id).await?;
-                if finding.condition == Condition::Damaged {
-                    self.note_lost(finding.unheard);
+                match finding.condition {
+                    Condition::Damaged => self.note_lost(finding.unheard),
+                    Condition::Sound | Condition::Repaired => {}
+                    Condition::Unconfirmed | Condition::Disputed => self.keep_original(id, &finding.unheard)?,
                 }
                 return Ok(());
             }
@@ -292,11 +299,15 @@ impl Pass<'_> {
         }
 
         let shortest = listed.iter().map(|(_, shard)| *shard).min_by_key(|shard| (!shard.sealed, shard.rows));
-        let shard = ShardEntry { group: self.id, slot: self.slot, doubtful: false, ..shortest.expect("it was listed") };
+        let standing = Standing::Sound;
+        let shard = ShardEntry { group: self.id, slot: self.slot, standing, ..shortest.expect("it was listed") };
         let sources = listed.iter().map(|(holder, _)| *holder).collect();
         let mut search = Search::new(id, shard, self.group.generation, sources);
-        if self.keeper.rebuild(&mut search).await?.damaged && !is_dead {
-            self.note_lost(search.unheard);
+        search.unheard.extend(self.unfenced());
+        match self.keeper.rebuild(&mut search).await? {
+            _ if is_dead => {}
+            rebuilt if rebuilt.damaged => self.note_lost(search.unheard),
+            _ => self.keep_original(id, &search.unheard)?,
         }
         self.report(|copy| {
             (copy.done_bytes, copy.state) =

@@ -4,14 +4,14 @@ use std::{collections::BTreeSet, ops::Range};
 
 use futures_util::future::join_all;
 use varve_device::{DeviceError, Request, Response, Seat, ShardId, StripCheck};
-use varve_format::ShardEntry;
+use varve_format::{ShardEntry, Standing};
 use varve_io::AlignedBuf;
 use varve_peer::CallError;
 use varve_types::{DeviceId, Generation, Group};
 
 use crate::{
     Keeper, Throttle,
-    row::{Strip, Trust, lacking, resolve},
+    row::{Circumstances, Strip, Trust, lacking, resolve},
 };
 
 /// A device that may have a shard of a segment.
@@ -39,8 +39,7 @@ pub(crate) struct Rebuilt {
     pub(crate) corrected: bool,
     /// Some strips are still known to be wrong.
     pub(crate) damaged: bool,
-    /// Some strips are still wrong or unconfirmed.
-    pub(crate) doubtful: bool,
+    pub(crate) standing: Standing,
 }
 
 pub(crate) struct Fetched {
@@ -79,6 +78,11 @@ impl Search {
 }
 
 impl Keeper {
+    /// Whether the cluster has not given up on it.
+    pub(crate) fn is_awaited(&self, holder: &Holder) -> bool {
+        self.peers.map().devices.get(&holder.device).is_none_or(|device| !device.condemned)
+    }
+
     pub(crate) async fn fetch(&self, search: &Search, holder: Holder, rows: Range<u32>) -> Result<Fetched, CallError> {
         if holder.device != self.device() && self.peers.is_suspect(holder.device) {
             return Err(CallError::Unreachable("it has not answered lately".into()));
@@ -162,10 +166,12 @@ impl Keeper {
                 return Err(DeviceError::Closed.into());
             }
 
+            let heard_all = !search.unheard.iter().any(|holder| self.is_awaited(holder));
+            let circumstances = Circumstances { is_sealed: shard.sealed, heard_all };
             let (mut strips, mut crcs) = (Vec::new(), Vec::new());
             for (nth, (row, found)) in rows.zip(&found).enumerate() {
                 let strip = match row < search.needed_rows {
-                    true => resolve(shard.layout.scheme, shard.slot, found, shard.sealed)
+                    true => resolve(shard.layout.scheme, shard.slot, found, circumstances)
                         .ok_or(RebuildError::TooFewShards)?,
                     false => {
                         Strip::vouched(shard.slot, AlignedBuf::zeroed(shard.layout.strip.bytes() as usize).freeze())
@@ -173,13 +179,19 @@ impl Keeper {
                 };
                 if let Some((before, has_gap)) = own.get(nth).filter(|_| row < search.needed_rows) {
                     improves |= !before.is_vouched() && strip.is_vouched()
-                        || before.trust == Trust::Damaged && strip.trust == Trust::Unknown;
+                        || before.trust == Trust::Damaged && strip.trust != Trust::Damaged
+                        || strip.trust == Trust::Unknown && before.bytes != strip.bytes;
                     // The old sectors may be readable again one day, and zeros in their place never will.
                     harms |= *has_gap && strip.trust == Trust::Damaged;
                     rebuilt.corrected |= before.trust == Trust::Damaged || before.bytes != strip.bytes;
                 }
                 rebuilt.damaged |= strip.trust == Trust::Damaged;
-                rebuilt.doubtful |= strip.trust == Trust::Damaged || shard.sealed && !strip.is_vouched();
+                rebuilt.standing = rebuilt.standing.max(match strip.trust {
+                    Trust::Guessed => Standing::Guessed,
+                    Trust::Damaged => Standing::Doubtful,
+                    Trust::Unknown if shard.sealed => Standing::Doubtful,
+                    Trust::Unknown | Trust::Vouched(_) => Standing::Sound,
+                });
                 crcs.push(strip.stored_crc());
                 strips.push(strip.bytes);
             }
@@ -187,8 +199,8 @@ impl Keeper {
             draft.append(strips, &crcs).await?;
             self.throttle.after_step(began, search.is_busy).await;
         }
-        if !harms && (improves || !rebuilt.doubtful) {
-            draft.install(rebuilt.doubtful).await?;
+        if !harms && (improves || rebuilt.standing == Standing::Sound || rebuilt.standing < shard.standing) {
+            draft.install(rebuilt.standing).await?;
         }
         Ok(rebuilt)
     }

@@ -14,6 +14,8 @@ pub(crate) enum Trust {
     Vouched(u32),
     /// Nothing says whether it is right.
     Unknown,
+    /// It follows from strips that nothing confirmed, so its agreeing with them proves nothing.
+    Guessed,
     /// It is wrong somewhere. Its other pages may still serve a reader, who has a checksum for each.
     Damaged,
 }
@@ -31,10 +33,11 @@ impl Strip {
             StripCheck::Crc(crc) if crc == crc32fast::hash(&bytes) => Trust::Vouched(crc),
             StripCheck::Crc(_) | StripCheck::Unreadable => Trust::Damaged,
             // A header cannot tell this checksum from none.
-            StripCheck::Unknown if crc32fast::hash(&bytes) == ShardHeader::UNKNOWN_CRC => {
+            StripCheck::Unknown | StripCheck::Guessed if crc32fast::hash(&bytes) == ShardHeader::UNKNOWN_CRC => {
                 Trust::Vouched(ShardHeader::UNKNOWN_CRC)
             }
             StripCheck::Unknown => Trust::Unknown,
+            StripCheck::Guessed => Trust::Guessed,
         };
         Self { slot, bytes, trust }
     }
@@ -51,7 +54,7 @@ impl Strip {
     pub(crate) fn stored_crc(&self) -> Option<u32> {
         match self.trust {
             Trust::Vouched(crc) => Some(crc),
-            Trust::Unknown => None,
+            Trust::Unknown | Trust::Guessed => None,
             Trust::Damaged => Some(!crc32fast::hash(&self.bytes)),
         }
     }
@@ -59,11 +62,8 @@ impl Strip {
 
 /// The most trusted strip of each slot, most trusted first.
 fn best_of_each(strips: &[Strip]) -> Vec<&Strip> {
-    strips
-        .iter()
-        .sorted_by_key(|strip| (!strip.is_vouched(), strip.trust == Trust::Damaged))
-        .unique_by(|strip| strip.slot)
-        .collect()
+    let rank = |strip: &&Strip| Some(strip.trust).filter(|_| !strip.is_vouched());
+    strips.iter().sorted_by_key(rank).unique_by(|strip| strip.slot).collect()
 }
 
 fn strip_of(slot: u8, basis: &[&Strip]) -> Bytes {
@@ -82,10 +82,17 @@ pub(crate) fn lacking(scheme: Scheme, slot: u8, strips: &[Strip]) -> usize {
     if vouched & 1 << slot != 0 { 0 } else { usize::from(scheme.data()).saturating_sub(vouched.count_ones() as usize) }
 }
 
+/// What is known of a row beside its strips.
+#[derive(Clone, Copy)]
+pub(crate) struct Circumstances {
+    /// Rows of an open shard may be torn or unwritten, so strips that disagree show damage only in a sealed one.
+    pub(crate) is_sealed: bool,
+    /// No device that is away may yet bring another strip.
+    pub(crate) heard_all: bool,
+}
+
 /// The best that can be said of `slot`. `None` if there is neither a strip of it, nor k others.
-///
-/// Rows of an open shard may be torn or unwritten, so strips that disagree show damage only if it `is_sealed`.
-pub(crate) fn resolve(scheme: Scheme, slot: u8, strips: &[Strip], is_sealed: bool) -> Option<Strip> {
+pub(crate) fn resolve(scheme: Scheme, slot: u8, strips: &[Strip], circumstances: Circumstances) -> Option<Strip> {
     let (k, best) = (usize::from(scheme.data()), best_of_each(strips));
     let own = best.iter().find(|strip| strip.slot == slot).map(|own| (*own).clone());
     if own.as_ref().is_some_and(Strip::is_vouched) {
@@ -95,15 +102,18 @@ pub(crate) fn resolve(scheme: Scheme, slot: u8, strips: &[Strip], is_sealed: boo
         return Some(Strip::vouched(slot, strip_of(slot, &best[..k])));
     }
     let usable: Vec<_> = best.iter().copied().filter(|strip| strip.trust != Trust::Damaged).collect();
-    if let Some(basis) = confirmed_basis(k, &usable) {
+    let originals = usable.iter().take_while(|strip| strip.trust != Trust::Guessed).count();
+    // A guess is a witness only when there will never be a better one: then no strip is left that it could outvote.
+    let witnesses = if circumstances.heard_all && originals <= k { &usable[..] } else { &usable[..originals] };
+    if let Some(basis) = confirmed_basis(k, witnesses) {
         return Some(Strip::vouched(slot, strip_of(slot, &basis)));
     }
-    let trust = if usable.len() > k && is_sealed { Trust::Damaged } else { Trust::Unknown };
+    let trust = if originals > k && circumstances.is_sealed { Trust::Damaged } else { Trust::Guessed };
     match own {
         // Without parity there will never be anything to compare it with.
         Some(own) if own.trust == Trust::Unknown && scheme.parity() == 0 => Some(Strip::vouched(slot, own.bytes)),
         // It may be the one that is right, so it is not branded.
-        Some(own) if own.trust == Trust::Unknown => Some(own),
+        Some(own) if own.trust != Trust::Damaged => Some(own),
         _ if usable.len() >= k => Some(Strip { slot, bytes: strip_of(slot, &usable[..k]), trust }),
         Some(own) => Some(own),
         None => (best.len() >= k).then(|| Strip { slot, bytes: strip_of(slot, &best[..k]), trust: Trust::Damaged }),
@@ -124,7 +134,8 @@ fn confirmed_basis<'a>(k: usize, usable: &[&'a Strip]) -> Option<Vec<&'a Strip>>
 mod tests {
     use super::*;
 
-    /// One letter for each slot: vouched, unknown, unknown and wrong, damaged, or absent. Gives the like for slot 0.
+    /// One letter for each slot: vouched, unknown, unknown and wrong, guessed, damaged, gone (-) or away (?). A guess
+    /// follows from the first k strips that are there. Gives the like for slot 0, and x for a wrong guess.
     fn resolved(scheme: &str, slots: &str) -> char {
         let scheme: Scheme = scheme.parse().unwrap();
         let data: Vec<_> =
@@ -138,12 +149,19 @@ mod tests {
             'd' => Some(Strip::checked(slot, wrong(slot), StripCheck::Crc(crc32fast::hash(&right(slot))))),
             _ => None,
         };
-        let strips: Vec<_> = slots.chars().zip(0..).filter_map(strip).collect();
-        match resolve(scheme, 0, &strips, true).map(|strip| (strip.trust, strip.bytes == right(0))) {
+        let mut strips: Vec<_> = slots.chars().zip(0..).filter_map(strip).collect();
+        for (_, slot) in slots.chars().zip(0..).filter(|(letter, _)| *letter == 'g') {
+            let basis: Vec<_> = strips.iter().take(scheme.data().into()).collect();
+            strips.push(Strip::checked(slot, strip_of(slot, &basis), StripCheck::Guessed));
+        }
+        let circumstances = Circumstances { is_sealed: true, heard_all: !slots.contains('?') };
+        match resolve(scheme, 0, &strips, circumstances).map(|strip| (strip.trust, strip.bytes == right(0))) {
             Some((Trust::Vouched(_), true)) => 'v',
             Some((Trust::Vouched(_), false)) => panic!("{slots} vouches for wrong bytes"),
             Some((Trust::Unknown, true)) => 'u',
             Some((Trust::Unknown, false)) => 'w',
+            Some((Trust::Guessed, true)) => 'g',
+            Some((Trust::Guessed, false)) => 'x',
             Some((Trust::Damaged, _)) => 'd',
             None => '-',
         }
@@ -158,8 +176,15 @@ mod tests {
             ("2+1", "wvv", 'v'),
             ("2+1", "uuu", 'v'),
             ("2+1", "uv-", 'u'),
-            ("2+1", "-uv", 'u'),
-            ("2+1", "-wv", 'w'),
+            ("2+1", "-uv", 'g'),
+            ("2+1", "-wv", 'x'),
+            ("2+1", "guv", 'v'),
+            ("2+2", "gwu?", 'x'),
+            ("2+2", "uwug", 'u'),
+            ("2+2", "gwuu", 'x'),
+            ("4+2", "uwuug?", 'u'),
+            ("4+2", "wuuugu", 'w'),
+            ("4+2", "guuuuu", 'v'),
             ("2+1", "uwu", 'u'),
             ("2+1", "wuu", 'w'),
             ("2+1", "-dv", 'd'),

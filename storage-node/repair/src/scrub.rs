@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, pin::pin, rc::Rc, time::Duration};
 
 use futures_util::future::{Either, select};
 use varve_device::{DeviceError, ShardId};
+use varve_format::Standing;
 use varve_peer::CallError;
 use varve_types::ScrubReport;
 
@@ -16,7 +17,7 @@ use crate::{
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// Only its owner can replace a damaged journal, or rewrite a segment that a crash cut short. A scrub waits this long
-/// for that before it counts either as lost.
+/// for that, and for devices that are away, before it counts anything as lost.
 const OWNER_PATIENCE: Duration = Duration::from_secs(30);
 /// Further ones wait for the next scrub.
 const MAX_RETRIED_SHARDS: usize = 4096;
@@ -80,7 +81,7 @@ impl Keeper {
             };
             let sources = [own].into_iter().chain(holders(group).filter(|holder| *holder != own));
             let mut search = Search::new(id, shard, group.generation, sources.collect());
-            let outcome = match if shard.doubtful { Ok(false) } else { self.verify(&search).await } {
+            let outcome = match if shard.is_doubtful() { Ok(false) } else { self.verify(&search).await } {
                 Ok(true) => return Ok(Condition::Sound.into()),
                 Ok(false) => self.rebuild(&mut search).await,
                 Err(CallError::Device(error)) => Err(error.into()),
@@ -94,12 +95,15 @@ impl Keeper {
                 Err(_) if self.store.shard(id) != Some(shard) => continue,
                 Err(RebuildError::TooFewShards) => Condition::Damaged,
                 Err(RebuildError::Local(error)) => return Err(error),
-                Ok(rebuilt) if !rebuilt.doubtful && (rebuilt.corrected || !shard.doubtful) => Condition::Repaired,
-                Ok(rebuilt) if !rebuilt.doubtful => Condition::Sound,
+                Ok(rebuilt) if rebuilt.standing == Standing::Sound && (rebuilt.corrected || !shard.is_doubtful()) => {
+                    Condition::Repaired
+                }
+                Ok(rebuilt) if rebuilt.standing == Standing::Sound => Condition::Sound,
                 // A live segment has a shard in every slot, so this is one that its owner's sweep has yet to reach.
                 Ok(_) if (0..shard.layout.scheme.width()).any(is_absent) => Condition::Sound,
                 Ok(rebuilt) if rebuilt.damaged => Condition::Damaged,
-                Ok(_) if search.unheard.is_empty() => Condition::Disputed,
+                // An open shard's last rows may be torn or unwritten, so they need not agree.
+                Ok(_) if search.unheard.is_empty() && shard.sealed => Condition::Disputed,
                 Ok(_) => Condition::Unconfirmed,
             };
             let (device, volume, segment) = (self.device(), id.volume, id.number);
@@ -163,12 +167,10 @@ impl Keeper {
             let page = self.store.page(from, |_, _| true);
             for (id, shard) in page.shards {
                 match self.scrub_shard(report.pass, id).await? {
-                    Condition::Disputed | Condition::Damaged
-                        if shard.doubtful && deferred.len() < MAX_RETRIED_SHARDS =>
-                    {
+                    finding if self.may_yet_be_settled(id, &finding) && deferred.len() < MAX_RETRIED_SHARDS => {
                         deferred.push(id)
                     }
-                    condition => count(report, condition),
+                    finding => count(report, finding.condition),
                 }
                 report.done_bytes = report.total_bytes.min(report.done_bytes + shard.stored_bytes());
                 self.scrub.set(Some(*report));
@@ -177,10 +179,15 @@ impl Keeper {
         }
         let deadline = self.runtime().now() + OWNER_PATIENCE;
         for id in deferred {
-            while self.store.shard(id).is_some_and(|shard| shard.doubtful) && self.runtime().now() < deadline {
-                self.runtime().sleep(FIRST_RETRY).await;
-            }
-            let condition = self.scrub_shard(report.pass, id).await?;
+            let mut pause = FIRST_RETRY;
+            let condition = loop {
+                let finding = self.scrub_shard(report.pass, id).await?;
+                if !self.may_yet_be_settled(id, &finding) || self.runtime().now() >= deadline {
+                    break finding.condition;
+                }
+                self.runtime().sleep(pause.min(deadline - self.runtime().now())).await;
+                pause *= 2;
+            };
             count(report, condition);
         }
         while self.store.damaged_journals() > 0 && self.runtime().now() < deadline {
@@ -191,10 +198,17 @@ impl Keeper {
         Some(())
     }
 
-    async fn scrub_shard(&self, pass: u64, id: ShardId) -> Option<Condition> {
+    /// Whether a shard that seems lost may be helped by a device that returns, or by its owner.
+    fn may_yet_be_settled(&self, id: ShardId, finding: &Finding) -> bool {
+        let is_unfinished = self.store.shard(id).is_none_or(|shard| shard.is_doubtful() || !shard.sealed);
+        matches!(finding.condition, Condition::Disputed | Condition::Damaged)
+            && (is_unfinished || finding.unheard.iter().any(|holder| self.is_awaited(holder)))
+    }
+
+    async fn scrub_shard(&self, pass: u64, id: ShardId) -> Option<Finding> {
         let check = async || match self.check(id).await {
-            Err(DeviceError::NoSpace) => Ok(Condition::Damaged),
-            outcome => outcome.map(|finding| finding.condition),
+            Err(DeviceError::NoSpace) => Ok(Condition::Damaged.into()),
+            outcome => outcome,
         };
         self.persist(pass, check).await
     }

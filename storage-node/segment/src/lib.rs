@@ -14,7 +14,7 @@ use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
 pub use coder::{UnsupportedCpu, check_cpu, decode};
 pub use placement::is_narrower;
 pub use read::ReadError;
-use varve_device::{DeviceError, MAX_LIST_SHARDS, Reply, Request, Response, Room, ShardId};
+use varve_device::{DeviceError, MAX_LIST_SHARDS, Reply, Request, Response, Room, ShardId, ShardState};
 use varve_format::{SegmentKey, SegmentNumber};
 use varve_io::Time;
 use varve_peer::{CallError, Peers};
@@ -125,13 +125,13 @@ impl SegmentStore {
         Ok(())
     }
 
-    /// The next of a volume's shards on one device, each with whether it is sealed. Empty at the end.
+    /// The next of a volume's shards on one device. Empty at the end.
     pub async fn list_shards(
         &self,
         device: DeviceId,
         volume: VolumeId,
         from: SegmentNumber,
-    ) -> Result<Vec<(SegmentNumber, bool)>, CallError> {
+    ) -> Result<Vec<(SegmentNumber, ShardState)>, CallError> {
         match self.peers.call(device, Request::ListShards { volume, from }, Vec::new()).await?.response {
             Response::Shards(shards) if shards.iter().all(|(number, _)| *number >= from) => Ok(shards),
             _ => Err(CallError::unexpected()),

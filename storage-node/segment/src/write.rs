@@ -5,8 +5,8 @@ use std::{rc::Rc, time::Duration};
 use bytes::Bytes;
 use varve_device::{DeviceError, Priority, Reply, Request, ShardId};
 use varve_format::{
-    BlockAddress, Content, MAX_ENTRY_UNITS, PAGE_BYTES, SegmentKey, SegmentNumber, ShardEntry, max_shard_rows,
-    shard_units,
+    BlockAddress, Content, MAX_ENTRY_UNITS, PAGE_BYTES, SegmentKey, SegmentNumber, ShardEntry, Standing,
+    max_shard_rows, shard_units,
 };
 use varve_io::AlignedBuf;
 use varve_peer::{Call, CallError, Peers};
@@ -83,7 +83,7 @@ impl SegmentStore {
                 slot,
                 content: plan.content,
                 sealed: false,
-                doubtful: false,
+                standing: Standing::Sound,
                 rows: capacity_rows,
             };
             let request = Request::CreateShard { volume, epoch: number.epoch, shard, priority: plan.priority };

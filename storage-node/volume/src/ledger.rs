@@ -16,6 +16,9 @@ use varve_format::{
 use varve_io::Signal;
 use varve_types::{Epoch, GroupId, PackedMap};
 
+/// Further ones wait for the next sweep.
+const MAX_DOUBTED: usize = 4096;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
     pub(crate) references: u64,
@@ -53,6 +56,8 @@ pub(crate) enum Verdict {
     Dead,
     /// With the rows that it should be sealed at.
     Filed(u16),
+    /// It holds the table's snapshot.
+    Table,
     /// Unlisted, but not below the durable floor yet.
     Stray,
     Leave,
@@ -70,6 +75,8 @@ struct State {
     /// No snapshot, stored or under way, lists a segment from here on.
     snapshot_limit: SegmentNumber,
     pins: BTreeMap<SegmentKey, Pin>,
+    /// Live segments with strips that only the owner's checksums can judge. A sweep finds them again after a restart.
+    doubted: BTreeSet<SegmentKey>,
     dying: Vec<SegmentKey>,
     dead: Vec<SegmentKey>,
     /// Of the newest checkpoint of this epoch that is durable.
@@ -125,6 +132,7 @@ impl State {
         } else {
             self.changed.remove(&key);
         }
+        self.doubted.remove(&key);
         self.dying.push(key);
         if let SegmentUse::Blocks { summary, .. } = entry.usage {
             self.remove(summary.address.segment);
@@ -326,15 +334,37 @@ impl Ledger {
         if let Some((_, entry)) = first.filter(|(key, _)| key.number == number) {
             return Verdict::Filed(entry.rows);
         }
-        let in_snapshot = state.snapshot.iter().any(|chunk| chunk.address.segment.number == number);
-        let listed = in_snapshot || state.dying.iter().any(|key| key.number == number);
-        if listed || state.claimed.contains(&number) || number >= state.next {
+        let is_dying = state.dying.iter().any(|key| key.number == number);
+        if state.snapshot.iter().any(|chunk| chunk.address.segment.number == number) {
+            Verdict::Table
+        } else if is_dying || state.claimed.contains(&number) || number >= state.next {
             Verdict::Leave
         } else if number < state.durable_floor {
             Verdict::Dead
         } else {
             Verdict::Stray
         }
+    }
+
+    /// Has a live segment written again, through the checksums of whatever refers to it.
+    pub(crate) fn doubt(&self, number: SegmentNumber) {
+        let found = {
+            let state = self.state.borrow();
+            let filed = state.entries.iter_from(SegmentKey { number, group: GroupId(0) }).next().map(|(key, _)| *key);
+            let mut live = filed.into_iter().chain(state.snapshot.iter().map(|chunk| chunk.address.segment));
+            live.find(|key| key.number == number && !state.doubted.contains(key) && state.doubted.len() < MAX_DOUBTED)
+        };
+        found.inspect(|key| self.change(|state| _ = state.doubted.insert(*key)));
+    }
+
+    pub(crate) fn is_doubted(&self, key: SegmentKey) -> bool {
+        self.state.borrow().doubted.contains(&key)
+    }
+
+    /// The kinds of the filed segments that are doubted.
+    pub(crate) fn doubted_kinds(&self) -> Vec<Kind> {
+        let state = self.state.borrow();
+        state.doubted.iter().filter_map(|key| state.entries.get(key).map(kind)).collect()
     }
 
     /// So that the floor rises.
@@ -362,7 +392,10 @@ impl Ledger {
         let chunks = chunks.into_iter().map(|(chunk, claim)| (claim.hand_over(), chunk).1).collect();
         self.change(|state| {
             let old = std::mem::replace(&mut state.snapshot, chunks);
-            state.dying.extend(old.iter().map(|chunk| chunk.address.segment));
+            for key in old.iter().map(|chunk| chunk.address.segment) {
+                state.doubted.remove(&key);
+                state.dying.push(key);
+            }
             state.snapshot_id = id;
         });
     }

@@ -4,7 +4,7 @@
 //! a half-built copy is never read, and a crash leaves no trace of one.
 
 use bytes::Bytes;
-use varve_format::{SHARD_HEADER_BYTES, ShardEntry, shard_units};
+use varve_format::{SHARD_HEADER_BYTES, ShardEntry, Standing, shard_units};
 
 use super::{Shards, aligned, table_entry};
 use crate::{
@@ -49,9 +49,9 @@ impl ShardDraft<'_> {
     }
 
     /// Fails with [`DeviceError::Closed`] if the shard was created, sealed, replaced or deleted meanwhile.
-    pub async fn install(mut self, doubtful: bool) -> Result<(), DeviceError> {
+    pub async fn install(mut self, standing: Standing) -> Result<(), DeviceError> {
         assert_eq!(self.strip_crcs.len(), self.shard.rows as usize);
-        let (Self { shards, id, .. }, shard) = (&self, ShardEntry { doubtful, ..self.shard });
+        let (Self { shards, id, .. }, shard) = (&self, ShardEntry { standing, ..self.shard });
         let (shards, id, table) = (*shards, *id, &shards.allocator.table);
         let entry = table_entry(id, shard, self.units.clone());
         if shard.sealed {
@@ -72,7 +72,7 @@ impl ShardDraft<'_> {
         }
         table.commit(ticket).await?;
         self.units = self.replaces.take().map(|old| old.units.to_vec()).unwrap_or_default();
-        if doubtful {
+        if shard.is_doubtful() {
             shards.suspected.notify();
         }
         Ok(())

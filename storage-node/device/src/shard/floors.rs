@@ -27,6 +27,10 @@ impl Shards {
         if known.is_none_or(|(_, floor)| floor < generation) {
             let (index, _committed_below) = match known {
                 Some((index, _)) => (index, table.replace(index, entry)),
+                // Floors are never dropped, so they must not take the entries that a takeover needs.
+                None if self.holdings.borrow().floors.len() as u64 >= self.allocator.superblock.max_floors() => {
+                    return Err(DeviceError::NoSpace);
+                }
                 None => table.insert(entry)?,
             };
             self.holdings.borrow_mut().floors.insert(group, (index, generation));

@@ -1,7 +1,7 @@
 //! Reading whole strips with their checksums, for repair and scrub.
 
 use bytes::Bytes;
-use varve_format::{SHARD_HEADER_BYTES, ShardHeader};
+use varve_format::{SHARD_HEADER_BYTES, ShardHeader, Standing};
 
 use super::Shards;
 use crate::{DeviceError, MAX_READ_BYTES, Seat, ShardId, StripCheck, index::Stored, protocol::require};
@@ -31,8 +31,9 @@ impl Shards {
             require(rows <= MAX_READ_BYTES / strip, "the read is too long")?;
             let rows = first_row.min(stored.shard.rows)..first_row.saturating_add(rows).min(stored.shard.rows);
             let crcs = self.strip_crcs(id, &stored).await;
-            let check =
-                |row: u32| crcs.get(row as usize).copied().flatten().map_or(StripCheck::Unknown, StripCheck::Crc);
+            let none =
+                if stored.shard.standing == Standing::Guessed { StripCheck::Guessed } else { StripCheck::Unknown };
+            let check = |row: u32| crcs.get(row as usize).copied().flatten().map_or(none, StripCheck::Crc);
             let mut checks: Vec<_> = rows.clone().map(check).collect();
 
             let (offset, len) = (SHARD_HEADER_BYTES + rows.start * strip, rows.len() * strip as usize);

@@ -2,7 +2,8 @@
 //!
 //! That is whatever lies in a narrower group than a writer would choose now, and each segment that was cut short,
 //! which shows in its summary being in another. Its devices may have restarted before they sealed it, and then only
-//! the map's checksums can tell its sound strips from damaged ones.
+//! the map's checksums can tell its sound strips from damaged ones. The same goes for any segment of which a sweep has
+//! found a doubtful shard.
 
 use varve_format::{RunId, SegmentEntry, SegmentKey, SegmentUse};
 use varve_peer::Stamp;
@@ -42,14 +43,16 @@ impl Head {
                     Kind::Blocks => found.blocks = true,
                     Kind::Map(run) => found.run = Some(run),
                 });
+                for kind in self.ledger.doubted_kinds() {
+                    match kind {
+                        Kind::Blocks | Kind::Summary => found.blocks = true,
+                        Kind::Map(run) => found.run = Some(run),
+                    }
+                }
                 found.pinned =
                     found.blocks && self.ledger.any_pinned(|key, entry| self.is_worse_than(best, key, entry));
-                found.table = self
-                    .ledger
-                    .snapshot()
-                    .1
-                    .iter()
-                    .any(|chunk| self.is_narrower_than(chunk.address.segment.group, best));
+                let mut table = self.ledger.snapshot().1.into_iter().map(|chunk| chunk.address.segment);
+                found.table = table.any(|key| self.is_narrower_than(key.group, best) || self.ledger.is_doubted(key));
             }
             self.chores.makeshift.set(found);
         }
@@ -63,7 +66,7 @@ impl Head {
 
     fn is_worse_than(&self, best: Scheme, key: SegmentKey, entry: &SegmentEntry) -> bool {
         let was_cut_short = matches!(entry.usage, SegmentUse::Blocks { summary, .. } if summary.address.segment != key);
-        was_cut_short || self.is_narrower_than(key.group, best)
+        was_cut_short || self.ledger.is_doubted(key) || self.is_narrower_than(key.group, best)
     }
 
     /// In groups narrower than the volume's scheme. Without parity, a node's own devices decide the width.

@@ -1,7 +1,7 @@
 //! Giving space back to the devices. Both ways rest on a checkpoint that is durable on w members.
 
 use futures_util::{StreamExt, stream};
-use varve_device::{JournalId, Request, ShardId};
+use varve_device::{JournalId, Request, ShardId, ShardState};
 use varve_format::SegmentNumber;
 use varve_peer::CallError;
 use varve_types::{DeviceId, Epoch};
@@ -57,21 +57,28 @@ impl Head {
         let (store, volume) = (&self.resources.segments, self.id);
         let older = JournalId { volume, epoch: Epoch(self.journal.epoch().0 - 1) };
         self.resources.peers.call(device, Request::ReleaseJournals { id: older }, Vec::new()).await?;
-        let (mut from, mut judged) = (Some(SegmentNumber::default()), true);
+        let (mut from, mut judged, mut is_second_look) = (Some(SegmentNumber::default()), true, false);
         while let Some(first) = from {
             let shards = store.list_shards(device, volume, first).await?;
-            let mut dead = Vec::new();
-            for &(number, sealed) in &shards {
-                match self.ledger.judge(number) {
-                    Verdict::Dead => dead.push(number),
-                    Verdict::Filed(rows) if !sealed => {
-                        store.seal_shard(device, ShardId { volume, number }, rows.into()).await?
+            let (mut dead, mut sealed_any) = (Vec::new(), false);
+            for &(number, state) in &shards {
+                match (self.ledger.judge(number), state) {
+                    (Verdict::Dead, _) => dead.push(number),
+                    (Verdict::Stray, _) => judged = false,
+                    (Verdict::Leave, _) | (_, ShardState::Sealed) => {}
+                    (Verdict::Filed(rows), ShardState::Open) => {
+                        store.seal_shard(device, ShardId { volume, number }, rows.into()).await?;
+                        sealed_any = true;
                     }
-                    Verdict::Stray => judged = false,
-                    Verdict::Filed(_) | Verdict::Leave => {}
+                    (Verdict::Filed(_) | Verdict::Table, _) => self.ledger.doubt(number),
                 }
             }
             store.delete_shards(device, volume, &dead).await?;
+            // A seal may have left a shard doubtful, which only a second look shows.
+            if sealed_any && !std::mem::replace(&mut is_second_look, true) {
+                continue;
+            }
+            is_second_look = false;
             from = shards
                 .last()
                 .and_then(|(last, _)| Some(SegmentNumber { sequence: last.sequence.checked_add(1)?, ..*last }));

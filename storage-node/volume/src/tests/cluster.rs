@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use varve_device::{DeviceStore, Request, Response};
+use varve_device::{DeviceStore, Request, Response, ShardState};
 use varve_format::{Label, SegmentKey, SegmentNumber};
 use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture};
 use varve_journal::Authority;
@@ -266,7 +266,8 @@ impl Cluster {
         let keys: Vec<_> = filed.chain(ledger.snapshot().1.iter().map(|chunk| chunk.address.segment)).collect();
         for node in 0..self.nodes.len() {
             let is_here = |key: &&SegmentKey| self.map.groups[&key.group].slots.contains(&GroupSlot::new(device(node)));
-            let expected: BTreeSet<_> = keys.iter().filter(is_here).map(|key| (key.number, true)).collect();
+            let expected: BTreeSet<_> =
+                keys.iter().filter(is_here).map(|key| (key.number, ShardState::Sealed)).collect();
             let list = Request::ListShards { volume: self.spec.id, from: SegmentNumber::default() };
             let found = self.sim.block_on(self.node(node).store.handle(list, Vec::new())).unwrap().response;
             assert_eq!(found, Response::Shards(expected.into_iter().collect()), "the shards on node {node}");
