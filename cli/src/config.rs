@@ -41,6 +41,7 @@ impl ClientConfig {
         let path = if path.is_dir() { &path.join(FILE_NAME) } else { path };
         let mut config: Self = read_toml(path)?;
         ensure!(!config.control_plane.is_empty(), "{} lists no control plane", path.display());
+        ensure!(!config.tls_dir.starts_with("~"), "{}: tls_dir begins with ~: write the path in full", path.display());
         // Beside the real file, so that a link to it works from anywhere.
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         config.tls_dir = real.parent().unwrap_or(Path::new("")).join(&config.tls_dir);
@@ -74,8 +75,10 @@ pub(crate) fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = text.with_context(|| format!("{name} is not UTF-8 text: save it as UTF-8"))?;
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|error| {
-        let line = 1 + text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|b| *b == b'\n').count();
-        anyhow!("{name}, line {line}: {}", error.message())
+        let before = &text[..text.floor_char_boundary(error.span().map_or(0, |span| span.start))];
+        let key = before.rsplit('\n').next().and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
+        let key = key.map(|key| format!(" (the value of {key})")).unwrap_or_default();
+        anyhow!("{name}, line {}: {}{key}", before.split('\n').count(), error.message())
     })
 }
 
@@ -115,10 +118,14 @@ mod tests {
 
     #[test]
     fn mistakes_are_named_with_their_line() {
-        let cases: [(&[u8], &str); 4] = [
+        let cases: [(&[u8], &str); 8] = [
             (b"control_plane = 'a:1'\ntls-dir = 'x'", "line 2: unknown field `tls-dir`"),
             (b"tls_dir = 'x'\n\ncontrol_plane = 5", "line 3: expected a URL"),
             (b"tls_dir = 'x'\ncontrol_plane = []", "lists no control plane"),
+            (b"tls_dir = 4", "line 1: invalid type: integer `4`, expected path string (the value of tls_dir)"),
+            (b"tls_dir = 'x'\r\ncluster = main", "line 2: string values must be quoted"),
+            (b"tls_dir = 'x'\r\ncluster = True", "(the value of cluster)"),
+            (b"tls_dir = '~/tls'\ncontrol_plane = 'a:1'", "tls_dir begins with ~"),
             (b"\xff\xfec\0o\0", "save it as UTF-8"),
         ];
         for (bytes, expected) in cases {

@@ -71,10 +71,12 @@ spec:
                   limits:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                     type: object
                   requests:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                     type: object
                 type: object
               controllerTolerations:
@@ -82,10 +84,21 @@ spec:
                   properties:
                     effect:
                       type: string
+                      enum:
+                      - ""
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
                     key:
                       type: string
                     operator:
                       type: string
+                      enum:
+                      - ""
+                      - Equal
+                      - Exists
+                      - Gt
+                      - Lt
                     tolerationSeconds:
                       format: int64
                       type: integer
@@ -132,10 +145,12 @@ spec:
                   limits:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                     type: object
                   requests:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                     type: object
                 type: object
               nodeSelector:
@@ -193,10 +208,21 @@ spec:
                   properties:
                     effect:
                       type: string
+                      enum:
+                      - ""
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
                     key:
                       type: string
                     operator:
                       type: string
+                      enum:
+                      - ""
+                      - Equal
+                      - Exists
+                      - Gt
+                      - Lt
                     tolerationSeconds:
                       format: int64
                       type: integer

@@ -195,10 +195,12 @@ spec:
                       limits:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                         type: object
                       requests:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                         type: object
                     type: object
                   dataInterfaces:
@@ -249,10 +251,12 @@ spec:
                       limits:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                         type: object
                       requests:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                         type: object
                     type: object
                   mgmtInterface:
@@ -298,10 +302,21 @@ spec:
                       properties:
                         effect:
                           type: string
+                          enum:
+                          - ""
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
                         key:
                           type: string
                         operator:
                           type: string
+                          enum:
+                          - ""
+                          - Equal
+                          - Exists
+                          - Gt
+                          - Lt
                         tolerationSeconds:
                           format: int64
                           type: integer

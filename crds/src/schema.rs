@@ -89,6 +89,21 @@ pub(crate) fn requires(check: &str, message: &str, field: Option<&str>) -> impl 
     move |schema| rule(schema, check, message, field)
 }
 
+const QUANTITY: &str = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$";
+
+/// Kubernetes checks its own types only once they are in a pod, when whoever typed them has been told that all is well.
+fn check_as_in_a_pod(fields: &mut Value) {
+    if fields.get("claims").is_some() {
+        for amounts in ["limits", "requests"] {
+            fields[amounts]["additionalProperties"]["pattern"] = QUANTITY.into();
+        }
+    }
+    if fields.get("tolerationSeconds").is_some() {
+        fields["operator"]["enum"] = json!(["", "Equal", "Exists", "Gt", "Lt"]);
+        fields["effect"]["enum"] = json!(["", "NoSchedule", "PreferNoSchedule", "NoExecute"]);
+    }
+}
+
 /// Nothing here is ever null, and the API server knows no unsigned formats. Kubernetes' own types lose their
 /// descriptions, which are not ours.
 fn tidy(schema: &mut Value, is_borrowed: bool) {
@@ -110,6 +125,7 @@ fn tidy(schema: &mut Value, is_borrowed: bool) {
     if is_borrowed {
         object.shift_remove("description");
     }
+    object.get_mut("properties").into_iter().for_each(check_as_in_a_pod);
     for (key, part) in object {
         match (key.as_str(), part) {
             ("properties", Value::Object(fields)) => fields.values_mut().for_each(|field| tidy(field, is_borrowed)),

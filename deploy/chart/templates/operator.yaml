@@ -24,7 +24,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --certificate-days={{ .Values.certificates.days }}
             - {{ print "--image=" .Values.image | quote }}
-            - {{ print "--kubelet-dir=" .Values.driver.kubeletDir | quote }}
+            - {{ print "--kubelet-dir=" (clean .Values.driver.kubeletDir) | quote }}
             {{- range .Values.allowedImagePrefixes }}
             - {{ print "--image-prefix=" . | quote }}
             {{- end }}

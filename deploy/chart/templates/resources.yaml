@@ -20,5 +20,5 @@ metadata:
   name: varve
   namespace: {{ .Release.Namespace | quote }}
   annotations: {helm.sh/resource-policy: keep}
-spec: {{ mergeOverwrite (dict "enableVolumeSnapshots" false) $common .Values.driver.spec | toJson }}
+spec: {{ mergeOverwrite (dict "enableVolumeSnapshots" false) $common (.Values.driver.spec | default dict) | toJson }}
 {{- end }}
