@@ -63,6 +63,15 @@ impl WorkerPlan {
     }
 }
 
+/// How a pod tells the operator, in a container's last words, why one of its nodes does not run.
+pub fn trouble_line(node: &str, why: &str) -> String {
+    format!("node {node}: {why}\n")
+}
+
+pub fn trouble_in<'a>(last_words: &'a str, node: &str) -> Option<&'a str> {
+    last_words.lines().rev().find_map(|line| line.strip_prefix("node ")?.strip_prefix(node)?.strip_prefix(": "))
+}
+
 /// Whether a device's name has the form 0000:5e:00.0.
 pub fn is_pci_address(name: &str) -> bool {
     let shape = name.chars().map(|c| if c.is_ascii_hexdigit() { 'x' } else { c });

@@ -83,6 +83,9 @@ enum Daemon {
     CsiDriver(kubernetes::CsiDriver),
     /// Run the storage nodes that the operator has planned for this worker
     Worker(worker::Args),
+    /// Wait for news of the worker's nodes, and end with it as a container's last words
+    #[command(hide = true)]
+    WorkerReport(worker::ReportArgs),
     /// Become etcd, so that `dev up` can detach it like the others
     #[command(hide = true)]
     Etcd {
@@ -106,7 +109,8 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
         }
         Daemon::Operator(flags) => Ok(varve_operator::run(flags.into())?),
         Daemon::CsiDriver(flags) => Ok(varve_csi::run(flags.into())?),
-        Daemon::Worker(args) => worker::run(&args),
+        Daemon::Worker(args) => worker::run(args),
+        Daemon::WorkerReport(args) => worker::report(&args),
         Daemon::Etcd { arguments } => Err(Command::new("etcd").args(arguments).exec()).context("cannot run etcd"),
         Daemon::StorageNode {
             control_plane,

@@ -91,11 +91,10 @@ pub(super) struct Chooser {
 }
 
 impl Chooser {
-    /// `root` is where `dev` and `sys` are.
-    pub(super) fn new(root: &Path, plan: &WorkerPlan) -> Result<Self> {
+    /// `root` is where `dev` and `sys` are, and `taken` what the other nodes have.
+    pub(super) fn new(root: &Path, plan: &WorkerPlan, taken: BTreeSet<PathBuf>) -> Result<Self> {
         let cluster = plan.cluster_id.parse().context("the plan names no cluster")?;
-        let mut chooser =
-            Self { root: root.into(), cluster, disks: Disk::all(root), taken: BTreeSet::new(), named: BTreeSet::new() };
+        let mut chooser = Self { root: root.into(), cluster, disks: Disk::all(root), taken, named: BTreeSet::new() };
         let names = plan.nodes.iter().flat_map(|node| &node.devices.names);
         chooser.named = names.flat_map(|name| chooser.resolve(name)).collect();
         Ok(chooser)
@@ -196,8 +195,12 @@ mod tests {
     /// The names, each with a `!` if it is to be erased.
     fn chosen(root: &Path, devices: DeviceChoice, is_new: bool) -> Option<String> {
         let nodes = vec![NodePlan { devices: devices.clone(), ..NodePlan::default() }];
-        let mut chooser =
-            Chooser::new(root, &WorkerPlan { cluster_id: OURS.to_string(), nodes, ..WorkerPlan::default() }).unwrap();
+        let mut chooser = Chooser::new(
+            root,
+            &WorkerPlan { cluster_id: OURS.to_string(), nodes, ..WorkerPlan::default() },
+            BTreeSet::new(),
+        )
+        .unwrap();
         let name =
             |it: &Chosen| format!("{}{}", it.path.file_name().unwrap().display(), if it.erase { "!" } else { "" });
         Some(chooser.choose(&devices, is_new).ok()?.iter().map(name).collect::<Vec<_>>().join(" "))

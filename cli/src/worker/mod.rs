@@ -1,11 +1,14 @@
 //! `varve run worker`: the first process of a pod of the operator's DaemonSet. It turns the worker's plan into the
-//! flags of each storage node, and runs those for as long as all of them do.
+//! flags of each storage node, and keeps each of them running.
 
 mod devices;
 mod machine;
+mod supervisor;
+mod troubles;
 
 use std::{
     env, fs,
+    io::{self, Write},
     net::{IpAddr, SocketAddr},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -14,19 +17,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use futures_util::future::select_all;
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
-use tokio::{
-    process::Command,
-    signal::unix::{SignalKind, signal},
-};
-use varve_crds::worker_plan::{NodePlan, WorkerPlan, file_name};
+use nix::sched::CpuSet;
+use tokio::process::Command;
+use varve_crds::worker_plan::{WorkerPlan, file_name};
 use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, SERVER_NAME_FILE};
 
 use self::devices::Chooser;
+pub(crate) use self::troubles::{ReportArgs, report};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -44,16 +41,26 @@ pub(crate) struct Args {
     address: IpAddr,
 }
 
+fn plan_file(args: &Args) -> PathBuf {
+    args.plans.join(file_name(&args.name))
+}
+
+fn read_plan(args: &Args) -> Result<WorkerPlan> {
+    let path = plan_file(args);
+    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// The kubelet may show the Secret as it was a moment before the worker was added.
-fn await_plan(path: &Path) -> Result<WorkerPlan> {
+fn await_plan(args: &Args) -> Result<WorkerPlan> {
+    let path = plan_file(args);
     if !path.exists() {
         tracing::info!("waiting for {}", path.display());
     }
     while !path.exists() {
         thread::sleep(Duration::from_millis(200));
     }
-    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
-    read().with_context(|| format!("cannot read {}", path.display()))
+    read_plan(args)
 }
 
 /// Of links, so that a renewed certificate shows there at once.
@@ -68,58 +75,59 @@ fn tls_dir(args: &Args, node: &str) -> Result<PathBuf> {
                 symlink(std::path::absolute(args.plans.join(shared))?, dir.join(own))?;
             }
         }
-        std::io::Result::Ok(())
+        io::Result::Ok(())
     };
     link().with_context(|| format!("cannot fill {}", dir.display()))?;
     Ok(dir)
 }
 
-fn command(args: &Args, plan: &WorkerPlan, node: &NodePlan, chooser: &mut Chooser) -> Result<Command> {
-    let peer_ip = machine::address(&plan.peer_interfaces, args.address)?;
-    let nvme_ip = machine::address(plan.client_interface.as_slice(), peer_ip)?;
-    let mut command = Command::new(env::current_exe()?);
-    command.args(["run", "storage-node", "--tls-dir"]).arg(tls_dir(args, &node.name)?).args([
-        format!("--control-plane={}", plan.control_plane.join(",")),
-        format!("--failure-domain={}", node.failure_domain),
-        format!("--peer-address={}", SocketAddr::new(peer_ip, node.peer_port)),
-        format!("--nvme-address={}", SocketAddr::new(nvme_ip, node.nvme_port)),
-        format!("--memory-cap={}", node.memory_cap_bytes),
-    ]);
-    for device in chooser.choose(&node.devices, plan.newcomers.contains(&node.name))? {
-        command.arg("--device").arg(&device.path);
-        if device.erase {
-            command.arg("--wipe").arg(&device.path);
-        }
-    }
-    Ok(command)
+/// Turns the plan into each node's command.
+struct Launcher {
+    args: Args,
+    /// As it was at the start. A later one comes with a new pod.
+    plan: WorkerPlan,
+    /// The devices that each node was last given. They stay its own while it is down.
+    claims: Vec<Vec<PathBuf>>,
 }
 
-pub(crate) fn run(args: &Args) -> Result<()> {
-    let plan = await_plan(&args.plans.join(file_name(&args.name)))?;
-    let mut chooser = Chooser::new(Path::new("/"), &plan)?;
-    let prepare = |node: &NodePlan| anyhow::Ok((command(args, &plan, node, &mut chooser)?, machine::cores(node)?));
-    let commands = plan.nodes.iter().map(prepare).collect::<Result<Vec<_>>>()?;
-    anyhow::ensure!(!commands.is_empty(), "the plan has no node");
+impl Launcher {
+    /// It looks at the worker afresh, since what a node lacked may have come.
+    fn prepare(&mut self, index: usize) -> Result<(Command, CpuSet)> {
+        let Self { args, plan, claims } = self;
+        let node = &plan.nodes[index];
+        // It may have joined since the pod started.
+        let is_new = plan.newcomers.contains(&node.name) && read_plan(args)?.newcomers.contains(&node.name);
+        let others = claims.iter().enumerate().filter(|(other, _)| *other != index).flat_map(|(_, paths)| paths);
+        let devices = Chooser::new(Path::new("/"), plan, others.cloned().collect())?.choose(&node.devices, is_new)?;
+        claims[index] = devices.iter().map(|device| device.path.clone()).collect();
 
-    let code = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut terminate, mut nodes) = (signal(SignalKind::terminate())?, Vec::new());
-        for (mut command, cores) in commands {
-            // A process starts with the cores of the thread that starts it.
-            nix::sched::sched_setaffinity(Pid::from_raw(0), &cores).context("cannot choose cores")?;
-            nodes.push(command.kill_on_drop(true).spawn().context("cannot start a node")?);
+        let peer_ip = machine::address(&plan.peer_interfaces, args.address)?;
+        let nvme_ip = machine::address(plan.client_interface.as_slice(), peer_ip)?;
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["run", "storage-node", "--tls-dir"]).arg(tls_dir(args, &node.name)?).args([
+            format!("--control-plane={}", plan.control_plane.join(",")),
+            format!("--failure-domain={}", node.failure_domain),
+            format!("--peer-address={}", SocketAddr::new(peer_ip, node.peer_port)),
+            format!("--nvme-address={}", SocketAddr::new(nvme_ip, node.nvme_port)),
+            format!("--memory-cap={}", node.memory_cap_bytes),
+        ]);
+        for device in devices {
+            command.arg("--device").arg(&device.path);
+            if device.erase {
+                command.arg("--wipe").arg(&device.path);
+            }
         }
-        let code = tokio::select! {
-            (status, ..) = select_all(nodes.iter_mut().map(|node| Box::pin(node.wait()))) => status?.code().unwrap_or(1),
-            _ = terminate.recv() => 0,
-        };
-        for pid in nodes.iter().filter_map(|node| node.id()?.try_into().ok()) {
-            kill(Pid::from_raw(pid), Signal::SIGTERM)?;
-        }
-        for node in &mut nodes {
-            node.wait().await?;
-        }
-        anyhow::Ok(code)
-    })?;
-    // With no line of its own, so that a node's last words are the pod's.
-    process::exit(code)
+        Ok((command, machine::cores(node)?))
+    }
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let plan = await_plan(&args)?;
+    anyhow::ensure!(!plan.nodes.is_empty(), "the plan has no node");
+    let launcher = Launcher { claims: vec![Vec::new(); plan.nodes.len()], args, plan };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let reasons = runtime.block_on(supervisor::supervise(launcher))?;
+    // With no line after them, so that they are the pod's last words.
+    _ = io::stderr().write_all(reasons.as_deref().unwrap_or_default().as_bytes());
+    process::exit(reasons.is_some().into())
 }
