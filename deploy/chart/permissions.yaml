@@ -1,4 +1,4 @@
-# What each service account may do. Storage nodes and the control plane have no access to Kubernetes.
+# What each service account may do. Security context constraints are OpenShift's, and mean nothing elsewhere.
 
 varve-operator:
   namespaced:
@@ -20,17 +20,28 @@ varve-operator:
     - {apiGroups: [varve.io], resources: [shardgroups/status], verbs: [patch]}
     # Some clusters ask for this of whoever makes an owner reference.
     - apiGroups: [storage.simplyblock.io]
-      resources: [controlplanes/finalizers, simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
+      resources: [simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
       verbs: [update]
-    - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update]}
+    - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
     - {apiGroups: [""], resources: [configmaps], resourceNames: [openshift-service-ca.crt], verbs: [list, watch]}
     - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
+    - apiGroups: [""]
+      resources: [services]
+      resourceNames:
+        - varve-control-plane
+        - varve-etcd
+        {{- range until 9 }}
+        - varve-control-plane-{{ . }}
+        {{- end }}
+      verbs: [delete]
     - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
     - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch, create, patch]}
+    - {apiGroups: [apps], resources: [statefulsets], resourceNames: [varve-control-plane, varve-etcd], verbs: [delete]}
     - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, patch, delete]}
     - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [varve-operator], verbs: [get, patch, update]}
+    - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [nonroot-v2], verbs: [use]}
     {{- if .Values.certificates.clusterIssuer }}
     - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [create, patch]}
     {{- end }}
@@ -71,5 +82,17 @@ varve-csi-controller:
     - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
 
 varve-csi-node:
+  namespaced:
+    - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
   everywhere:
     - {apiGroups: [""], resources: [nodes], verbs: [get]}
+
+# The pods of these two are given no token, and so have no access to Kubernetes.
+varve-storage-node:
+  namespaced:
+    - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+
+# For the folder of its store, which belongs to root and has no SELinux label for containers.
+varve-control-plane:
+  namespaced:
+    - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}

@@ -22,7 +22,8 @@ certificates:
 controlPlane:
   # With false, apply a ControlPlane of your own, such as examples/remote-control-plane.yaml.
   create: true
-  # Added to the ControlPlane's spec.source.local. More than one replica brings an etcd, and cannot be chosen later.
+  # Added to the ControlPlane's spec.source.local. More than one replica brings an etcd on three workers, and cannot be
+  # chosen later.
   spec:
     replicas: 1
 

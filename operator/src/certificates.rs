@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use varve_pki::{Authority, CA_KEY_FILE, Holder, Issued};
 use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, SERVER_NAME_FILE};
 
 use crate::{
     Error, Result,
-    children::MANAGED_BY,
-    context::{Context, Custom},
+    children::{MANAGED_BY, Owner},
+    context::Context,
 };
 
 /// The contents of a Secret.
@@ -59,7 +59,7 @@ impl Context {
     pub(crate) async fn secret(
         &self,
         name: &str,
-        owners: ObjectMeta,
+        owner: Owner,
         fill: impl Fn(&Files) -> Result<Files>,
     ) -> Result<Files> {
         if let Some(present) = self.caches.secrets.get(name).map(|secret| files(&secret))
@@ -77,14 +77,21 @@ impl Context {
             Some(stored) => _ = api.replace(name, &PostParams::default(), &Secret { data, ..stored }).await?,
             None => {
                 let labels = Some([(MANAGED_BY.0.into(), MANAGED_BY.1.into())].into());
-                let metadata = ObjectMeta { name: Some(name.into()), labels, ..owners };
+                let owner_references = owner.references();
+                let metadata =
+                    ObjectMeta { name: Some(name.into()), labels, owner_references, ..ObjectMeta::default() };
                 api.create(&PostParams::default(), &Secret { metadata, data, ..Secret::default() }).await?;
             }
         }
         Ok(wanted)
     }
 
-    /// Made once. It has no owner, so that deleting a resource does not shut out the pods that are left.
+    pub(crate) async fn remove_secret(&self, name: &str) -> Result<()> {
+        self.api::<Secret>().delete_opt(name, &DeleteParams::default()).await?;
+        Ok(())
+    }
+
+    /// Made once and never removed, so that deleting a resource does not shut out the pods that are left.
     pub(crate) async fn own_authority(&self, name: &str) -> Result<Authority> {
         let fill = |present: &Files| {
             if !present.is_empty() {
@@ -93,18 +100,18 @@ impl Context {
             let Issued { certificate, key } = Authority::generate()?;
             Ok([(CA_FILE.into(), certificate), (CA_KEY_FILE.into(), key)].into())
         };
-        authority_in(name, &self.secret(name, ObjectMeta::default(), fill).await?)
+        authority_in(name, &self.secret(name, Owner::NONE, fill).await?)
     }
 
     /// A Secret that is a TLS folder, renewed when two thirds of its time are over.
     pub(crate) async fn identity(
         &self,
         name: &str,
-        owners: ObjectMeta,
+        owner: Owner,
         issuer: (&Authority, &Trust),
         holder: Holder,
     ) -> Result<Files> {
-        self.secret(name, owners, |present| self.tls_files(present, issuer, &holder)).await
+        self.secret(name, owner, |present| self.tls_files(present, issuer, &holder)).await
     }
 
     pub(crate) fn tls_files(
@@ -118,8 +125,4 @@ impl Context {
         let files = [(CERTIFICATE_FILE, issued.certificate), (KEY_FILE, issued.key)];
         Ok(files.map(|(name, text)| (name.into(), text)).into_iter().chain(trust.files()).collect())
     }
-}
-
-pub(crate) fn owned_by(owner: &impl Custom) -> ObjectMeta {
-    ObjectMeta { owner_references: owner.controller_owner_ref(&()).map(|it| vec![it]), ..ObjectMeta::default() }
 }

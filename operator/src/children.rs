@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
@@ -53,6 +54,23 @@ impl Kind {
             Self::CsiDriver => Api::all_with(client.clone(), &self.resource()),
             _ => Api::namespaced_with(client.clone(), namespace, &self.resource()),
         }
+    }
+}
+
+/// The resource with which the garbage collector deletes an object.
+pub(crate) struct Owner(Option<OwnerReference>);
+
+impl Owner {
+    /// For all that serves data or lets it be served. A deletion in the foreground takes what a resource owns at once,
+    /// whatever its finalizer waits for. So these are removed by name, just before the finalizer is.
+    pub(crate) const NONE: Self = Self(None);
+
+    pub(crate) fn of(resource: &impl Custom) -> Self {
+        Self(resource.controller_owner_ref(&()))
+    }
+
+    pub(crate) fn references(self) -> Option<Vec<OwnerReference>> {
+        self.0.map(|reference| vec![reference])
     }
 }
 
@@ -109,27 +127,20 @@ impl Context {
     }
 
     /// It makes no request if neither the spec nor the object has changed since the last time.
-    pub(crate) async fn apply(
-        &self,
-        owner: &impl Custom,
-        kind: Kind,
-        name: &str,
-        spec: Value,
-    ) -> Result<Arc<DynamicObject>> {
+    pub(crate) async fn apply(&self, owner: Owner, kind: Kind, name: &str, spec: Value) -> Result<Arc<DynamicObject>> {
         self.apply_annotated(owner, kind, name, Value::Null, spec).await
     }
 
     pub(crate) async fn apply_annotated(
         &self,
-        owner: &impl Custom,
+        owner: Owner,
         kind: Kind,
         name: &str,
         annotations: Value,
         spec: Value,
     ) -> Result<Arc<DynamicObject>> {
         let ApiResource { api_version, kind: kind_name, .. } = kind.resource();
-        // What is not in a namespace cannot be owned by what is.
-        let owners = (kind != Kind::CsiDriver).then(|| [owner.controller_owner_ref(&())]);
+        let owners = owner.references();
         let labels = json!({MANAGED_BY.0: MANAGED_BY.1});
         let metadata = json!({"name": name, "labels": labels, "annotations": annotations, "ownerReferences": owners});
         let mut manifest = json!({"apiVersion": api_version, "kind": kind_name, "metadata": metadata, "spec": spec});
@@ -147,10 +158,9 @@ impl Context {
         Ok(object.into())
     }
 
+    /// It does not go by the cache, which may lack what was made a moment ago.
     pub(crate) async fn remove(&self, kind: Kind, name: &str) -> Result<()> {
-        if self.child(kind, name).is_some() {
-            kind.api(&self.client, &self.config.namespace).delete_opt(name, &DeleteParams::default()).await?;
-        }
+        kind.api(&self.client, &self.config.namespace).delete_opt(name, &DeleteParams::background()).await?;
         Ok(())
     }
 }

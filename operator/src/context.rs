@@ -24,7 +24,7 @@ use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use varve_crds::common::Time;
 
-use crate::{Config, Result, backend::Backend, caches::Caches, children::Applied};
+use crate::{Config, Result, backend::Backend, caches::Caches, children::Applied, cluster::Absences};
 
 pub(crate) const MANAGER: &str = "varve-operator";
 const FINALIZER: &str = "varve.io/operator";
@@ -75,6 +75,7 @@ pub(crate) struct Context {
     pub(crate) caches: Caches,
     pub(crate) backend: Backend,
     pub(crate) applied: Applied,
+    pub(crate) absences: Absences,
     changes: watch::Sender<()>,
     recorder: Recorder,
 }
@@ -87,6 +88,7 @@ impl Context {
             caches: Caches::start(&client, &config.namespace, &changes),
             backend: Backend::new(changes.clone()),
             applied: Applied::default(),
+            absences: Absences::new(changes.clone()),
             recorder: Recorder::new(client.clone(), reporter),
             client,
             config,

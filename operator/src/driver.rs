@@ -15,8 +15,7 @@ use crate::{
     Result,
     admission::rules,
     backend::Link,
-    certificates::owned_by,
-    children::{Kind, count, pods, with},
+    children::{Kind, Owner, count, pods, with},
     context::{Context, Custom},
     pods::{arguments, container, from_field, secret_volume, trouble, unprivileged},
 };
@@ -29,7 +28,9 @@ pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Conte
         return Ok(());
     }
     if driver.is_deleted() {
-        context.remove(Kind::CsiDriver, name).await?;
+        if context.child(Kind::CsiDriver, name).is_some() {
+            context.remove(Kind::CsiDriver, name).await?;
+        }
         return context.release(&*driver).await;
     }
     let before = SimplyblockDriverStatus { observed_generation: driver.metadata.generation, ..driver.present_status() };
@@ -50,12 +51,20 @@ pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Conte
     };
 
     let registration = json!({"attachRequired": true, "fsGroupPolicy": "File", "volumeLifecycleModes": ["Persistent"]});
-    context.apply(&*driver, Kind::CsiDriver, name, registration).await?;
+    // What is not in a namespace cannot be owned by what is.
+    context.apply(Owner::NONE, Kind::CsiDriver, name, registration).await?;
     let plugins = Plugins { driver: &driver, link: &link, context: &context };
     let [controller, node] = ["controller", "node"].map(|plugin| format!("{}-csi-{plugin}", driver.name_any()));
-    let deployment =
-        context.apply(&*driver, Kind::Deployment, &controller, plugins.controller(&controller).await?).await?;
-    let daemon_set = context.apply(&*driver, Kind::DaemonSet, &node, plugins.node(&node).await?).await?;
+    let apply = |kind, name, spec| context.apply(Owner::of(&*driver), kind, name, spec);
+    let deployment = apply(Kind::Deployment, &controller, plugins.controller(&controller).await?).await;
+    let daemon_set = apply(Kind::DaemonSet, &node, plugins.node(&node).await?).await;
+    let (deployment, daemon_set) = match (deployment, daemon_set) {
+        (Err(error), _) | (_, Err(error)) if error.is_invalid() => {
+            let message = Some(error.to_string());
+            return context.report(&*driver, SimplyblockDriverStatus { message, ..installing }).await;
+        }
+        (deployment, daemon_set) => (deployment?, daemon_set?),
+    };
 
     let (nodes_ready, nodes_total) = (count(&daemon_set, "numberReady"), count(&daemon_set, "desiredNumberScheduled"));
     let controller_ready = count(&deployment, "readyReplicas") > 0;
@@ -120,7 +129,7 @@ impl Plugins<'_> {
     /// With the volume that holds its identity.
     async fn plugin(&self, workload: &str, identity: Identity, flags: &str) -> Result<(Value, Value)> {
         let secret = format!("{workload}-client-tls");
-        self.context.identity(&secret, owned_by(self.driver), self.link.issuer(), Holder::Varve(identity)).await?;
+        self.context.identity(&secret, Owner::of(self.driver), self.link.issuer(), Holder::Varve(identity)).await?;
         let line = format!(
             "run csi-driver --socket {SOCKET} --tls-dir /etc/varve --driver-name {} {flags}",
             self.driver.spec.driver_name

@@ -74,6 +74,11 @@ impl From<kube::Error> for Error {
 }
 
 impl Error {
+    /// Kubernetes will not have what a resource asks for, so only a change to that helps.
+    fn is_invalid(&self) -> bool {
+        matches!(self, Self::Kubernetes(error) if matches!(&**error, kube::Error::Api(status) if status.code == 422))
+    }
+
     /// A write that rested on a copy that was out of date. The watch brings the newer one.
     fn is_stale(&self) -> bool {
         matches!(self, Self::Kubernetes(error) if matches!(&**error, kube::Error::Api(status) if [404, 409].contains(&status.code)))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -30,15 +30,22 @@ pub(crate) fn is_ready(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
+pub(crate) fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
+    pod.status.as_ref()?.container_statuses.iter().flatten().find(|container| container.name == name)
+}
+
+/// What it said when it last ended.
+pub(crate) fn last_words(container: &ContainerStatus) -> Option<&str> {
+    container.state.iter().chain(&container.last_state).find_map(|state| state.terminated.as_ref())?.message.as_deref()
+}
+
 /// Why it is not ready, at best in the last words of its program.
 pub(crate) fn trouble(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref().filter(|_| !is_ready(pod))?;
     let of_container = status.container_statuses.iter().flatten().filter(|it| !it.ready).find_map(|container| {
-        let mut states = container.state.iter().chain(&container.last_state);
-        let last_words = states.find_map(|state| state.terminated.as_ref()?.message.as_ref()?.lines().last());
         let waiting =
             || container.state.as_ref()?.waiting.as_ref().and_then(|it| it.message.as_deref().or(it.reason.as_deref()));
-        last_words.or_else(waiting)
+        last_words(container).and_then(|words| words.lines().last()).or_else(waiting)
     });
     let unmet =
         || status.conditions.iter().flatten().find_map(|it| it.message.as_deref().filter(|_| it.status != "True"));

@@ -1,11 +1,11 @@
 //! What the API server and the webhook make of manifests, and what a resource says while it waits.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use serde_json::{Value, json};
 
 use super::{
-    lab::{Lab, PROGRAMS, ROOT, example},
+    lab::{Lab, PROGRAMS, ROOT, example, text},
     operator::Operator,
 };
 use crate::{can_run, harness::wait_until, site::Network};
@@ -43,6 +43,9 @@ fn bad_manifests_are_refused_by_field(lab: &Lab) {
             "spec.warningThreshold.capacity",
         ),
         (cluster("storageNodes: {image: elsewhere/varve}"), "spec.storageNodes.image: the operator allows only"),
+        (cluster("storageNodes: {containerResources: {limits: {memory: 10GB}}}"), "containerResources.limits.memory"),
+        (cluster("storageNodes: {tolerations: [{key: a, operator: exists}]}"), "tolerations[0].operator"),
+        (cluster("storageNodes: {tolerations: [{key: a, effect: noschedule}]}"), "tolerations[0].effect"),
         (cluster("kms: {vault: {endpoint: 'https://vault'}}"), "spec.kms: this release of Varve cannot do that"),
         (node("main", "spdkSystemMemory: 10"), "spec.config.spdkSystemMemory"),
         (node("main", "spdkSystemMemory: 1M"), "spec.config.spdkSystemMemory: write at least 128M"),
@@ -70,6 +73,10 @@ fn bad_manifests_are_refused_by_field(lab: &Lab) {
 fn manifests_are_read_as_people_type_them(lab: &Lab) {
     let typed = [
         manifest("StorageCluster", "enableFailureDomains: True, allowCompact: yes, fabricType: TCP"),
+        manifest(
+            "StorageCluster",
+            "storageNodes: {containerResources: {limits: {cpu: 2, memory: 1.5Gi}, requests: {cpu: '0.5', memory: 1G}}}",
+        ),
         node("main", "spdkSystemMemory: 10G, deviceNames: [nvme0n1, /dev/disk/by-id/nvme-a_1]"),
         node("racks", "spdkSystemMemory: 512Mi, driveSizeRange: 500G-1.5T, deviceNames: ['0000:5E:00.0']"),
     ];
@@ -82,6 +89,31 @@ fn manifests_are_read_as_people_type_them(lab: &Lab) {
     }
     let warning = try_out(lab, &manifest("StorageCluster", "minHugePagesSize: 4G")).unwrap();
     assert_eq!(warning, "Warning: spec.minHugePagesSize has no effect: Varve uses no huge pages\n");
+}
+
+fn values_work_or_are_refused_by_field(lab: &Lab) {
+    let render = |values: &str| {
+        fs::write(lab.file("typed.yaml"), format!("\u{feff}image: a/b\r\n{values}\r\n")).unwrap();
+        let mut helm = Command::new("helm");
+        helm.args(["template", &format!("{ROOT}/deploy/chart"), "--values"]).arg(lab.file("typed.yaml"));
+        let output = helm.output().unwrap();
+        let [rendered, said] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        if output.status.success() { Ok(rendered) } else { Err(said) }
+    };
+    for (values, field) in [
+        ("driver: {kubeletDir: }", "kubeletDir"),
+        ("driver: {sidecars: {attacher: }}", "attacher"),
+        ("controlPlane: {create: }", "create"),
+        ("controlPlane: {spec: {replicas: '3'}}", "replicas"),
+        ("certificates: {days: }", "days"),
+        ("operator: {nodeSelector: {storage: True}}", "storage"),
+        ("operator: {resources: {limits: {memory: 1GB}}}", "memory"),
+    ] {
+        let outcome = render(values).map(drop);
+        assert!(outcome.as_ref().is_err_and(|reason| reason.contains(field)), "{values}: {outcome:?}");
+    }
+    let rendered = render("driver: {spec: , kubeletDir: /data/kubelet/}\r\noperator: {ipv6: True}").unwrap();
+    assert!(rendered.contains("\"--kubelet-dir=/data/kubelet\"") && rendered.contains("[::]:9443"));
 }
 
 fn what_is_fixed_cannot_change(lab: &Lab) {
@@ -98,6 +130,66 @@ fn what_is_fixed_cannot_change(lab: &Lab) {
         assert!(outcome.as_ref().is_err_and(|reason| reason.contains(expected)), "{spec}: {outcome:?}");
     }
     lab.patch("stc/main", &json!({"spec": {"maxSubsystemCount": 100}}));
+}
+
+fn add_worker(lab: &Lab, name: &str) {
+    let metadata = json!({"name": name, "labels": {"kubernetes.io/hostname": name}});
+    lab.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}).to_string());
+}
+
+fn each_member_of_the_store_waits_for_a_worker_of_its_own(lab: &Lab) {
+    let folders = || {
+        let worker = "{.items[*].spec.nodeAffinity.required.nodeSelectorTerms[0].matchExpressions[0].values[0]}";
+        lab.kubectl(&format!("get persistentvolumes -o jsonpath={worker}"))
+    };
+    ["b", "c"].into_iter().for_each(|name| add_worker(lab, name));
+    // As if an earlier operator had got this far.
+    let only_b = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["b"]}]});
+    let spec = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "capacity": {"storage": "4Gi"},
+        "claimRef": {"namespace": "varve", "name": "store-varve-etcd-0"},
+        "hostPath": {"path": "/var/lib/varve/varve/varve-etcd-0"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [only_b]}},
+    });
+    let metadata = json!({"name": "varve-etcd-0.varve"});
+    lab.apply(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}).to_string());
+    let local = "image: localhost/varve:lab, replicas: 2, tolerations: [{operator: Exists}]";
+    lab.apply(&manifest("ControlPlane", &format!("source: {{local: {{{local}}}}}")));
+    lab.await_message("controlplanes/simplyblock", "waiting for 1 more ready worker(s)");
+    assert_eq!(folders(), "b");
+    add_worker(lab, "a");
+    wait_until("each member has a folder", || folders() == "b a c");
+}
+
+/// OpenShift asks the API server this, of a pod's account, before it admits the pod.
+fn may_use(lab: &Lab, account: &str, constraint: &str) -> bool {
+    let asked = json!({"namespace": "varve", "verb": "use", "group": "security.openshift.io", "resource": "securitycontextconstraints", "name": constraint});
+    let spec = json!({"user": format!("system:serviceaccount:varve:{account}"), "resourceAttributes": asked});
+    let review = json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec});
+    fs::write(lab.file("review.json"), review.to_string()).unwrap();
+    lab.kubectl(&format!("create -o jsonpath={{.status.allowed}} -f {}", lab.file("review.json").display())) == "true"
+}
+
+fn only_accounts_that_need_to_may_be_privileged(lab: &Lab) {
+    let set = lab.get("statefulsets/varve-etcd");
+    for account in
+        [text(&set["spec"]["template"]["spec"]["serviceAccountName"]), "varve-storage-node", "varve-csi-node"]
+    {
+        assert!(may_use(lab, account, "privileged"), "{account}");
+    }
+    for account in ["default", "varve-operator", "varve-csi-controller"] {
+        assert!(!may_use(lab, account, "privileged"), "{account}");
+    }
+    assert!(may_use(lab, "varve-operator", "nonroot-v2"));
+}
+
+fn a_control_plane_leaves_only_its_store_and_authorities(lab: &Lab) {
+    lab.kubectl("delete controlplane simplyblock");
+    let left = lab.kubectl("get statefulsets,services,secrets -l app.kubernetes.io/managed-by=varve-operator -o name");
+    let left: Vec<_> = left.lines().filter(|name| !name.contains("-csi-")).collect();
+    assert_eq!(left, ["secret/varve-authority", "secret/varve-etcd-authority", "secret/varve-webhook-authority"]);
+    assert_eq!(lab.list("persistentvolumes").len(), 3);
 }
 
 #[test]
@@ -119,9 +211,16 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
 
     bad_manifests_are_refused_by_field(&lab);
     manifests_are_read_as_people_type_them(&lab);
+    values_work_or_are_refused_by_field(&lab);
     what_is_fixed_cannot_change(&lab);
     lab.kubectl("delete varve --all --wait=false");
     lab.await_message("storagepools/databases", "its deletion waits until the class databases is deleted");
     lab.kubectl("delete storageclass databases");
     wait_until("all are gone", || lab.kubectl("get varve -o name").is_empty());
+
+    each_member_of_the_store_waits_for_a_worker_of_its_own(&lab);
+    only_accounts_that_need_to_may_be_privileged(&lab);
+    lab.apply(&manifest("SimplyblockDriver", "nodeResources: {limits: {Memory: 1Gi}}"));
+    lab.await_message("simplyblockdrivers/trial", "resources.limits[Memory]");
+    a_control_plane_leaves_only_its_store_and_authorities(&lab);
 }

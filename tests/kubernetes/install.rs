@@ -1,20 +1,25 @@
 //! The chart on real kubelets, from `helm install` to the deletion of everything.
 
+use std::{fs::File, os::unix::fs::FileExt};
+
 use serde_json::{Value, json};
 
 use super::{
     lab::{Lab, text},
     workers::{CLUSTER, NODE_PODS, Workers},
 };
-use crate::harness::{HOST, wait_until};
+use crate::{
+    harness::{HOST, MIB, wait_until},
+    loop_device::Loop,
+};
 
 const PLANE: &str = "controlplanes/simplyblock";
 const CLASS: &str = "storageclasses/simplyblock-varve-main";
 
-fn install(workers: &Workers) -> Value {
+fn install(workers: &Workers, manifest: &str) -> Value {
     workers.lab.install_chart(&json!({}));
     workers.lab.await_phase(PLANE, "Available");
-    workers.lab.apply(&workers.cluster_manifest());
+    workers.lab.apply(manifest);
     workers.await_online()
 }
 
@@ -42,12 +47,66 @@ fn check_what_is_installed(Workers { lab, drives }: &Workers, cluster: &Value) {
     wait_until("there is an event", || lab.list("events").iter().any(is_ours));
 }
 
+/// The uid of each object that serves data or lets it be served, unless it is being deleted.
+fn what_serves(lab: &Lab) -> Vec<Value> {
+    let all = ["pods", "daemonsets", "statefulsets", "services", "secrets"].into_iter().flat_map(|kind| lab.list(kind));
+    all.filter(|it| it["metadata"]["deletionTimestamp"].is_null()).map(|it| it["metadata"]["uid"].clone()).collect()
+}
+
+fn a_deletion_in_the_foreground_stops_nothing_while_it_is_held(lab: &Lab) {
+    let before = what_serves(lab);
+    let resources = "storagepool/main-default storagecluster/main controlplane/simplyblock";
+    lab.kubectl(&format!("delete {resources} --cascade=foreground --wait=false"));
+    lab.await_message("storagepools/main-default", "volume");
+    lab.await_message(CLUSTER, "its deletion waits until its 1 volume(s) are deleted");
+    lab.await_message(PLANE, "its deletion waits for the StorageCluster main");
+    for resource in [CLUSTER, PLANE] {
+        lab.await_object(resource, "is past the garbage collector", |it| {
+            it["metadata"]["finalizers"] == json!(["varve.io/operator"])
+        });
+    }
+    assert_eq!(what_serves(lab), before);
+}
+
+fn write_start(drive: &Loop, bytes: &[u8]) {
+    let file = File::options().write(true).open(&drive.path).unwrap();
+    file.write_all_at(bytes, 0).and_then(|()| file.sync_all()).unwrap();
+}
+
+/// The example with two more nodes that cannot start: one beside main-1 on `drive`, and one beside main-2 on nothing.
+fn with_broken_neighbours(workers: &Workers, drive: &Loop) -> String {
+    write_start(drive, b"XFSB");
+    let node = |name: &str, worker: &str, device: &str| {
+        let spec = json!({"clusterRef": "main", "workerNode": worker, "slot": 1, "config": {"deviceNames": [device]}});
+        json!({"apiVersion": "storage.simplyblock.io/v1alpha2", "kind": "StorageNode", "metadata": {"name": name}, "spec": spec})
+    };
+    let example = workers.cluster_manifest().replace("  storageNodes:\n", "  storageNodes:\n    nodesPerSocket: 2\n");
+    format!("{example}---\n{}\n---\n{}\n", node("main-5", "node1", &drive.path), node("main-6", "node2", "absent"))
+}
+
+fn a_node_is_retried_while_its_neighbour_runs(lab: &Lab, drive: &Loop) {
+    lab.await_message("storagenodes/main-5", &format!("{} holds", drive.path));
+    lab.await_message("storagenodes/main-6", "this worker has no local device absent");
+    lab.await_object(CLUSTER, "is at rest", |it| {
+        it["status"]["phase"] == "Online" && it["status"]["message"].is_null()
+    });
+    let container = || {
+        let pod = lab.list(NODE_PODS).into_iter().find(|pod| pod["spec"]["nodeName"] == "node1").unwrap();
+        pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap().to_owned()
+    };
+    let before = container();
+    write_start(drive, &[0; 4]);
+    lab.await_phase("storagenodes/main-5", "Online");
+    assert_eq!(container(), before);
+}
+
 /// As a GitOps tool that has been told to prune, and an administrator who finds it stuck.
 fn remove_everything_by_force(lab: &Lab) {
     assert_eq!(lab.first_refusal(), None);
     lab.helm("uninstall varve --wait");
     wait_until("the operator is gone", || lab.list("pods?labelSelector=app.kubernetes.io/name").is_empty());
     lab.kubectl("get serviceaccount/varve-csi-controller clusterrolebinding/varve-csi-controller");
+    lab.kubectl("get serviceaccounts varve-storage-node varve-control-plane");
     for object in lab.kubectl("get varve -o name").lines() {
         let outcome = lab.try_patch(object, &json!({"metadata": {"finalizers": null}}));
         // It may have gone with its owner.
@@ -63,7 +122,7 @@ fn remove_everything_by_force(lab: &Lab) {
 #[test]
 fn the_chart_installs_updates_and_comes_back_with_its_data() {
     let Some(workers) = Workers::start("the chart's lab") else { return };
-    let (lab, cluster) = (&workers.lab, install(&workers));
+    let (lab, cluster) = (&workers.lab, install(&workers, &workers.cluster_manifest()));
     check_what_is_installed(&workers, &cluster);
 
     let mut ledger = workers.fill_a_volume();
@@ -72,26 +131,37 @@ fn the_chart_installs_updates_and_comes_back_with_its_data() {
     let group = lab.await_object(&name, "is served", |it| it["status"]["processState"] == "serving");
     assert_eq!([&group["spec"]["nodeID"], &group["status"]["nqn"]], [&shown["head"], &shown["nqn"]]);
     assert_eq!([&group["spec"]["dataChunks"], &group["spec"]["parityChunks"]], [2, 1]);
-    ledger.under_load(|_| workers.update_the_pods());
+    lab.patch(CLUSTER, &json!({"spec": {"storageNodes": {"containerResources": {"limits": {"Memory": "1Gi"}}}}}));
+    lab.await_message(CLUSTER, "resources.limits[Memory]");
+    lab.patch(CLUSTER, &json!({"spec": {"storageNodes": {"containerResources": null}}}));
+    ledger.under_load(|_| {
+        workers.update_to_a_mute_image();
+        workers.update_the_pods();
+    });
 
-    lab.kubectl("delete storagepool/main-default storagecluster/main controlplane/simplyblock --wait=false");
-    lab.await_message("storagepools/main-default", "volume");
-    lab.await_message(CLUSTER, "its deletion waits until its 1 volume(s) are deleted");
-    lab.await_message(PLANE, "its deletion waits for the StorageCluster main");
+    a_deletion_in_the_foreground_stops_nothing_while_it_is_held(lab);
     ledger.check_every_block();
 
     remove_everything_by_force(lab);
-    assert_eq!(install(&workers)["status"]["uuid"], cluster["status"]["uuid"]);
+    let spare = Loop::new(&lab.file("spare"), 512 * MIB, 4096);
+    assert_eq!(
+        install(&workers, &with_broken_neighbours(&workers, &spare))["status"]["uuid"],
+        cluster["status"]["uuid"]
+    );
     ledger.follow(workers.publish());
     ledger.check_every_block();
 
     workers.varve(&format!("volume unpublish data --host-nqn {HOST}"));
     workers.varve("volume delete data");
     lab.await_gone(&name);
+    a_node_is_retried_while_its_neighbour_runs(lab, &spare);
+    lab.kubectl("delete storagenodes main-3 main-4 --wait=false");
+    lab.await_message("storagenodes/main-4", "2+1 needs 3 failure domains, and 2 would be left");
+
     let labels = || workers.drives.iter().map(|drive| drive.start(4096)).collect::<Vec<_>>();
     let before = labels();
-    lab.kubectl("delete storagecluster/main storagenodes/main-1 storagepool/main-default");
+    lab.kubectl("delete storagecluster/main storagenodes/main-1 storagepool/main-default --cascade=foreground");
     wait_until("the nodes' pods are gone", || lab.list(NODE_PODS).is_empty());
-    lab.await_gone(CLASS);
+    [CLASS, "daemonsets/main-nodes", "secrets/main-nodes"].into_iter().for_each(|it| lab.await_gone(it));
     assert!(labels() == before && before.iter().all(|label| label.iter().any(|byte| *byte != 0)));
 }

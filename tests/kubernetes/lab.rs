@@ -74,9 +74,9 @@ impl Drop for Servers {
 /// `resource` is a plural, with `/NAME` or a query after it.
 fn url(resource: &str) -> String {
     let (group, is_namespaced) = match resource.split(['/', '?']).next().unwrap() {
-        "events" | "persistentvolumeclaims" | "pods" | "secrets" => ("api/v1", true),
+        "events" | "persistentvolumeclaims" | "pods" | "secrets" | "services" => ("api/v1", true),
         "namespaces" | "persistentvolumes" => ("api/v1", false),
-        "deployments" => ("apis/apps/v1", true),
+        "daemonsets" | "deployments" | "statefulsets" => ("apis/apps/v1", true),
         "leases" => ("apis/coordination.k8s.io/v1", true),
         "csidrivers" | "storageclasses" => ("apis/storage.k8s.io/v1", false),
         "shardgroups" => ("apis/varve.io/v1alpha1", true),

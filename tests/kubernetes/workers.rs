@@ -1,6 +1,6 @@
 //! Four real kubelets, each with Varve's image and a blank drive.
 
-use std::{path::Path, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use serde_json::{Value, json};
 
@@ -66,14 +66,30 @@ impl Workers {
         Ledger::fill(self.publish(), 16 * MIB)
     }
 
-    /// Changes the pods' template, and sees them all replaced, with no two down at once.
+    /// Begins an update to an image that runs and does nothing, and sees it stop at the first worker.
+    pub(super) fn update_to_a_mute_image(&self) {
+        let (root, image) = (self.lab.file("mute"), "localhost/mute:lab");
+        stdout(Command::new("cp").arg("-a").arg(self.lab.file("lab/nodes/busybox")).arg(&root));
+        fs::write(root.join("bin/varve"), "#!/bin/sh\ntrap exit TERM\nsleep inf & wait\n").unwrap();
+        fs::set_permissions(root.join("bin/varve"), PermissionsExt::from_mode(0o755)).unwrap();
+        self.load_image("mute", &root);
+        self.lab.patch(CLUSTER, &json!({"spec": {"storageNodes": {"image": image}}}));
+        let is_mute = |pod: &Value| {
+            pod["spec"]["containers"][0]["image"] == image && pod["status"]["containerStatuses"][0]["ready"] == true
+        };
+        wait_until("a pod of that image is ready", || self.lab.list(NODE_PODS).iter().any(is_mute));
+        self.lab.await_message(CLUSTER, "updating: 3 worker(s) to go, waiting for the pod on node1");
+    }
+
+    /// Changes the pods' template, with the usual image, and sees them all replaced, with no two down at once.
     pub(super) fn update_the_pods(&self) {
         let resources = json!({"requests": {"memory": "77Mi"}});
-        self.lab.patch(CLUSTER, &json!({"spec": {"storageNodes": {"containerResources": resources}}}));
+        self.lab.patch(CLUSTER, &json!({"spec": {"storageNodes": {"containerResources": resources, "image": null}}}));
         wait_until("all pods are replaced", || {
             let is_up =
                 |pod: &Value| pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
-            let up: Vec<_> = self.lab.list(NODE_PODS).into_iter().filter(is_up).collect();
+            let is_varve = |pod: &Value| pod["spec"]["containers"][0]["image"] == "localhost/varve:lab";
+            let up: Vec<_> = self.lab.list(NODE_PODS).into_iter().filter(is_up).filter(is_varve).collect();
             assert!(up.len() >= 3, "only {} pods are up", up.len());
             up.iter().filter(|pod| pod["spec"]["containers"][0]["resources"] == resources).count() == 4
         });

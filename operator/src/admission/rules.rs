@@ -154,10 +154,8 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
     review.meaningless(&tuning, "Varve needs no change to a worker");
     review.meaningless(&["storageNodes.initContainerResources"], "the pods have no init container");
     review.warn_if(spec.snode_api_port != 50001, "snodeApiPort", "nodes dial the control plane, and serve no API");
-    let workload = spec.workload();
-    let slots = workload.sockets_to_use.map_or(1, |it| it.len().max(1)) * usize::from(workload.nodes_per_socket);
     review.refuse_if(
-        usize::from(spec.nvmf_base_port.abs_diff(spec.rpc_base_port)) < slots,
+        usize::from(spec.nvmf_base_port.abs_diff(spec.rpc_base_port)) < plan::slots(spec),
         "rpcBasePort",
         "its ports overlap nvmfBasePort's",
     );

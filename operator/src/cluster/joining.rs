@@ -99,11 +99,16 @@ pub(super) fn failure_domains(cluster: &StorageCluster, nodes: &[Arc<StorageNode
     (!domains.is_empty()).then_some(domains)
 }
 
+/// Enough to place a row, and to keep a journal's quorum through m failures.
+pub(crate) fn least_domains(spec: &StorageClusterSpec) -> usize {
+    let (k, m) = (usize::from(spec.scheme().0), usize::from(spec.scheme().1));
+    (k + m).max(2 * m + 1)
+}
+
 /// What the cluster lacks before it can be activated.
 pub(super) fn shortfall(spec: &StorageClusterSpec, nodes: &[v1::Node]) -> Option<String> {
     let (k, m) = (usize::from(spec.scheme().0), usize::from(spec.scheme().1));
-    // Enough to place a row, and to keep a journal's quorum through m failures.
-    let least_domains = (k + m).max(2 * m + 1);
+    let least_domains = least_domains(spec);
     let least_nodes = if spec.allow_compact == Some(true) { least_domains } else { k + 2 * m };
     let is_ready =
         |node: &&v1::Node| !node.drained && node.devices.iter().any(|it| it.state() == v1::DeviceState::Online);

@@ -1,5 +1,6 @@
 //! The StorageCluster: creating it, letting its nodes join, activating it and keeping its pods current.
 
+mod absences;
 mod joining;
 pub(crate) mod plan;
 mod rollout;
@@ -22,10 +23,12 @@ use crate::{
     Result,
     admission::rules,
     backend::Link,
+    children::Owner,
     context::{Context, Custom},
 };
 
-pub(crate) use joining::{has_joined, obstacle};
+pub(crate) use absences::Absences;
+pub(crate) use joining::{has_joined, least_domains, obstacle};
 
 fn step(state: &str) -> Option<Step> {
     Some(Step { state: state.into(), deadline: None })
@@ -71,7 +74,7 @@ pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context
                 return Ok(());
             }
             if cluster.is_deleted() {
-                return context.release(&*cluster).await;
+                return let_go(&cluster, &context).await;
             }
             waiting(Phase::Unavailable, format!("the control plane has no cluster {id}: restore its store"))
         }
@@ -80,6 +83,11 @@ pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context
         }
     };
     context.report(&*cluster, status).await
+}
+
+async fn let_go(cluster: &StorageCluster, context: &Context) -> Result<()> {
+    workload::remove(cluster, context).await?;
+    context.release(cluster).await
 }
 
 /// One of that name that the control plane has already is adopted, with its volumes.
@@ -128,7 +136,7 @@ async fn run(
     if cluster.is_deleted() && report.volumes == 0 {
         // The copy may lag behind a volume's creation.
         if link.client.get_status(v1::GetStatusRequest { cluster: name.clone() }).await?.volumes == 0 {
-            return context.release(cluster).await;
+            return let_go(cluster, context).await;
         }
     }
     let (present, wanted) =
@@ -145,10 +153,10 @@ async fn run(
     let admitted = joining::admitted(cluster, &nodes, &overview, context);
     let update = match refusal {
         Some(refusal) => Some(refusal.to_string()),
-        None => {
-            let wanted = workload::apply(cluster, &admitted, &overview, link, context).await?;
-            rollout::advance(cluster, &wanted, &overview, link, context).await?
-        }
+        None => match workload::apply(cluster, &admitted, &overview, link, context).await {
+            Err(error) if error.is_invalid() => Some(error.to_string()),
+            wanted => rollout::advance(cluster, &wanted?, &overview, link, context).await?,
+        },
     };
     let mut status = status::describe(cluster, &overview, before);
     status.provisioning_slots = joining::slots(cluster, &nodes, &overview, context);
@@ -179,7 +187,7 @@ async fn run(
 async fn make_default_pool(cluster: &StorageCluster, context: &Context) -> Result<()> {
     let spec = StoragePoolSpec { cluster_ref: cluster.name_any(), ..StoragePoolSpec::default() };
     let mut pool = StoragePool::new(&default_pool(&cluster.name_any()), spec);
-    pool.metadata.owner_references = crate::certificates::owned_by(cluster).owner_references;
+    pool.metadata.owner_references = Owner::of(cluster).references();
     match context.api().create(&PostParams::default(), &pool).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
         outcome => Ok(outcome.map(drop)?),

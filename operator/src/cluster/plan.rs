@@ -19,6 +19,12 @@ fn size_range(text: &str) -> Result<(u64, u64), String> {
     if range.0 <= range.1 { Ok(range) } else { Err("the smaller size comes first".into()) }
 }
 
+/// How many nodes a worker may have.
+pub(crate) fn slots(cluster: &StorageClusterSpec) -> usize {
+    let workload = cluster.workload();
+    workload.sockets_to_use.map_or(1, |it| it.len().max(1)) * usize::from(workload.nodes_per_socket)
+}
+
 /// The error names the field.
 pub(crate) fn for_node(node: &StorageNode, cluster: &StorageClusterSpec) -> Result<NodePlan, String> {
     let (config, workload, slot) = (&node.spec.config, cluster.workload(), node.spec.slot.unwrap_or(0));

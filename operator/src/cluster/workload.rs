@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use varve_crds::{
     StorageCluster, StorageNode,
     names::CONTROL_PLANE,
-    worker_plan::{WorkerPlan, file_name},
+    worker_plan::{WorkerPlan, file_name, trouble_in},
 };
 use varve_pki::{Holder, Identity};
 use varve_proto::v1;
@@ -16,14 +17,19 @@ use super::{has_joined, plan};
 use crate::{
     Result,
     backend::Link,
-    certificates::{Files, owned_by, pair},
-    children::{Kind, count, digest, pods, with},
+    certificates::{Files, pair},
+    children::{Kind, Owner, count, digest, pods, with},
     context::{Context, Custom},
-    pods::{arguments, container, from_field, secret_volume, worker},
+    pods::{self, arguments, container, from_field, secret_volume, unprivileged, worker},
 };
 
 /// Stands for all of a pod's template but the list of workers, whose change is no reason to restart the others.
 pub(super) const TEMPLATE_ANNOTATION: &str = "varve.io/template";
+
+/// The container that runs a worker's nodes.
+const NODES: &str = "node";
+/// The container that passes on why a node does not start, while others of its worker keep theirs running.
+const REPORTER: &str = "report";
 
 /// Of the DaemonSet and of the Secret.
 pub(crate) fn name(cluster: &StorageCluster) -> String {
@@ -52,7 +58,9 @@ pub(super) async fn apply(
     let mut by_worker = BTreeMap::<_, Vec<_>>::new();
     nodes.iter().for_each(|node| by_worker.entry(node.spec.worker_node.as_str()).or_default().push(node));
     if by_worker.is_empty() {
-        context.remove(Kind::DaemonSet, &name).await?;
+        if context.child(Kind::DaemonSet, &name).is_some() {
+            context.remove(Kind::DaemonSet, &name).await?;
+        }
         return Ok(Wanted { template: None, plans: Vec::new() });
     }
     let running = context.pods_of(&name);
@@ -103,7 +111,7 @@ pub(super) async fn apply(
         }
         Ok(files)
     };
-    let files = context.secret(&name, owned_by(cluster), fill).await?;
+    let files = context.secret(&name, Owner::NONE, fill).await?;
 
     let pod = pod(cluster, context);
     let template = digest(&pod);
@@ -116,13 +124,38 @@ pub(super) async fn apply(
     let spec = pods(&name, json!({TEMPLATE_ANNOTATION: template}), with(pod, json!({"affinity": affinity})));
     // Kubernetes would go by the pods' readiness, which says nothing of the data.
     let set = context
-        .apply(cluster, Kind::DaemonSet, &name, with(spec, json!({"updateStrategy": {"type": "OnDelete"}})))
+        .apply(Owner::NONE, Kind::DaemonSet, &name, with(spec, json!({"updateStrategy": {"type": "OnDelete"}})))
         .await?;
     let is_seen = set.metadata.generation == Some(count(&set, "observedGeneration").into());
     Ok(Wanted {
         template: is_seen.then_some(template),
         plans: by_worker.keys().filter_map(|it| plan_in(&files, it)).collect(),
     })
+}
+
+pub(super) async fn remove(cluster: &StorageCluster, context: &Context) -> Result<()> {
+    context.remove(Kind::DaemonSet, &name(cluster)).await?;
+    context.remove_secret(&name(cluster)).await
+}
+
+/// By the last word of its kubelet, which may be away.
+pub(super) fn is_running(pod: &Pod) -> bool {
+    pods::container_status(pod, NODES).is_some_and(|it| it.ready)
+}
+
+/// The reporter ends whenever it has news, which does the nodes no harm.
+pub(super) fn is_ready(pod: &Pod) -> bool {
+    let is_reporting = pods::container_status(pod, REPORTER).is_some_and(|it| !it.ready);
+    pods::is_ready(pod) || pod.metadata.deletion_timestamp.is_none() && is_running(pod) && is_reporting
+}
+
+/// Why that node does not run in its pod, if the pod tells.
+pub(crate) fn trouble(pod: &Pod, node: &str) -> Option<String> {
+    let teller = pods::container_status(pod, if is_running(pod) { REPORTER } else { NODES });
+    match teller.and_then(pods::last_words).and_then(|words| trouble_in(words, node)) {
+        Some(why) => Some(format!("pod {}: {}", pod.name_any(), varve_proto::names::one_line(why))),
+        None => pods::trouble(pod).filter(|_| !is_ready(pod)),
+    }
 }
 
 fn pod(cluster: &StorageCluster, context: &Context) -> Value {
@@ -133,7 +166,7 @@ fn pod(cluster: &StorageCluster, context: &Context) -> Value {
     let image = images.into_iter().flatten().find(|image| !image.is_empty()).unwrap_or(context.config.image.clone());
     let line = "run worker --plans /etc/varve --work-dir /run/varve --name $(WORKER) --address $(ADDRESS)";
     let program = with(
-        container("node", &image, "varve", arguments(line)),
+        container(NODES, &image, "varve", arguments(line)),
         json!({
             "imagePullPolicy": workload.image_pull_policy,
             "env": [from_field("WORKER", "spec.nodeName"), from_field("ADDRESS", "status.hostIP")],
@@ -147,8 +180,21 @@ fn pod(cluster: &StorageCluster, context: &Context) -> Value {
             ],
         }),
     );
+    // With limits, so that it does not cost the pod its guaranteed class.
+    let small = json!({"cpu": "100m", "memory": "64Mi"});
+    let line = "run worker-report --work-dir /run/varve --to /dev/termination-log";
+    let reporter = with(
+        container(REPORTER, &image, "varve", arguments(line)),
+        json!({
+            "imagePullPolicy": workload.image_pull_policy,
+            "resources": {"requests": small, "limits": small},
+            "securityContext": unprivileged(),
+            "volumeMounts": [{"name": "work", "mountPath": "/run/varve"}],
+        }),
+    );
     json!({
-        "containers": [program],
+        "containers": [program, (plan::slots(&cluster.spec) > 1).then_some(reporter)],
+        "serviceAccountName": "varve-storage-node",
         "volumes": [secret_volume("plans", &name(cluster)), {"name": "work", "emptyDir": {}}, {"name": "dev", "hostPath": {"path": "/dev"}}],
         "hostNetwork": true,
         "dnsPolicy": "ClusterFirstWithHostNet",

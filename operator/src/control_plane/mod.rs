@@ -11,16 +11,17 @@ use serde_json::json;
 use varve_crds::{
     ControlPlane,
     common::{SecretRef, Step, Time, TlsProvider},
-    control_plane::{Component, ControlPlaneStatus, Managed, Phase},
+    control_plane::{ControlPlaneStatus, Managed, Phase},
 };
 use varve_pki::Authority;
 use varve_proto::{dial::CA_FILE, mirror::Contact};
 
+use self::workloads::Installed;
 use crate::{
     Error, Result,
     admission::rules,
     certificates::{Files, Trust, authority_in, files},
-    children::Kind,
+    children::{Kind, Owner},
     context::{Context, Custom, is_past},
     pods,
 };
@@ -46,11 +47,15 @@ pub(crate) async fn reconcile(plane: Arc<ControlPlane>, context: Arc<Context>) -
     let clusters = context.caches.clusters.select(|_| true);
     if plane.is_deleted() && clusters.is_empty() {
         context.backend.disconnect();
+        if plane.spec.source.local.is_some() {
+            workloads::remove(&context).await?;
+        }
         return context.release(&*plane).await;
     }
     let before = plane.present_status();
     let (components, obstacle, failure) = match Box::pin(set_up(&plane, &context)).await {
-        Ok(components) => (components, None, None),
+        Ok(Some(Installed { components, shortage })) => (Some(components), shortage, None),
+        Ok(None) => (None, None, None),
         Err(error) if error.is_stale() => return Err(error),
         Err(error) => (before.components.clone(), Some(error.to_string()), Some(error)),
     };
@@ -95,7 +100,8 @@ pub(crate) async fn reconcile(plane: Arc<ControlPlane>, context: Arc<Context>) -
     failure.filter(|error| !matches!(error, Error::Waiting(_))).map_or(Ok(()), Err)
 }
 
-async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Vec<Component>>> {
+/// `None` if it runs elsewhere.
+async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Installed>> {
     rules::control_plane(plane, &context.config).require()?;
     let days = context.config.certificate_days;
     if let Some(managed) = &plane.spec.source.managed {
@@ -112,14 +118,14 @@ async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Vec<Co
         return Ok(None);
     }
     let local = plane.spec.source.local.clone().unwrap_or_default();
-    let authority = authority(plane, context).await?;
+    let authority = authority(context).await?;
     let (trust, serving) = match local.tls.provider {
         TlsProvider::CertManager => (Trust::only(&authority), Files::new()),
-        TlsProvider::OpenShift => service_ca::obtain(plane, context).await?,
+        TlsProvider::OpenShift => service_ca::obtain(context).await?,
     };
-    let components = workloads::install(plane, &local, (&authority, &trust), serving, context).await?;
+    let installed = workloads::install(&local, (&authority, &trust), serving, context).await?;
     context.backend.connect(workloads::urls(&local, &context.config.namespace), authority, trust, days)?;
-    Ok(Some(components))
+    Ok(Some(installed))
 }
 
 fn given(context: &Context, name: &str) -> Result<Files> {
@@ -128,7 +134,8 @@ fn given(context: &Context, name: &str) -> Result<Files> {
 }
 
 /// cert-manager issues an authority for Varve alone, since whoever can get a certificate from that is an admin.
-async fn authority(plane: &ControlPlane, context: &Context) -> Result<Authority> {
+/// Like the operator's own, it outlasts the ControlPlane.
+async fn authority(context: &Context) -> Result<Authority> {
     let Some(issuer) = &context.config.cluster_issuer else { return context.own_authority(AUTHORITY).await };
     if context.caches.secrets.get(ISSUED_AUTHORITY).is_none() || context.backend.link().is_none() {
         let spec = json!({
@@ -140,7 +147,7 @@ async fn authority(plane: &ControlPlane, context: &Context) -> Result<Authority>
             "privateKey": {"algorithm": "ECDSA", "size": 256, "encoding": "PKCS8", "rotationPolicy": "Never"},
             "issuerRef": {"group": "cert-manager.io", "kind": "ClusterIssuer", "name": issuer},
         });
-        context.apply(plane, Kind::Certificate, ISSUED_AUTHORITY, spec).await?;
+        context.apply(Owner::NONE, Kind::Certificate, ISSUED_AUTHORITY, spec).await?;
     }
     authority_in(ISSUED_AUTHORITY, &given(context, ISSUED_AUTHORITY)?)
 }

@@ -1,7 +1,6 @@
 //! OpenShift's service CA. It signs for servers only, so callers still get their identities from Varve's authority.
 
 use serde_json::json;
-use varve_crds::ControlPlane;
 use varve_proto::dial::{CERTIFICATE_FILE, KEY_FILE, SERVING_CERTIFICATE_FILE, SERVING_KEY_FILE};
 
 use super::{
@@ -12,17 +11,17 @@ use crate::{
     Error, Result,
     caches::SERVICE_CA_BUNDLE,
     certificates::{Files, Trust, pair},
-    children::{Kind, WORKLOAD_LABEL},
+    children::{Kind, Owner, WORKLOAD_LABEL},
     context::Context,
 };
 
 const SECRET: &str = "varve-control-plane-serving";
 
 /// What callers are to trust, and the files with which the replicas serve.
-pub(super) async fn obtain(plane: &ControlPlane, context: &Context) -> Result<(Trust, Files)> {
+pub(super) async fn obtain(context: &Context) -> Result<(Trust, Files)> {
     let annotations = json!({"service.beta.openshift.io/serving-cert-secret-name": SECRET});
     let spec = json!({"selector": {WORKLOAD_LABEL: REPLICAS}, "ports": [{"name": "grpc", "port": PORT}]});
-    context.apply_annotated(plane, Kind::Service, REPLICAS, annotations, spec).await?;
+    context.apply_annotated(Owner::NONE, Kind::Service, REPLICAS, annotations, spec).await?;
     let issued = pair(&given(context, SECRET)?, CERTIFICATE_FILE, KEY_FILE);
     let issued =
         issued.ok_or_else(|| Error::Waiting(format!("the Secret {SECRET} lacks {CERTIFICATE_FILE} or {KEY_FILE}")))?;

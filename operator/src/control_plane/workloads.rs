@@ -1,17 +1,14 @@
 //! The StatefulSets and Services of a control plane that the operator installs.
 
 use serde_json::{Value, json};
-use varve_crds::{
-    ControlPlane,
-    control_plane::{Component, Local, Store},
-};
+use varve_crds::control_plane::{Component, Local, Store};
 use varve_pki::{Authority, Holder, Identity};
 
 use super::store;
 use crate::{
     Result,
-    certificates::{Files, Trust, owned_by},
-    children::{Kind, WORKLOAD_LABEL, count, digest, pods, with},
+    certificates::{Files, Trust},
+    children::{Kind, Owner, WORKLOAD_LABEL, count, digest, pods, with},
     context::Context,
     pods::{arguments, container, from_field, secret_volume, unprivileged},
 };
@@ -20,6 +17,9 @@ pub(super) const REPLICAS: &str = "varve-control-plane";
 /// The Secret with which the `varve` command works in a replica's pod.
 const ADMIN: &str = "varve-admin";
 const ETCD: &str = "varve-etcd";
+const ETCD_CLIENT: &str = "varve-etcd-client";
+/// As the schema has it.
+const MAX_REPLICAS: u16 = 9;
 pub(super) const PORT: u16 = 14400;
 const ETCD_PORT: u16 = 2379;
 const ETCD_PEER_PORT: u16 = 2380;
@@ -29,8 +29,28 @@ pub(super) fn urls(local: &Local, namespace: &str) -> Vec<String> {
     (0..local.replicas).map(|index| format!("https://{REPLICAS}-{index}.{namespace}.svc:{PORT}")).collect()
 }
 
+pub(super) struct Installed {
+    pub(super) components: Vec<Component>,
+    /// What the store waits for. It is no error, since the members that have a worker may well be serving.
+    pub(super) shortage: Option<String>,
+}
+
+/// All that `install` makes, but for the store and the authorities.
+pub(super) async fn remove(context: &Context) -> Result<()> {
+    for name in [REPLICAS, ETCD] {
+        context.remove(Kind::StatefulSet, name).await?;
+        context.remove(Kind::Service, name).await?;
+    }
+    for index in 0..MAX_REPLICAS {
+        context.remove(Kind::Service, &format!("{REPLICAS}-{index}")).await?;
+    }
+    for name in [REPLICAS, ADMIN, ETCD, ETCD_CLIENT] {
+        context.remove_secret(name).await?;
+    }
+    Ok(())
+}
+
 struct Installer<'a> {
-    plane: &'a ControlPlane,
     local: &'a Local,
     store: Store,
     context: &'a Context,
@@ -39,21 +59,20 @@ struct Installer<'a> {
 }
 
 pub(super) async fn install(
-    plane: &ControlPlane,
     local: &Local,
     issuer: (&Authority, &Trust),
     serving: Files,
     context: &Context,
-) -> Result<Vec<Component>> {
+) -> Result<Installed> {
     let store = local.foundation_db.clone().unwrap_or(Store { replicas: 3, ..Store::default() });
     let any = if context.config.webhook_listen.is_ipv6() { "[::]" } else { "0.0.0.0" };
-    let installer = Installer { plane, local, store, context, any };
+    let installer = Installer { local, store, context, any };
     let for_replicas = |present: &Files| {
         let own =
             context.tls_files(present, (issuer.0, &Trust::only(issuer.0)), &Holder::Varve(Identity::ControlPlane))?;
         Ok(own.into_iter().chain(serving.clone()).collect())
     };
-    let mut certificates = vec![context.secret(REPLICAS, owned_by(plane), for_replicas).await?];
+    let mut certificates = vec![context.secret(REPLICAS, Owner::NONE, for_replicas).await?];
     let mut line = format!("run control-plane --listen {any}:{PORT} --tls-dir /etc/varve/tls");
     let for_commands = |present: &Files| {
         let mut files = context.tls_files(present, issuer, &Holder::Varve(Identity::Admin { name: ADMIN.into() }))?;
@@ -61,28 +80,28 @@ pub(super) async fn install(
         files.insert("client.toml".into(), format!("control_plane = {urls}\ntls_dir = \".\"\n"));
         Ok(files)
     };
-    context.secret(ADMIN, owned_by(plane), for_commands).await?;
+    context.secret(ADMIN, Owner::NONE, for_commands).await?;
     let mut secrets = vec![("tls", REPLICAS.to_owned()), ("admin", ADMIN.to_owned())];
-    let mut components = Vec::new();
+    let mut sets = Vec::new();
     if local.replicas == 1 {
         line += " --store-dir /var/lib/varve/store";
     } else {
         // etcd admits whomever its authority vouches for, so it has one of its own.
-        let (authority, client) = (context.own_authority("varve-etcd-authority").await?, format!("{ETCD}-client"));
+        let authority = context.own_authority("varve-etcd-authority").await?;
         let issuer = (&authority, &Trust::only(&authority));
-        certificates.push(context.identity(&client, owned_by(plane), issuer, Holder::Plain(Vec::new())).await?);
-        components.push(installer.etcd(&authority).await?);
+        certificates.push(context.identity(ETCD_CLIENT, Owner::NONE, issuer, Holder::Plain(Vec::new())).await?);
+        sets.push(installer.etcd(&authority).await?);
         line += &format!(
             " --etcd-tls-dir /etc/varve/etcd --etcd {}",
             installer.members(|_, host| format!("https://{host}:{ETCD_PORT}"))
         );
-        secrets.push(("etcd", client));
+        secrets.push(("etcd", ETCD_CLIENT.into()));
     }
 
     for index in 0..local.replicas {
         let name = format!("{REPLICAS}-{index}");
         let spec = json!({"selector": {"statefulset.kubernetes.io/pod-name": name}, "ports": [{"name": "grpc", "port": PORT}]});
-        context.apply(plane, Kind::Service, &name, spec).await?;
+        context.apply(Owner::NONE, Kind::Service, &name, spec).await?;
     }
     let program = with(
         container("control-plane", &local.image, "varve", arguments(&line)),
@@ -99,8 +118,9 @@ pub(super) async fn install(
         secrets,
         annotations,
     };
-    components.insert(0, installer.stateful_set(set).await?);
-    Ok(components)
+    sets.insert(0, installer.stateful_set(set).await?);
+    let (components, shortages): (_, Vec<_>) = sets.into_iter().unzip();
+    Ok(Installed { components, shortage: shortages.into_iter().flatten().next() })
 }
 
 struct Set {
@@ -125,13 +145,13 @@ impl Installer<'_> {
         names.map(|name| entry(&name, &format!("{name}.{}", self.domain()))).collect::<Vec<_>>().join(",")
     }
 
-    async fn etcd(&self, authority: &Authority) -> Result<Component> {
-        let Self { plane, local, context, any, .. } = self;
+    async fn etcd(&self, authority: &Authority) -> Result<(Component, Option<String>)> {
+        let Self { local, context, any, .. } = self;
         let holder = Holder::Plain(vec![format!("*.{}", self.domain())]);
-        context.identity(ETCD, owned_by(*plane), (authority, &Trust::only(authority)), holder).await?;
+        context.identity(ETCD, Owner::NONE, (authority, &Trust::only(authority)), holder).await?;
         let ports = json!([{"name": "client", "port": ETCD_PORT}, {"name": "peer", "port": ETCD_PEER_PORT}]);
         let service = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {WORKLOAD_LABEL: ETCD}, "ports": ports});
-        context.apply(*plane, Kind::Service, ETCD, service).await?;
+        context.apply(Owner::NONE, Kind::Service, ETCD, service).await?;
 
         let own = format!("https://$(POD).{}", self.domain());
         let tls = |prefix: &str| {
@@ -158,9 +178,10 @@ impl Installer<'_> {
             .await
     }
 
-    async fn stateful_set(&self, set: Set) -> Result<Component> {
+    /// With what its store waits for, if anything.
+    async fn stateful_set(&self, set: Set) -> Result<(Component, Option<String>)> {
         let (
-            Self { plane, local, store, context, .. },
+            Self { local, store, context, .. },
             Set { name, replicas, has_store, port, program, secrets, annotations },
         ) = (self, set);
         let selector = store.node_selector.as_ref().filter(|_| has_store).or(local.node_selector.as_ref());
@@ -179,14 +200,25 @@ impl Installer<'_> {
         );
         let apart =
             json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {WORKLOAD_LABEL: name}}});
+        // Members that share a worker are lost together. Replicas without a store only do better apart.
+        let apart = match has_store {
+            true => json!({"requiredDuringSchedulingIgnoredDuringExecution": [apart]}),
+            false => {
+                json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]})
+            }
+        };
+        let has_folder = has_store && store.storage_class_name.is_none();
         let pod = json!({
+            "serviceAccountName": "varve-control-plane",
+            // The kubelet makes the folder for root, and gives it no SELinux label that a container may write to.
+            "securityContext": has_folder.then(|| json!({"runAsUser": 0, "seLinuxOptions": {"type": "spc_t"}})),
             "containers": [program],
             "volumes": secrets.iter().map(|(dir, secret)| secret_volume(dir, secret)).collect::<Vec<_>>(),
             "automountServiceAccountToken": false,
             "priorityClassName": "system-cluster-critical",
             "nodeSelector": selector,
             "tolerations": local.tolerations,
-            "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}},
+            "affinity": {"podAntiAffinity": apart},
         });
         let spec = with(
             pods(name, annotations, pod),
@@ -198,11 +230,15 @@ impl Installer<'_> {
                 "volumeClaimTemplates": has_store.then(|| [store::claim(store)]),
             }),
         );
-        let ready = count(&*context.apply(*plane, Kind::StatefulSet, name, spec).await?, "readyReplicas");
-        if has_store && store.storage_class_name.is_none() && ready < u32::from(replicas) {
-            store::provide_folders(context, name, replicas, selector, local.tolerations.as_deref().unwrap_or_default())
-                .await?;
-        }
-        Ok(Component { name: name.into(), desired: Some(replicas.into()), ready: Some(ready), essential: Some(true) })
+        let ready = count(&*context.apply(Owner::NONE, Kind::StatefulSet, name, spec).await?, "readyReplicas");
+        let tolerations = local.tolerations.as_deref().unwrap_or_default();
+        let shortage = match has_folder && ready < u32::from(replicas) {
+            true => store::provide_folders(context, name, replicas, selector, tolerations).await?,
+            false => None,
+        };
+        Ok((
+            Component { name: name.into(), desired: Some(replicas.into()), ready: Some(ready), essential: Some(true) },
+            shortage,
+        ))
     }
 }

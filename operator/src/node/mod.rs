@@ -1,6 +1,8 @@
 //! The StorageNode: how far it has got, how it is doing, and draining it before it goes.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+mod removal;
+
+use std::{net::SocketAddr, sync::Arc};
 
 use kube::{ResourceExt, runtime::events::EventType};
 use varve_crds::{
@@ -13,7 +15,7 @@ use varve_types::size::human;
 
 use crate::{
     Result,
-    backend::{Link, word},
+    backend::word,
     cluster::{self, plan, workload},
     context::{Context, Custom, is_past},
     devices, pods,
@@ -73,7 +75,7 @@ pub(crate) async fn reconcile(node: Arc<StorageNode>, context: Arc<Context>) -> 
         }
     };
     if let Some(reported) = reported.filter(|_| node.is_deleted()) {
-        let Some(why) = drain(&node, &cluster, reported, &overview, &link, &context).await? else {
+        let Some(why) = removal::drain(&node, &cluster, reported, &overview, &link, &context).await? else {
             return context.release(&*node).await;
         };
         (status.phase, status.message) = (Some(Phase::Removing), Some(why));
@@ -88,7 +90,7 @@ fn request(node: &StorageNode) -> v1::NodeRequest {
 fn pod_trouble(node: &StorageNode, cluster: &StorageCluster, context: &Context) -> Option<String> {
     let worker = node.spec.worker_node.as_str();
     match context.pods_of(&workload::name(cluster)).iter().find(|pod| pods::worker(pod) == Some(worker)) {
-        Some(pod) => pods::trouble(pod),
+        Some(pod) => workload::trouble(pod, &node.name_any()),
         None => Some(format!("there is no pod on {worker} yet; if it has taints, the cluster needs tolerations")),
     }
 }
@@ -173,45 +175,4 @@ fn describe(
         message,
         ..before
     }
-}
-
-/// Returns what its deletion waits for, if anything. Its devices are left as they are.
-async fn drain(
-    node: &StorageNode,
-    cluster: &StorageCluster,
-    reported: &v1::Node,
-    overview: &v1::Overview,
-    link: &Link,
-    context: &Context,
-) -> Result<Option<String>> {
-    if cluster.is_deleted() {
-        return Ok(Some("it goes together with its cluster".into()));
-    }
-    let is_empty = reported.volumes == 0 && reported.devices.iter().all(|it| it.state() == v1::DeviceState::Removed);
-    if reported.drained && is_empty {
-        return Ok(None);
-    }
-    let volumes = overview.status.as_ref().map_or(0, |status| status.volumes);
-    let stays =
-        |other: &&v1::Node| !other.drained && context.caches.nodes.get(&other.name).is_some_and(|it| !it.is_deleted());
-    let domains: BTreeSet<_> = overview.nodes.iter().filter(stays).map(|it| &it.failure_domain).collect();
-    let (k, m) = cluster.spec.scheme();
-    if !reported.drained && volumes > 0 && domains.len() < usize::from(k + m) {
-        return Ok(Some(format!(
-            "its data has nowhere to go: {k}+{m} needs {} failure domains, and {} would be left",
-            k + m,
-            domains.len()
-        )));
-    }
-    // A drain that is cancelled puts the node back in use, and so is asked for again.
-    if !reported.drained {
-        link.client.drain_node(request(node)).await?;
-    } else if volumes == 0
-        && link.client.get_status(v1::GetStatusRequest { cluster: cluster.name_any() }).await?.volumes == 0
-    {
-        return Ok(None);
-    }
-    let mut tasks = overview.status.iter().flat_map(|status| &status.tasks);
-    let task = tasks.find(|task| task.kind == "drain" && task.subject.split(' ').any(|word| word == reported.name));
-    Ok(Some(task.and_then(|task| task.reason.clone()).unwrap_or("its data is moving to the other nodes".into())))
 }
