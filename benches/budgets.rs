@@ -22,6 +22,7 @@ mod report;
 #[path = "../tests/site/mod.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod site;
+mod snapshots;
 mod speed;
 mod tables;
 
@@ -44,6 +45,8 @@ enum Part {
     Pauses,
     /// How fast repair is, and what it costs a client
     Repair,
+    /// How long snapshots and clones take, and what they cost writes and reads
+    Snapshots,
     /// How fast the CSI controller provides a volume, and the operator's memory
     Claims,
 }
@@ -76,6 +79,7 @@ fn main() {
             Part::Speed => speed::run(&dir),
             Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),
+            Part::Snapshots => snapshots::run(&dir),
             Part::Claims => claims::run(),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command},
 };
 
@@ -36,6 +36,12 @@ pub(crate) fn can_boot(lab: &str) -> bool {
     can_boot
 }
 
+fn describe(share: &Path, publication: &Value) {
+    let lines = [&publication["nqn"]].into_iter().chain(publication["connect"].as_array().unwrap());
+    let text: String = lines.map(|line| format!("{}\n", line.as_str().unwrap())).collect();
+    fs::write(share.join(publication["name"].as_str().unwrap()), text).unwrap();
+}
+
 pub(crate) struct Guest {
     process: Child,
     share: TempDir,
@@ -45,11 +51,7 @@ impl Guest {
     /// The script finds each publication as a file with the volume's name: the NQN, and then the connect lines.
     pub(crate) fn boot(network: &Network, script: &str, publications: &[Value]) -> Self {
         let share = TempDir::new().unwrap();
-        for publication in publications {
-            let lines = [&publication["nqn"]].into_iter().chain(publication["connect"].as_array().unwrap());
-            let text: String = lines.map(|line| format!("{}\n", line.as_str().unwrap())).collect();
-            fs::write(share.path().join(publication["name"].as_str().unwrap()), text).unwrap();
-        }
+        publications.iter().for_each(|publication| describe(share.path(), publication));
         fs::copy(format!("{SCRIPTS}/common.sh"), share.path().join("common.sh")).unwrap();
         let output = fs::File::create(share.path().join("output")).unwrap();
         let interface = format!("{},10.77.0.2/24", Side::Hosts.bridge());
@@ -70,6 +72,12 @@ impl Guest {
         let outcome = deed();
         fs::write(self.file(&format!("{request}.done")), "").unwrap();
         outcome
+    }
+
+    /// For a deed that publishes further volumes.
+    pub(crate) fn offer_when_asked(&mut self, request: &str, deed: impl FnOnce() -> Vec<Value>) {
+        let share = self.share.path().to_owned();
+        self.when_asked(request, || deed().iter().for_each(|publication| describe(&share, publication)));
     }
 
     pub(crate) fn finish(mut self) {

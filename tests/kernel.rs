@@ -2,7 +2,7 @@
 
 use crate::{
     guest::{Guest, can_boot},
-    harness::{Cluster, MIB, number, wait_until},
+    harness::{Cluster, HOST, MIB, number, wait_until},
     site::{Network, Plan, Side, Site},
 };
 
@@ -12,7 +12,7 @@ const TRIMMED_BYTES: u64 = 48 * MIB;
 
 /// The guest runs lab/filesystems.
 #[test]
-fn linux_runs_ext4_and_xfs_and_finds_them_whole_after_kill_9() {
+fn linux_runs_ext4_and_xfs_and_finds_them_whole_after_kill_9_and_in_snapshots() {
     const LAB: &str = "the kernel lab";
     let Some(network) = can_boot(LAB).then(|| Network::enter(LAB)).flatten() else { return };
     let flags = format!("--device-size 512Mi --address {}", Side::Hosts.hub_address());
@@ -35,6 +35,14 @@ fn linux_runs_ext4_and_xfs_and_finds_them_whole_after_kill_9() {
             cluster.restart();
         });
     }
+    guest.offer_when_asked("snapshot", || {
+        cluster.json("snapshot create-group both ext4 xfs");
+        let restore = |(filesystem, number)| {
+            cluster.json(&format!("volume create {filesystem}-clone --from-snapshot both.{number}"));
+            cluster.json(&format!("volume publish {filesystem}-clone --host-nqn {HOST}"))
+        };
+        FILESYSTEMS.into_iter().zip(1..).map(restore).collect()
+    });
     guest.finish();
 }
 

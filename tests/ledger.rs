@@ -31,6 +31,7 @@ fn run_of(first_block: u64, versions: &[u32]) -> Vec<u8> {
     (first_block..).zip(versions).flat_map(|(block, version)| contents(block, *version)).collect()
 }
 
+#[derive(Clone)]
 pub(crate) struct Ledger {
     publication: Value,
     versions: Vec<u32>,
@@ -45,7 +46,7 @@ impl Ledger {
         ledger
     }
 
-    /// For a volume whose paths have changed.
+    /// For a volume whose paths have changed, or for its clone.
     pub(crate) fn follow(&mut self, publication: Value) {
         self.publication = publication;
     }

@@ -15,6 +15,7 @@ mod machine;
 mod outages;
 mod replicas;
 mod site;
+mod snapshots;
 mod upkeep;
 
 use machine::{can_run, skip, tool};

@@ -46,7 +46,7 @@ impl Client {
         self.call_waiting(Duration::ZERO, method, request)
     }
 
-    fn call_waiting<Q: Clone, R>(
+    pub(crate) fn call_waiting<Q: Clone, R>(
         &self,
         wait: Duration,
         method: impl AsyncFn(&mut Admin, Q) -> Result<Response<R>, Status>,
@@ -119,7 +119,7 @@ pub(crate) fn present<T>(field: Option<T>) -> Result<T> {
     field.context("the control plane's answer is incomplete")
 }
 
-fn all_pages<T>(page: impl Fn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
+pub(crate) fn all_pages<T>(page: impl Fn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
     let (mut items, mut token) = page(String::new())?;
     while !token.is_empty() {
         let (more, next) = page(token)?;

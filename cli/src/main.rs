@@ -19,7 +19,7 @@ use clap::{Args, Parser, Subcommand, error::ErrorKind};
 use varve_types::size;
 
 use crate::{
-    commands::{cert, cluster, inventory, parse, pool, replica, run, task, volume},
+    commands::{cert, cluster, inventory, parse, pool, replica, run, snapshot, task, volume},
     output::Format,
 };
 
@@ -60,9 +60,12 @@ enum Command {
     /// Create, publish and manage volumes
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Take, list and delete snapshots
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
     /// Measure a volume's speed, and verify its data
     Bench(bench::Args),
-    /// Manage pools, which give volumes their scheme
+    /// Manage pools, which give volumes their scheme and limits
     #[command(subcommand)]
     Pool(pool::Command),
     /// Show and drain storage nodes
@@ -109,6 +112,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Status => cluster::status(&globals),
         Command::Volume(command) => volume::run(command, &globals),
+        Command::Snapshot(command) => snapshot::run(command, &globals),
         Command::Bench(args) => bench::run(&args, &globals),
         Command::Pool(command) => pool::run(command, &globals),
         Command::Node(command) => inventory::node(command, &globals),

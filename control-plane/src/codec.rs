@@ -39,6 +39,7 @@ pub(crate) fn operation(cluster: ClusterId, change: &Change) -> Operation {
         Change::RemovePool(id) => Operation::Delete { key: child_key(cluster, "pool", id) },
         Change::RemoveVolume(id) => Operation::Delete { key: child_key(cluster, "volume", id) },
         Change::RemoveDrained(id) => Operation::Delete { key: child_key(cluster, "drained", id) },
+        Change::RemoveSnapshot(id) => Operation::Delete { key: child_key(cluster, "snapshot", id) },
         Change::RemoveTask(id) => Operation::Delete { key: child_key(cluster, "task", id) },
     }
 }
@@ -83,6 +84,7 @@ fn key(cluster: ClusterId, record: &Record) -> String {
         Record::Pool(pool) => child_key(cluster, "pool", &pool.id),
         Record::Group(group) => child_key(cluster, "group", &group.id),
         Record::Volume(volume) => child_key(cluster, "volume", &volume.id),
+        Record::Snapshot(snapshot) => child_key(cluster, "snapshot", &snapshot.id),
         Record::Tombstone(id) => child_key(cluster, "tombstone", id),
         Record::Drained(id) => child_key(cluster, "drained", id),
         Record::Task(task) => child_key(cluster, "task", &task.id),

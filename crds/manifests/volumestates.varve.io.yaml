@@ -90,6 +90,12 @@ spec:
                   selectedStorageNode:
                     description: The StorageNode that the claim asks for as its head.
                     type: string
+                  sourceSnapshot:
+                    description: The handle of the snapshot that it is a clone of.
+                    type: string
+                  sourceVolume:
+                    description: The handle of the volume that it is a clone of.
+                    type: string
                   stripBytes:
                     format: int64
                     minimum: 0.0

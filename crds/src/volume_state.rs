@@ -49,6 +49,10 @@ parts! {
         pub mkfs_options: Option<String>,
         /// The topology label, and its value, of the workers that reach its cluster.
         pub topology: Option<crate::common::Labels>,
+        /// The handle of the snapshot that it is a clone of.
+        pub source_snapshot: Option<String>,
+        /// The handle of the volume that it is a clone of.
+        pub source_volume: Option<String>,
     }
 
     pub struct VolumeStateStatus {

@@ -1,9 +1,14 @@
-//! What volumes and workers are called, on each side of the driver.
+//! What volumes, snapshots and workers are called, on each side of the driver.
 
 use std::fmt;
 
 use tonic::Status;
-use varve_proto::{names::check_nqn, v1};
+use varve_crds::names::object_name;
+use varve_proto::{
+    limits::MAX_NAME_BYTES,
+    names::{check_distinct_name, check_name, check_nqn},
+    v1,
+};
 use varve_types::{ClusterId, PoolId, VolumeId};
 
 use crate::required;
@@ -44,6 +49,39 @@ impl fmt::Display for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}:{}", self.cluster, self.pool, self.volume)
     }
+}
+
+/// The id in CSI of a snapshot, whose key is its id, or of a group, whose key is its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct SnapshotHandle {
+    pub(crate) cluster: String,
+    pub(crate) key: String,
+}
+
+impl SnapshotHandle {
+    /// Text of another form names one that cannot exist, so that is NOT_FOUND.
+    pub(crate) fn parse(field: &str, text: &str) -> Result<Self, Status> {
+        let is_valid =
+            |(cluster, key): &(&str, &str)| cluster.parse::<ClusterId>().is_ok() && check_name("key", key).is_ok();
+        let parts = required(field, text)?.split_once(':').filter(is_valid);
+        let unknown = || Status::not_found(format!("{text:.200} is not a handle of the form CLUSTER:SNAPSHOT"));
+        parts.map(|(cluster, key)| Self { cluster: cluster.into(), key: key.into() }).ok_or_else(unknown)
+    }
+
+    pub(crate) fn text(cluster: &str, key: &str) -> String {
+        format!("{cluster}:{key}")
+    }
+
+    pub(crate) fn request(self) -> v1::SnapshotRequest {
+        v1::SnapshotRequest { cluster: self.cluster, name: self.key }
+    }
+}
+
+/// What the control plane calls a volume, snapshot or group. CSI allows names that it does not.
+pub(crate) fn stored_name(name: &str) -> String {
+    // A group's snapshots have a number added to its name.
+    let is_usable = check_distinct_name("object", name).is_ok() && name.len() <= MAX_NAME_BYTES - 3;
+    if is_usable { name.into() } else { object_name(&format!("{name}_")) }
 }
 
 /// It follows from the name, since cloned machines often share their /etc/nvme/hostnqn.

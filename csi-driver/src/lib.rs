@@ -13,6 +13,7 @@ use std::{
     fs, io,
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 pub use handle::{Handle, host_nqn};
@@ -27,7 +28,10 @@ use varve_proto::{
     dial::{DialError, Directory, root_cause},
 };
 
-use crate::v1::{controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer};
+use crate::v1::{
+    controller_server::ControllerServer, group_controller_server::GroupControllerServer,
+    identity_server::IdentityServer, node_server::NodeServer,
+};
 
 /// Generated from `csi.proto`.
 pub mod v1 {
@@ -87,8 +91,9 @@ async fn serve(Config { socket, driver_name, control_plane, controller, node }: 
     let kubernetes = kube::Client::try_default().await.map_err(|error| DriverError::Kubernetes(error.into()))?;
     let mut routes = Routes::new(IdentityServer::new(identity::Identity { driver_name }));
     if let Some(namespace) = controller {
-        let plugin = controller::Plugin::start(client.clone(), kubernetes.clone(), &namespace);
-        routes = routes.add_service(ControllerServer::new(plugin));
+        let plugin = Arc::new(controller::Plugin::start(client.clone(), kubernetes.clone(), &namespace));
+        routes = routes.add_service(ControllerServer::from_arc(plugin.clone()));
+        routes = routes.add_service(GroupControllerServer::from_arc(plugin));
     }
     if let Some(worker) = node {
         let plugin = node::Plugin::start(client, kubernetes, worker).map_err(DriverError::Worker)?;

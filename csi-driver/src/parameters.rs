@@ -9,7 +9,7 @@ use crate::{REGION_KEY, ZONE_KEY, capability::Filesystem};
 
 /// Also the key under which the node plugin gets them.
 pub(crate) const MKFS_OPTIONS: &str = "mkfs_options";
-const KUBERNETES_PREFIX: &str = "csi.storage.k8s.io/";
+pub(crate) const KUBERNETES_PREFIX: &str = "csi.storage.k8s.io/";
 
 /// Known, and accepted only with a value that asks for nothing.
 const UNSUPPORTED_SWITCHES: [&str; 5] =

@@ -15,6 +15,7 @@ use varve_crds::{
     pool::{Phase, StoragePoolStatus},
 };
 use varve_proto::v1;
+use varve_types::size;
 
 use crate::{
     Result,
@@ -37,6 +38,19 @@ fn parameters(pool: &StoragePool) -> Labels {
         (FILESYSTEM_PARAMETER.to_owned(), json!(defaults.filesystem).as_str().unwrap_or_default().to_owned());
     let reserved = defaults.tune2fs_reserved_blocks.map(|percent| ("tune2fs_reserved_blocks".into(), percent));
     [filesystem].into_iter().chain(reserved).collect()
+}
+
+/// 0 is unlimited, as in the control plane.
+pub(crate) fn limits(pool: &StoragePool) -> Result<v1::PoolLimits, String> {
+    let limits = pool.spec.limits.clone().unwrap_or_default();
+    let bytes = |field, text: Option<String>| match text.filter(|text| !text.trim().is_empty()) {
+        Some(text) => size::parse(&text).map(Some).map_err(|why| format!("spec.limits.{field}: {why}")),
+        None => Ok(Some(0)),
+    };
+    Ok(v1::PoolLimits {
+        capacity_bytes: bytes("capacity", limits.capacity)?,
+        max_volume_bytes: bytes("maxVolumeSize", limits.max_volume_size)?,
+    })
 }
 
 /// A class cannot be changed, so all that can be done about one that differs from its pool is to say so.
@@ -83,11 +97,14 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
         return context.report(&*pool, StoragePoolStatus { phase, message, ..status }).await;
     };
 
+    let (cluster, limits) = (cluster_name.clone(), limits(&pool).ok());
     status.uuid = match overview.pools.into_iter().find(|it| it.name == name) {
-        Some(present) => Some(present.id),
+        Some(present) if present.limits == limits => Some(present.id),
+        Some(_) => {
+            Some(link.client.update_pool(v1::UpdatePoolRequest { cluster, name: name.clone(), limits }).await?.id)
+        }
         None => {
-            let request =
-                v1::CreatePoolRequest { cluster: cluster_name.clone(), name: name.clone(), ..Default::default() };
+            let request = v1::CreatePoolRequest { cluster, name: name.clone(), limits, ..Default::default() };
             link.client.create_pool(request).await?.pool.map(|pool| pool.id)
         }
     };

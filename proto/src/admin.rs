@@ -136,6 +136,7 @@ calls! {
     watch(WatchRequest) -> Streaming<v1::Changes>;
     create_pool(CreatePoolRequest) -> v1::CreatePoolResponse;
     get_pool(GetPoolRequest) -> v1::Pool;
+    update_pool(UpdatePoolRequest) -> v1::Pool;
     delete_pool(DeletePoolRequest) -> v1::DeletePoolResponse;
     create_volume(CreateVolumeRequest) -> v1::CreateVolumeResponse;
     get_volume(GetVolumeRequest) -> v1::Volume;
@@ -145,6 +146,12 @@ calls! {
     publish_volume(PublishVolumeRequest) -> v1::PublishVolumeResponse;
     unpublish_volume(UnpublishVolumeRequest) -> v1::UnpublishVolumeResponse;
     record_format(RecordFormatRequest) -> v1::Volume;
+    create_snapshot(CreateSnapshotRequest) -> v1::CreateSnapshotResponse;
+    create_snapshot_group(CreateSnapshotGroupRequest) -> v1::CreateSnapshotGroupResponse;
+    get_snapshot(SnapshotRequest) -> v1::Snapshot;
+    list_snapshots(ListSnapshotsRequest) -> v1::ListSnapshotsResponse;
+    delete_snapshot(SnapshotRequest) -> v1::DeleteSnapshotResponse;
+    delete_snapshot_group(SnapshotRequest) -> v1::DeleteSnapshotResponse;
     drain_node(NodeRequest) -> v1::TaskResponse;
     resume_node(NodeRequest) -> v1::ResumeResponse;
 }

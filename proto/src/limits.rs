@@ -14,9 +14,16 @@ pub const MAX_DEVICES: usize = 4096;
 pub const MAX_GROUPS: usize = 65_536;
 pub const MAX_POOLS: usize = 1024;
 pub const MAX_VOLUMES: usize = 16_384;
+pub const MAX_SNAPSHOTS: usize = 65_536;
 
 pub const MAX_DEVICES_PER_NODE: usize = 64;
 pub const MAX_VOLUMES_PER_HEAD: usize = 4096;
+pub const MAX_SNAPSHOTS_PER_VOLUME: usize = 256;
+pub const MAX_GROUP_VOLUMES: usize = 32;
+/// How many volumes' segments a clone may read beside its own.
+pub const MAX_CLONE_DEPTH: usize = 16;
+/// That a volume's head has not confirmed. The volume's deletion may add one more.
+pub const MAX_ORDERS: usize = 64;
 pub const MAX_HOSTS_PER_VOLUME: usize = 32;
 /// The head, two standbys, and room for those added by a migration or while all the others are away.
 pub const MAX_EXPORTS: usize = 6;
@@ -25,7 +32,7 @@ pub const MAX_RUNNING_TASKS: usize = 1024;
 pub const MAX_FINISHED_TASKS: usize = 100;
 pub const MAX_EVENTS: usize = 1000;
 
-/// Volumes or groups in one page of a list.
+/// Volumes, snapshots or groups in one page of a list.
 pub const PAGE_ITEMS: usize = 500;
 
 pub const MAX_ADMIN_REQUEST_BYTES: usize = 64 << 10;

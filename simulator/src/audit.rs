@@ -67,8 +67,7 @@ impl Inventory {
         [SUPERBLOCK_OFFSETS].into_iter().chain((0..self.superblock.table_pages_used).map(copies)).collect()
     }
 
-    /// Whether every label, table page, shard header and strip is as it was written.
-    pub(crate) fn check_contents(&self) -> Result<(), String> {
+    pub(crate) fn check_twins(&self) -> Result<(), String> {
         let Drive { id, disk } = &self.drive;
         for twins in self.twin_sectors() {
             let [first, second] = twins.map(|offset| read_page(disk, offset));
@@ -76,6 +75,13 @@ impl Inventory {
                 return Err(format!("{id}: the copies at {twins:?} differ or cannot be read"));
             }
         }
+        Ok(())
+    }
+
+    /// Whether every label, table page, shard header and strip is as it was written.
+    pub(crate) fn check_contents(&self) -> Result<(), String> {
+        self.check_twins()?;
+        let Drive { id, disk } = &self.drive;
         for (entry, shard) in self.shards() {
             let name =
                 || format!("{id}: shard {:?} of {} in units {:?}", shard.key(entry.epoch), entry.volume, entry.units);
@@ -105,11 +111,12 @@ fn read_page(disk: &SimDisk, offset: u64) -> Option<Vec<u8>> {
     (!disk.unreadable_sectors().contains(&offset)).then(|| disk.peek(offset, PAGE_BYTES))
 }
 
-/// What a volume at rest says that it has.
+/// What a volume at rest says that it has. The default is a closed one, which has no journal and says nothing.
+#[derive(Default)]
 pub(crate) struct Account {
     pub(crate) epoch: Epoch,
     pub(crate) journal: Vec<DeviceId>,
-    pub(crate) allocated_bytes: u64,
+    pub(crate) allocated_bytes: Option<u64>,
 }
 
 /// Whether the drives hold each segment whole where its group says, each volume's journal, and nothing else.
@@ -154,8 +161,8 @@ pub(crate) fn check_space(
         }
     }
     for (volume, account) in accounts {
-        let (found, counted) = (data_bytes.get(volume).copied().unwrap_or(0), account.allocated_bytes);
-        if found != counted {
+        let found = data_bytes.get(volume).copied().unwrap_or(0);
+        if let Some(counted) = account.allocated_bytes.filter(|counted| *counted != found) {
             return Err(format!("{volume} counts {counted} bytes, and the drives hold {found}"));
         }
         if let Some(member) = account.journal.iter().find(|member| !journals.contains(&(*volume, **member))) {

@@ -6,10 +6,15 @@
 //!
 //! A write without an answer may take effect or not, and however late, but for two rules. It comes before every write
 //! that starts after its issuer was revoked, and before every write that its own host starts after giving it up.
+//!
+//! A snapshot is a read of every block whose result is not known until a clone or a revert shows it. Those two are
+//! writes of that result.
 
-use std::{ops::Range, sync::LazyLock};
+use std::{ops::Range, rc::Rc, sync::LazyLock};
 
 use bytes::Bytes;
+
+use crate::picture::Picture;
 
 pub(crate) const BLOCK: usize = 4096;
 const STAMP: usize = 16;
@@ -32,12 +37,21 @@ pub(crate) struct HostId(pub(crate) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ChangeId(usize);
 
-/// A write or a discard.
+/// The mark of the volume that a block was written to, and that write. `None` for zeros.
+pub(crate) type Content = Option<(u32, ChangeId)>;
+
+#[derive(Debug)]
+pub(crate) enum Effect {
+    Write,
+    Zeros,
+    Restore(Rc<Picture>),
+}
+
 #[derive(Debug)]
 struct Change {
     host: HostId,
     blocks: Range<usize>,
-    zeros: bool,
+    effect: Effect,
     began: Tick,
     abandoned: Tick,
     revoked: Tick,
@@ -60,10 +74,10 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn new(mark: u32, blocks: usize) -> Self {
+    pub(crate) fn new(mark: u32, blocks: usize, effect: Effect) -> Self {
         let began = Tick(0);
         let host = HostId(usize::MAX);
-        let blank = Change { host, blocks: 0..blocks, zeros: true, began, abandoned: NEVER, revoked: NEVER };
+        let blank = Change { host, blocks: 0..blocks, effect, began, abandoned: NEVER, revoked: NEVER };
         let version = Version { change: ChangeId(0), latest_start: began, earliest_end: began };
         Self { mark, now: began, changes: vec![blank], blocks: vec![vec![version]; blocks] }
     }
@@ -73,12 +87,12 @@ impl History {
         self.now
     }
 
-    pub(crate) fn begin(&mut self, host: HostId, blocks: Range<usize>, zeros: bool) -> ChangeId {
+    pub(crate) fn begin(&mut self, host: HostId, blocks: Range<usize>, effect: Effect) -> ChangeId {
         let (change, began) = (ChangeId(self.changes.len()), self.tick());
         for versions in &mut self.blocks[blocks.clone()] {
             versions.push(Version { change, latest_start: began, earliest_end: NEVER });
         }
-        self.changes.push(Change { host, blocks, zeros, began, abandoned: NEVER, revoked: NEVER });
+        self.changes.push(Change { host, blocks, effect, began, abandoned: NEVER, revoked: NEVER });
         change
     }
 
@@ -87,7 +101,7 @@ impl History {
         let blocks = self.changes[change.0].blocks.clone();
         let mut data = Vec::with_capacity(blocks.len() * BLOCK);
         for block in blocks {
-            let (stamp, rest) = self.contents(change, block);
+            let (stamp, rest) = contents(self.mark, change, block);
             data.extend_from_slice(&stamp);
             data.extend_from_slice(rest);
         }
@@ -124,35 +138,68 @@ impl History {
         (first_block..).zip(found).try_for_each(|(block, found)| self.check_block(block, found, began..ended))
     }
 
+    /// What each block may have held for a read that ends now.
+    pub(crate) fn candidates(&mut self, began: Tick) -> Vec<Vec<Content>> {
+        let read = began..self.tick();
+        let of_block = |(block, versions): (usize, &Vec<Version>)| {
+            let possible = versions.iter().filter(|version| self.see(block, version, &read).1.is_none());
+            possible.flat_map(|version| self.contents_of(version, block)).collect()
+        };
+        self.blocks.iter().enumerate().map(of_block).collect()
+    }
+
+    fn contents_of(&self, version: &Version, block: usize) -> Vec<Content> {
+        match &self.changes[version.change.0].effect {
+            Effect::Write => vec![Some((self.mark, version.change))],
+            Effect::Zeros => vec![None],
+            Effect::Restore(picture) => picture.candidates(block),
+        }
+    }
+
+    fn may_hold(&self, version: &Version, block: usize, content: Content) -> bool {
+        match &self.changes[version.change.0].effect {
+            Effect::Write => content == Some((self.mark, version.change)),
+            Effect::Zeros => content.is_none(),
+            Effect::Restore(picture) => picture.candidates(block).contains(&content),
+        }
+    }
+
+    /// The version as it would be if the read had returned it, and another that rules this out.
+    fn see(&self, block: usize, version: &Version, read: &Range<Tick>) -> (Version, Option<Version>) {
+        let seen = Version {
+            latest_start: version.latest_start.max(read.start),
+            earliest_end: version.earliest_end.min(read.end),
+            ..*version
+        };
+        let contradicts = |other: &&Version| {
+            other.change != seen.change
+                && other.earliest_end != NEVER
+                && self.must_precede(&seen, other)
+                && self.must_precede(other, &seen)
+        };
+        (seen, self.blocks[block].iter().rfind(contradicts).copied())
+    }
+
     fn check_block(&mut self, block: usize, found: &[u8], read: Range<Tick>) -> Result<(), String> {
-        let written = self.identify(block, found)?;
-        let versions = &self.blocks[block];
+        let written = identify(block, found)?;
         let (mut possible, mut newer) = (Vec::new(), None);
-        for (index, version) in versions.iter().enumerate().rev() {
-            if written.map_or(!self.changes[version.change.0].zeros, |change| change != version.change) {
-                continue;
-            }
-            let seen = Version {
-                latest_start: version.latest_start.max(read.start),
-                earliest_end: version.earliest_end.min(read.end),
-                ..*version
-            };
-            let contradicts = |other: &&Version| {
-                other.change != seen.change
-                    && other.earliest_end != NEVER
-                    && self.must_precede(&seen, other)
-                    && self.must_precede(other, &seen)
-            };
-            match versions.iter().rfind(contradicts) {
-                Some(other) => newer = newer.or(Some((seen, *other))),
-                None => possible.push((index, seen)),
+        for (index, version) in self.blocks[block].iter().enumerate().rev() {
+            match self.may_hold(version, block, written).then(|| self.see(block, version, &read)) {
+                Some((seen, Some(other))) => newer = newer.or(Some((seen, other))),
+                Some((seen, None)) => possible.push((index, seen)),
+                None => {}
             }
         }
         match (&possible[..], newer) {
-            (&[(index, seen)], _) => self.blocks[block][index] = seen,
+            (&[(index, seen)], _) => {
+                self.blocks[block][index] = seen;
+                if let Effect::Restore(picture) = &self.changes[seen.change.0].effect {
+                    picture.narrow(block, written);
+                }
+            }
             // Zeros that may be from either of two discards say nothing about which took effect.
             ([_, _, ..], _) => {}
-            ([], None) => return Err(format!("wrong bytes: block {block} holds a write that did not cover it")),
+            ([], None) => return Err(format!("wrong bytes: block {block} holds {written:?}, which nothing put there")),
             ([], Some((seen, other))) => {
                 let kind =
                     match (written, self.changes[seen.change.0].revoked.min(self.changes[seen.change.0].abandoned)) {
@@ -177,26 +224,28 @@ impl History {
             || earlier.revoked < later.began
             || earlier.host == later.host && earlier.abandoned < later.began
     }
+}
 
-    /// The write that these bytes are from, or `None` for zeros.
-    fn identify(&self, block: usize, found: &[u8]) -> Result<Option<ChangeId>, String> {
-        if found == [0; BLOCK] {
-            return Ok(None);
-        }
-        let claimed = found.first_chunk().and_then(|id| usize::try_from(u64::from_le_bytes(*id)).ok()).map(ChangeId);
-        let is_whole = |change: &ChangeId| {
-            let (stamp, rest) = self.contents(*change, block);
-            found.split_at_checked(STAMP) == Some((&stamp, rest))
-        };
-        let wrong = || format!("wrong bytes: block {block} is no host's, and begins {:02x?}", found.get(..STAMP));
-        claimed.filter(is_whole).map(Some).ok_or_else(wrong)
+fn identify(block: usize, found: &[u8]) -> Result<Content, String> {
+    if found == [0; BLOCK] {
+        return Ok(None);
     }
+    let claimed = found
+        .first_chunk()
+        .map(|stamp| u128::from_le_bytes(*stamp))
+        .and_then(|stamp| Some((u32::try_from(stamp >> 96).ok()?, ChangeId(usize::try_from(stamp % (1 << 64)).ok()?))));
+    let is_whole = |(mark, change): &(u32, ChangeId)| {
+        let (stamp, rest) = contents(*mark, *change, block);
+        found.split_at_checked(STAMP) == Some((&stamp, rest))
+    };
+    let wrong = || format!("wrong bytes: block {block} is no host's, and begins {:02x?}", found.get(..STAMP));
+    claimed.filter(is_whole).map(Some).ok_or_else(wrong)
+}
 
-    fn contents(&self, change: ChangeId, block: usize) -> ([u8; STAMP], &'static [u8]) {
-        let stamp = u128::from(self.mark) << 96 | (block as u128) << 64 | change.0 as u128;
-        let start = change.0.wrapping_mul(7919).wrapping_add(block * 31) % (NOISE.len() - BLOCK);
-        (stamp.to_le_bytes(), &NOISE[start..start + BLOCK - STAMP])
-    }
+fn contents(mark: u32, change: ChangeId, block: usize) -> ([u8; STAMP], &'static [u8]) {
+    let stamp = u128::from(mark) << 96 | (block as u128) << 64 | change.0 as u128;
+    let start = change.0.wrapping_mul(7919).wrapping_add(block * 31) % (NOISE.len() - BLOCK);
+    (stamp.to_le_bytes(), &NOISE[start..start + BLOCK - STAMP])
 }
 
 #[cfg(test)]
@@ -207,7 +256,7 @@ mod tests {
     const TWO: HostId = HostId(2);
 
     fn write(history: &mut History, host: HostId) -> ChangeId {
-        let change = history.begin(host, 0..1, false);
+        let change = history.begin(host, 0..1, Effect::Write);
         history.acknowledge(change);
         change
     }
@@ -220,13 +269,13 @@ mod tests {
 
     #[test]
     fn only_the_newest_acknowledged_write_may_be_read() {
-        let history = &mut History::new(1, 1);
+        let history = &mut History::new(1, 1, Effect::Zeros);
         assert_eq!(read(history, None), None);
         let (old, new) = (write(history, ONE), write(history, TWO));
         assert_eq!(read(history, Some(new)), None);
         assert_eq!(read(history, Some(old)).unwrap(), "stale read");
         assert_eq!(read(history, None).unwrap(), "zeros for data");
-        let discard = history.begin(ONE, 0..1, true);
+        let discard = history.begin(ONE, 0..1, Effect::Zeros);
         history.acknowledge(discard);
         assert_eq!(read(history, None), None);
         assert_eq!(read(history, Some(new)).unwrap(), "stale read");
@@ -234,8 +283,8 @@ mod tests {
 
     #[test]
     fn an_unanswered_write_may_land_late_and_then_has_to_stay() {
-        let history = &mut History::new(1, 1);
-        let (old, unanswered) = (write(history, ONE), history.begin(ONE, 0..1, false));
+        let history = &mut History::new(1, 1, Effect::Zeros);
+        let (old, unanswered) = (write(history, ONE), history.begin(ONE, 0..1, Effect::Write));
         history.revoke(unanswered);
         assert_eq!([read(history, Some(old)), read(history, Some(unanswered))], [None, None]);
         assert_eq!(read(history, Some(old)).unwrap(), "stale read");
@@ -244,8 +293,8 @@ mod tests {
     #[test]
     fn a_write_that_was_given_up_may_not_land_on_a_later_one() {
         for (revoked, later_host, allowed) in [(true, TWO, false), (false, ONE, false), (false, TWO, true)] {
-            let history = &mut History::new(1, 1);
-            let stalled = history.begin(ONE, 0..1, false);
+            let history = &mut History::new(1, 1, Effect::Zeros);
+            let stalled = history.begin(ONE, 0..1, Effect::Write);
             history.abandon(stalled);
             if revoked {
                 history.revoke(stalled);
@@ -257,8 +306,8 @@ mod tests {
 
     #[test]
     fn concurrent_writes_may_land_in_either_order_but_in_one() {
-        let history = &mut History::new(1, 1);
-        let both = [ONE, TWO].map(|host| history.begin(host, 0..1, false));
+        let history = &mut History::new(1, 1, Effect::Zeros);
+        let both = [ONE, TWO].map(|host| history.begin(host, 0..1, Effect::Write));
         both.into_iter().for_each(|change| history.acknowledge(change));
         assert_eq!(read(history, Some(both[0])), None);
         assert_eq!(read(history, Some(both[1])).unwrap(), "stale read");
@@ -266,9 +315,9 @@ mod tests {
 
     #[test]
     fn a_torn_misplaced_or_foreign_block_is_wrong() {
-        let (mut history, mut other) = (History::new(1, 2), History::new(2, 2));
-        let change = history.begin(ONE, 0..2, false);
-        other.begin(ONE, 0..2, false);
+        let (mut history, mut other) = (History::new(1, 2, Effect::Zeros), History::new(2, 2, Effect::Zeros));
+        let change = history.begin(ONE, 0..2, Effect::Write);
+        other.begin(ONE, 0..2, Effect::Write);
         let mut torn = history.data(change).to_vec();
         torn[BLOCK - 1] ^= 1;
         for found in [torn.into(), history.data(change).slice(BLOCK..), other.data(change)] {

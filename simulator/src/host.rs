@@ -15,7 +15,7 @@ use varve_types::VolumeId;
 
 use crate::{
     Event, Machine, Tally,
-    history::{BLOCK, ChangeId, History, HostId, Tick},
+    history::{BLOCK, ChangeId, Effect, History, HostId, Tick},
     machine::Boot,
 };
 
@@ -169,8 +169,8 @@ impl Host {
         let mut history = self.volume.history.borrow_mut();
         let change = match &command {
             Command::Read(_) => None,
-            Command::Write(blocks) => Some(history.begin(self.id, blocks.clone(), false)),
-            Command::Discard(blocks) => Some(history.begin(self.id, blocks.clone(), true)),
+            Command::Write(blocks) => Some(history.begin(self.id, blocks.clone(), Effect::Write)),
+            Command::Discard(blocks) => Some(history.begin(self.id, blocks.clone(), Effect::Zeros)),
         };
         let began = history.tick();
         drop(history);

@@ -11,6 +11,7 @@ use crate::{
     Command, Damage, Drive, Event, Load, Machine, Outage, Pace, Place, Volume, World, both_ways,
     budget::{Domains, Harm},
     plane,
+    services::Service,
     shape::pick,
 };
 
@@ -97,6 +98,8 @@ pub(crate) struct Nemesis<'a> {
     rng: Rng,
     /// This seed's share of all there are. A few that recur reach deeper than many that come once.
     actions: Vec<Action>,
+    /// Likewise. They come between the faults.
+    services: Vec<Service>,
     pace: Pace,
     loads: Vec<(Rc<Volume>, Load)>,
     ongoing: Vec<Ongoing>,
@@ -119,13 +122,15 @@ impl<'a> Nemesis<'a> {
             rest: Duration::from_millis(pick(&mut rng, &[400, 1000, 2500])),
             blocks: pick(&mut rng, &[4, 40, 100]),
         };
-        tracing::info!("{actions:?} {pace:?}");
+        let services = Service::choose(&world.shape, &mut rng);
+        tracing::info!("{actions:?} {services:?} {pace:?}");
         let (loads, ongoing, returning, damage, doomed, drained, drained_nodes) = Default::default();
         let first_new_machine = world.machines().len();
         Self {
             world,
             rng,
             actions,
+            services,
             pace,
             loads,
             ongoing,
@@ -143,6 +148,7 @@ impl<'a> Nemesis<'a> {
         self.world.volumes().into_iter().for_each(|volume| self.load(volume));
         for _ in 0..self.rng.usize(2..10) {
             self.wait_for_a_moment().await;
+            self.use_services().await;
             let action = pick(&mut self.rng, &self.actions);
             if matches!(action, Action::Blackout) && self.rng.bool() {
                 // The instant at which a promise has just been made.
@@ -160,6 +166,19 @@ impl<'a> Nemesis<'a> {
         }
         while !self.ongoing.is_empty() && self.rng.u8(..4) > 0 {
             self.wait_for_a_moment().await;
+        }
+    }
+
+    /// The fault that follows often finds the last of them under way.
+    async fn use_services(&mut self) {
+        for _ in 0..self.rng.usize(..4) {
+            let Some(&service) = self.rng.choice(&self.services) else { return };
+            service.apply(self.world, &mut self.rng).into_iter().for_each(|clone| self.load(clone));
+            let volumes = self.world.volumes();
+            self.loads.retain(|(loaded, _)| volumes.iter().any(|volume| volume.id == loaded.id));
+            let lag = pick(&mut self.rng, &[5, 40, 150, 600]);
+            let until = self.world.runtime.now() + Duration::from_millis(self.rng.u64(..lag));
+            self.advance_to(until).await;
         }
     }
 
@@ -185,6 +204,7 @@ impl<'a> Nemesis<'a> {
         if world.shape.room_units.is_some() {
             // Repair and widening need room.
             world.read_everything().await;
+            world.snapshots().iter().for_each(|snapshot| assert!(world.delete_snapshot(snapshot)));
             // However little a volume holds, its blocks, its map and its table take a unit each on a drive.
             for (volume, kept) in world.volumes().iter().zip([16].into_iter().chain(std::iter::repeat(0))) {
                 world.demand(volume, Command::Discard(kept..volume.blocks)).await;
@@ -192,6 +212,7 @@ impl<'a> Nemesis<'a> {
         }
         world.heal().await;
         world.read_everything().await;
+        world.read_snapshots().await;
         for volume in world.volumes().iter().filter(|volume| volume.may_run_out_of_room).take(1) {
             world.demand(volume, Command::Write(0..1)).await;
             world.wait_for_rest().await;

@@ -10,7 +10,9 @@ use std::{
 
 use varve_control_plane::{
     decide::{
-        Ensured, clusters, duties, migrate,
+        Ensured,
+        clones::CloneOf,
+        clusters, duties, migrate,
         publications::{self, Publication},
         scrub, volumes,
     },
@@ -20,7 +22,7 @@ use varve_types::{DeviceId, PoolId, VolumeId};
 
 use crate::{
     Drive, Machine, Volume, World,
-    history::{BLOCK, History},
+    history::{BLOCK, Effect, History},
     machine::id_bytes,
 };
 
@@ -31,19 +33,30 @@ const PATIENCE: Duration = Duration::from_secs(120);
 impl World {
     /// Creates a volume and publishes it.
     pub fn create_volume(&self, blocks: usize) -> Option<Rc<Volume>> {
+        self.create_from(blocks, None, || Effect::Zeros)
+    }
+
+    /// `contents` is asked for once the volume exists.
+    pub(crate) fn create_from(
+        &self,
+        blocks: usize,
+        clone_of: Option<CloneOf>,
+        contents: impl FnOnce() -> Effect,
+    ) -> Option<Rc<Volume>> {
         let pool = Pool {
             id: PoolId::from_bytes([2; 16]),
             name: POOL.into(),
             layout: self.shape.layout,
             min_copies: Some(self.shape.min_copies),
+            limits: Default::default(),
         };
         self.plane.ask(|cluster| clusters::create_pool(cluster, pool))?.expect("a valid pool");
         let number = self.number();
         let (id, name) = (VolumeId::from_bytes(id_bytes(&*self.runtime, number)), format!("v{number}"));
         let size_bytes = (blocks * BLOCK) as u64;
-        let new = volumes::NewVolume::new(id, &name, size_bytes, POOL);
+        let new = volumes::NewVolume { clone_of, ..volumes::NewVolume::new(id, &name, size_bytes, POOL) };
         self.plane.ask(|cluster| volumes::create(cluster, &new))?.ok()?;
-        tracing::info!("CREATE {name} as {id}");
+        tracing::info!("CREATE {name} as {id} from {:?}", new.clone_of);
         let volume = Rc::new(Volume {
             id,
             name,
@@ -51,7 +64,7 @@ impl World {
             may_fail_reads: Cell::new(false),
             may_run_out_of_room: self.shape.room_units.is_some(),
             nqn: self.plane.inspect(|cluster| cluster.volumes[&id].nqn.clone())?,
-            history: RefCell::new(History::new(number.try_into().expect("a few volumes"), blocks)),
+            history: RefCell::new(History::new(number.try_into().expect("a few volumes"), blocks, contents())),
         });
         assert!(self.publish(&volume));
         self.volumes.borrow_mut().push(volume.clone());

@@ -14,7 +14,7 @@ use std::{
 use futures_util::future::select;
 use varve_control_plane::{
     decide::{Decision, Refusal, clusters, desired, epochs, groups, members, steer},
-    model::{Change, Cluster, ClusterSpec, News, Node, Record, Stage, State},
+    model::{Change, Cluster, ClusterSpec, News, Node, Outcome, Record, Stage, State, Work},
 };
 use varve_io::{Runtime, Signal, Stream, Time};
 use varve_sim::Process;
@@ -212,6 +212,11 @@ impl Server {
             }
             Change::Put(Record::Task(task)) => {
                 tracing::info!("{task:?}");
+                match (&task.work, task.end.as_ref().map(|end| end.outcome)) {
+                    (Work::Flatten(_), Some(Outcome::Done)) => tally.note(Event::Flattened),
+                    (Work::Recode(_), Some(Outcome::Done)) => tally.note(Event::Recoded),
+                    _ => {}
+                }
                 if task.tally.repaired > 0 {
                     tally.note_once(Event::ShardScrubbedWhole);
                 }

@@ -7,7 +7,7 @@ use varve_control_plane::{
     model::{self, Cluster},
 };
 use varve_io::BlockError;
-use varve_types::VolumeId;
+use varve_types::{VolumeId, VolumeStats};
 
 use crate::{
     Command, Drive, Event, Inventory, Volume, World,
@@ -41,19 +41,34 @@ impl World {
 
     pub async fn read_everything(&self) {
         for volume in self.volumes() {
-            for start in (0..volume.blocks).step_by(READ_BLOCKS) {
-                self.demand(&volume, Command::Read(start..volume.blocks.min(start + READ_BLOCKS))).await;
-            }
+            self.read_all_of(&volume).await;
+        }
+    }
+
+    /// Each through a clone that is deleted again.
+    pub async fn read_snapshots(&self) {
+        for snapshot in self.snapshots().iter().filter(|snapshot| self.is_ready(snapshot) == Some(true)) {
+            // A cluster that has been drained down may take no new volume.
+            let Some(clone) = self.clone_snapshot(snapshot) else { continue };
+            self.read_all_of(&clone).await;
+            assert!(self.delete(&clone));
+        }
+    }
+
+    pub async fn read_all_of(&self, volume: &Rc<Volume>) {
+        for start in (0..volume.blocks).step_by(READ_BLOCKS) {
+            self.demand(volume, Command::Read(start..volume.blocks.min(start + READ_BLOCKS))).await;
         }
     }
 
     pub fn inventories(&self) -> Result<Vec<Inventory>, String> {
-        // Nothing mends a drive that has been emptied and taken out of use, so damage may end its table.
+        // Nothing mends a drive that has been emptied and taken out of use, so damage may end or outdate its table.
         let is_retired = |drive: &Drive| {
             self.plane.inspect(|cluster| cluster.devices.get(&drive.id).is_some_and(|device| device.removed))
                 == Some(true)
         };
-        let read = |drive: Drive| Some(Inventory::of(&drive)).filter(|read| read.is_ok() || !is_retired(&drive));
+        let is_undamaged = |read: &Result<Inventory, _>| read.as_ref().is_ok_and(|read| read.check_twins().is_ok());
+        let read = |drive: Drive| Some(Inventory::of(&drive)).filter(|read| !is_retired(&drive) || is_undamaged(read));
         self.machines().iter().flat_map(|machine| machine.drives()).filter_map(read).collect()
     }
 
@@ -99,8 +114,9 @@ impl World {
         self.tally.note(Event::Healed);
     }
 
-    /// Deletes every volume, and waits until the drives are empty.
+    /// Deletes every snapshot and volume, and waits until the drives are empty.
     pub async fn clear(&self) {
+        self.snapshots().iter().for_each(|snapshot| assert!(self.delete_snapshot(snapshot)));
         self.volumes().iter().for_each(|volume| assert!(self.delete(volume)));
         self.wait_for_rest().await;
         let units: usize = self.inventories().expect("they were just read").iter().map(Inventory::units).sum();
@@ -138,10 +154,17 @@ impl World {
 fn accounts(cluster: &Cluster) -> Result<BTreeMap<VolumeId, Account>, String> {
     let account = |volume: &model::Volume| {
         let report = cluster.head_report(volume);
-        let stats = report.map(|report| report.stats).filter(|stats| stats.settled && stats.narrow_bytes == 0);
-        let (stats, tenure) = stats.zip(volume.open_tenure()).ok_or_else(|| format!("a volume is busy: {report:?}"))?;
+        let busy = || format!("volume {} is busy: {:?} {report:?}", volume.name, volume.agenda);
+        if volume.is_hidden && !volume.is_assigned() {
+            return Ok((volume.id, Account::default()));
+        }
+        // What clones read cannot be widened.
+        let lends = cluster.snapshots_of(volume.id).any(|snapshot| snapshot.image().is_some());
+        let is_at_rest = |stats: &VolumeStats| stats.settled && (stats.narrow_bytes == 0 || lends);
+        let stats = report.map(|report| report.stats).filter(|_| volume.agenda.is_empty() && !volume.is_hidden);
+        let (stats, tenure) = stats.filter(is_at_rest).zip(volume.open_tenure()).ok_or_else(busy)?;
         let journal = tenure.journal.members.clone();
-        Ok((volume.id, Account { epoch: tenure.epoch, journal, allocated_bytes: stats.allocated_bytes }))
+        Ok((volume.id, Account { epoch: tenure.epoch, journal, allocated_bytes: Some(stats.allocated_bytes) }))
     };
     cluster.volumes.values().map(account).collect()
 }

@@ -10,7 +10,7 @@ use std::{
 use varve_io::Runtime;
 use varve_sim::{Clock, Sim};
 
-use crate::{ControlPlane, Host, Machine, Shape, Tally, Volume, history::HostId, log, plane};
+use crate::{ControlPlane, Host, Machine, Shape, Snapshot, Tally, Volume, history::HostId, log, plane};
 
 /// The slowest and the fastest clock are 10% apart, which is what a lease allows for.
 const CLOCK_RATES: [u32; 3] = [953_000, 1_000_000, 1_048_000];
@@ -24,6 +24,7 @@ pub struct World {
     pub runtime: Rc<dyn Runtime>,
     pub sim: Sim,
     pub(crate) volumes: RefCell<Vec<Rc<Volume>>>,
+    pub(crate) snapshots: RefCell<Vec<Rc<Snapshot>>>,
     machines: Rc<RefCell<Vec<Rc<Machine>>>>,
     next_number: Cell<usize>,
 }
@@ -33,9 +34,10 @@ impl World {
     pub fn new(seed: u64, shape: Shape) -> Self {
         let (sim, tally) = (Sim::new(seed), Rc::new(Tally::default()));
         log::follow(Some(sim.runtime()));
-        let (volumes, machines, next_number) = Default::default();
+        let (volumes, snapshots, machines, next_number) = Default::default();
         let plane = ControlPlane::new(&shape, tally.clone());
-        let world = Self { shape, plane, tally, runtime: sim.runtime(), sim, volumes, machines, next_number };
+        let world =
+            Self { shape, plane, tally, runtime: sim.runtime(), sim, volumes, snapshots, machines, next_number };
         world.start_plane();
         for index in 0..shape.domains * shape.nodes_per_domain {
             world.add_machine(index % shape.domains);

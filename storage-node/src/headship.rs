@@ -12,7 +12,7 @@ use futures_util::future::{Either, select};
 use tokio::sync::SemaphorePermit;
 use varve_io::{BlockDevice, Signal};
 use varve_nvme::Target;
-use varve_types::{Epoch, HeadReport, HeadState, Role, VolumeAssignment, VolumeSpec};
+use varve_types::{Epoch, HeadReport, HeadState, Plan, Role, VolumeAssignment, VolumeSpec};
 use varve_volume::{Candidacy, Volume};
 
 use crate::{gate::Gate, node::Node};
@@ -22,6 +22,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 /// Long enough for a successor to be chosen and to open the volume, unless the cluster is in trouble.
 const SUCCESSION_DEADLINE: Duration = Duration::from_millis(150);
+const CLOSE_ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wanted {
@@ -35,6 +36,7 @@ enum Wanted {
 pub(crate) struct Headship {
     nqn: String,
     spec: Cell<VolumeSpec>,
+    plan: RefCell<Plan>,
     wanted: Cell<Wanted>,
     rejournal: Cell<Option<Epoch>>,
     changed: Signal,
@@ -56,6 +58,7 @@ impl Headship {
         let headship = Rc::new(Self {
             nqn: assignment.nqn.clone(),
             spec: Cell::new(assignment.spec),
+            plan: RefCell::default(),
             wanted: Cell::new(Wanted::NotHere),
             rejournal: Cell::new(None),
             changed: Signal::default(),
@@ -70,16 +73,22 @@ impl Headship {
     pub(crate) fn assign(&self, assignment: Option<&VolumeAssignment>, giving_up: bool) {
         self.wanted.set(match assignment {
             Some(assignment) if giving_up || assignment.role == Role::Leaving => Wanted::Resigned,
-            Some(assignment) if assignment.hosts.is_empty() => Wanted::Closed,
+            Some(assignment) if assignment.hosts.is_empty() && !assignment.plan.keep_open => Wanted::Closed,
             Some(_) => Wanted::Served,
             None => Wanted::NotHere,
         });
-        if let Some(VolumeAssignment { spec, rejournal, .. }) = assignment {
+        if let Some(VolumeAssignment { spec, rejournal, plan, .. }) = assignment {
+            self.plan.replace(plan.clone());
             self.spec.set(*spec);
             self.rejournal.set(*rejournal);
-            self.volume().inspect(|volume| volume.grow(spec.size_bytes));
+            self.volume().inspect(|volume| self.instruct(volume));
         }
         self.changed.notify();
+    }
+
+    fn instruct(&self, volume: &Volume) {
+        volume.grow(self.spec.get().size_bytes);
+        volume.follow(&self.plan.borrow());
     }
 
     /// Has it look at what changes with time alone.
@@ -104,13 +113,14 @@ impl Headship {
         let volume = self.volume();
         let stats = volume.as_ref().map(|volume| volume.stats());
         stats.inspect(|stats| target.set_usage(&self.nqn, stats.live_bytes));
+        let progress = volume.as_ref().map(|volume| volume.progress());
         let state = match self.state.borrow().clone()? {
             HeadState::Serving { epoch } if volume.is_some_and(|volume| volume.is_blocked()) => {
                 HeadState::Blocked { epoch }
             }
             state => state,
         };
-        Some(HeadReport { volume: self.spec.get().id, state, stats: stats.unwrap_or_default() })
+        Some(HeadReport { volume: self.spec.get().id, state, stats: stats.unwrap_or_default(), progress })
     }
 
     fn enter(&self, node: &Rc<Node>, state: Option<HeadState>) {
@@ -173,9 +183,7 @@ impl Headship {
         let mut closed = false;
         if self.wanted.get() == Wanted::Closed {
             self.enter(node, Some(HeadState::Closing));
-            // A journal without a quorum never drains. Opening the volume again gives it a new one.
-            let is_called_off = self.until(|wanted| wanted != Wanted::Closed || volume.is_cut_off());
-            match unless(volume.close(&*node.control), is_called_off).await {
+            match unless(volume.close(&*node.control), self.until_closing_is_futile(node, &volume)).await {
                 Some(Ok(())) => closed = true,
                 Some(Err(error)) => tracing::warn!(volume = %id, %error, "a volume was not closed"),
                 None => {}
@@ -198,11 +206,18 @@ impl Headship {
         }
     }
 
+    async fn until_closing_is_futile(&self, node: &Node, volume: &Volume) {
+        // A journal without a quorum never drains. Opening the volume again gives it a new one.
+        self.until(|wanted| wanted != Wanted::Closed || volume.is_cut_off()).await;
+        // Closing itself ends the assignment, and that news may overtake the answer. The journal is freed only on that.
+        node.runtime.timeout(CLOSE_ANSWER_PATIENCE, self.until(|wanted| wanted != Wanted::NotHere)).await;
+    }
+
     /// Serves one epoch. True if the gate now leads to the next.
     async fn serve(&self, node: &Rc<Node>, gate: &Rc<Gate>) -> bool {
         let (id, volume) = (self.spec.get().id, gate.volume());
         let epoch = volume.epoch();
-        volume.grow(self.spec.get().size_bytes);
+        self.instruct(&volume);
         if self.wanted.get() != Wanted::Served {
             return false;
         }
@@ -212,16 +227,23 @@ impl Headship {
         // A host keeps to a path for as long as that says it is optimized, even beside a successor's.
         let follow_quorum = async {
             loop {
-                let is_cut_off = volume.is_cut_off();
-                node.target.set_device(&self.nqn, (!is_cut_off).then(|| gate.clone() as Rc<dyn BlockDevice>));
+                let (is_cut_off, is_barred) = (volume.is_cut_off(), self.plan.borrow().barred);
+                node.target
+                    .set_device(&self.nqn, (!is_cut_off && !is_barred).then(|| gate.clone() as Rc<dyn BlockDevice>));
                 if is_cut_off {
                     tracing::warn!(volume = %id, %epoch, "a volume's journal has no quorum, and its hosts wait");
                     while volume.is_cut_off() {
                         node.runtime.sleep(FIRST_RETRY).await;
                     }
                 } else {
-                    self.changed.wait_until(|| volume.is_cut_off()).await;
+                    self.changed.wait_until(|| volume.is_cut_off() || self.plan.borrow().barred != is_barred).await;
                 }
+            }
+        };
+        let pass_on_news = async {
+            loop {
+                volume.news().await;
+                node.report_soon();
             }
         };
         let stopped = async {
@@ -230,8 +252,11 @@ impl Headship {
         };
         let (unwanted, candidacy) =
             (self.until(|wanted| wanted != Wanted::Served), self.await_candidacy(node, &volume));
-        let Some((candidacy, _turn)) =
-            unless(candidacy, select(select(pin!(unwanted), pin!(stopped)), pin!(follow_quorum))).await
+        let Some((candidacy, _turn)) = unless(
+            candidacy,
+            select(select(pin!(unwanted), pin!(stopped)), select(pin!(follow_quorum), pin!(pass_on_news))),
+        )
+        .await
         else {
             return false;
         };
@@ -241,6 +266,7 @@ impl Headship {
         let reopening = Volume::open_as(candidacy, &node.resources, &*node.control, self.spec.get());
         match unless(reopening, self.until(|wanted| wanted == Wanted::NotHere)).await {
             Some(Ok(next)) => {
+                self.instruct(&next);
                 gate.reopen(next);
                 return true;
             }
@@ -253,7 +279,11 @@ impl Headship {
     /// Waits until a new journal is due, and gets one ready while the old one serves. So if the control plane or the
     /// new members cannot be reached, nothing is lost.
     async fn await_candidacy<'a>(&self, node: &'a Node, volume: &Volume) -> (Candidacy, Option<SemaphorePermit<'a>>) {
-        let is_due = || self.rejournal.get() == Some(volume.epoch()) || volume.needs_a_new_journal();
+        let is_due = || {
+            self.rejournal.get() == Some(volume.epoch())
+                || volume.needs_a_new_journal()
+                || volume.layout() != self.spec.get().layout
+        };
         self.changed.wait_until(is_due).await;
         // It goes on even if the need passes: a failed attempt may leave a journal that only a later epoch frees.
         loop {

@@ -58,6 +58,10 @@ fn bad_manifests_are_refused_by_field(lab: &Lab) {
             manifest("StoragePool", "clusterRef: main, volumeDefaults: {filesystem: zfs}"),
             "spec.volumeDefaults.filesystem",
         ),
+        (
+            manifest("StoragePool", "clusterRef: main, limits: {capacity: 10 TB free}"),
+            "spec.limits.capacity: write a size",
+        ),
         (manifest("SimplyblockDriver", "driverName: Varve"), "spec.driverName"),
         (manifest("ControlPlane", "source: {}"), "spec.source: Invalid value"),
         (

@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use varve_csi::host_nqn;
 
 use super::{
-    csi::{BLOCK, Csi, Volume, creation, retry},
+    csi::{BLOCK, Csi, Volume, creation, restoration, retry},
     lab::{example, text},
     operator::Operator,
     rig::{Rig, WORKERS},
@@ -98,6 +98,51 @@ fn only_an_abandoned_volume_that_was_never_used_is_cleaned_up(rig: &Rig, csi: &C
     csi.delete(&wanted).and_then(|()| csi.delete(&used)).unwrap();
 }
 
+fn a_group_restores_after_its_volumes_are_gone(rig: &Rig, csi: &Csi) {
+    let with_host = |volume: &Volume, work: &dyn Fn(Host)| {
+        csi.attach(volume, "worker-1").unwrap();
+        work(Host::connect(&rig.site.show(&volume.name), &host_nqn("worker-1").unwrap()).unwrap());
+        csi.detach(volume, "worker-1").unwrap();
+    };
+    let volumes = ["pvc-one", "pvc-two"].map(|name| csi.create(creation(name, BLOCK, 2 * MIB, &[])).unwrap());
+    volumes.iter().zip(0..).for_each(|(it, seed)| with_host(it, &|host| host.write(0, &noise(seed, 8192)).unwrap()));
+    let group = csi.snapshot_group("a group", &volumes).unwrap();
+    assert!(group.ready_to_use && csi.snapshot_group("a group", &volumes).unwrap() == group);
+    refused(csi.snapshot_group("a group", &volumes[..1]), Code::AlreadyExists, "other volumes");
+    volumes.iter().for_each(|volume| csi.delete(volume).unwrap());
+
+    let restored = csi.create(restoration("pvc-restored", BLOCK, 4 * MIB, &group.snapshots[1])).unwrap();
+    refused(
+        csi.create(restoration("pvc-restored", BLOCK, 4 * MIB, &group.snapshots[0])),
+        Code::AlreadyExists,
+        "source",
+    );
+    let mut partial = group.clone();
+    partial.snapshots.pop();
+    refused(csi.delete_group(&partial), Code::InvalidArgument, "snapshot_ids");
+    csi.delete_group(&group).and_then(|()| csi.delete_group(&group)).unwrap();
+    with_host(&restored, &|host| assert!(host.read(0..8192).unwrap() == noise(1, 8192)));
+    csi.delete(&restored).unwrap();
+    wait_until("nothing is left", || rig.site.json("status")["volumes"] == 0);
+}
+
+fn a_pools_limits_hold_until_they_are_lifted(rig: &Rig, csi: &Csi) {
+    let pool = text(&rig.lab.list("storagepools")[0]["metadata"]["name"]).to_owned();
+    let limit = |limits: Value, capacity: Value| {
+        rig.lab.patch(&format!("storagepools/{pool}"), &json!({"spec": {"limits": limits}}));
+        wait_until("the limits are in force", || {
+            rig.site.json(&format!("pool show {pool}"))["capacity_bytes"] == capacity
+        });
+    };
+    let create = |name, bytes| csi.create(creation(name, BLOCK, bytes, &[("pool_name", &pool)]));
+    limit(json!({"capacity": "3M", "maxVolumeSize": "2Mi"}), json!(3 * MIB));
+    let first = create("pvc-within", 2 * MIB).unwrap();
+    refused(create("pvc-beyond", 2 * MIB), Code::ResourceExhausted, "a capacity of 3 MiB and uses 2 MiB");
+    refused(csi.grow(&first, 3 * MIB), Code::OutOfRange, "up to 2 MiB");
+    limit(Value::Null, Value::Null);
+    [first, create("pvc-beyond", 2 * MIB).unwrap()].iter().for_each(|volume| csi.delete(volume).unwrap());
+}
+
 /// Runs `work` for all claims at once, and `midway` when a third of them are through.
 fn all_at_once<T: Send>(work: impl Fn(usize) -> T + Sync, midway: impl FnOnce()) -> Vec<T> {
     let done = AtomicUsize::new(0);
@@ -161,5 +206,7 @@ fn the_controller_keeps_its_records_through_retries_and_successors() {
     a_retry_gets_what_the_first_attempt_resolved(&rig, &controller.csi);
     a_publication_is_on_record_for_as_long_as_it_gives_access(&mut rig, &controller.csi);
     only_an_abandoned_volume_that_was_never_used_is_cleaned_up(&rig, &controller.csi);
+    a_group_restores_after_its_volumes_are_gone(&rig, &controller.csi);
+    a_pools_limits_hold_until_they_are_lifted(&rig, &controller.csi);
     parallel_claims_outlast_their_controller_and_the_control_plane(&mut rig);
 }

@@ -8,9 +8,11 @@ use tonic::{
 use varve_csi::v1::{
     self,
     controller_client::ControllerClient,
+    group_controller_client::GroupControllerClient,
     identity_client::IdentityClient,
     node_client::NodeClient,
     volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
+    volume_content_source::{SnapshotSource, Type, VolumeSource},
 };
 
 use crate::harness::wait_until;
@@ -38,6 +40,18 @@ pub(crate) fn creation(name: &str, form: &str, bytes: u64, parameters: &[(&str, 
         parameters: parameters.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
         ..Default::default()
     }
+}
+
+pub(crate) fn restoration(name: &str, form: &str, bytes: u64, snapshot: &v1::Snapshot) -> v1::CreateVolumeRequest {
+    let source = Type::Snapshot(SnapshotSource { snapshot_id: snapshot.snapshot_id.clone() });
+    let volume_content_source = Some(v1::VolumeContentSource { r#type: Some(source) });
+    v1::CreateVolumeRequest { volume_content_source, ..creation(name, form, bytes, &[]) }
+}
+
+pub(crate) fn cloning(name: &str, bytes: u64, volume: &Volume) -> v1::CreateVolumeRequest {
+    let source = Type::Volume(VolumeSource { volume_id: volume.id() });
+    let volume_content_source = Some(v1::VolumeContentSource { r#type: Some(source) });
+    v1::CreateVolumeRequest { volume_content_source, ..creation(name, &volume.form, bytes, &[]) }
 }
 
 /// Calls until it works, as every caller of a CSI plugin does.
@@ -128,6 +142,20 @@ impl Csi {
     pub(crate) fn grow(&self, volume: &Volume, bytes: u64) -> Result<(), Status> {
         let request = v1::ControllerExpandVolumeRequest { volume_id: volume.id(), capacity_range: range(bytes) };
         call!(self, ControllerClient.controller_expand_volume(request)).map(drop)
+    }
+
+    pub(crate) fn snapshot_group(&self, name: &str, volumes: &[Volume]) -> Result<v1::VolumeGroupSnapshot, Status> {
+        let source_volume_ids = volumes.iter().map(Volume::id).collect();
+        let request =
+            v1::CreateVolumeGroupSnapshotRequest { name: name.into(), source_volume_ids, ..Default::default() };
+        Ok(call!(self, GroupControllerClient.create_volume_group_snapshot(request))?.group_snapshot.unwrap())
+    }
+
+    pub(crate) fn delete_group(&self, group: &v1::VolumeGroupSnapshot) -> Result<(), Status> {
+        let snapshot_ids = group.snapshots.iter().map(|snapshot| snapshot.snapshot_id.clone()).collect();
+        let request =
+            v1::VolumeGroupSnapshotRequest { group_snapshot_id: group.group_snapshot_id.clone(), snapshot_ids };
+        call!(self, GroupControllerClient.delete_volume_group_snapshot(request)).map(drop)
     }
 
     pub(crate) fn capacity(&self) -> i64 {

@@ -7,7 +7,7 @@ use tonic::Code;
 use varve_csi::host_nqn;
 
 use super::{
-    csi::{BLOCK, Csi, Volume, creation, retry},
+    csi::{BLOCK, Csi, Volume, cloning, creation, retry},
     guest_worker::GuestWorker,
     rig::Rig,
 };
@@ -69,12 +69,26 @@ impl Scene<'_> {
         assert!((SIZE_BYTES * 3 / 4..=SIZE_BYTES).contains(&before) && trouble.is_none(), "{before} {trouble:?}");
         controller.grow(&volume, 2 * SIZE_BYTES).and_then(|()| worker.csi.expand(&volume, 2 * SIZE_BYTES)).unwrap();
         assert!(worker.csi.stats(&volume).0 > before + SIZE_BYTES * 9 / 10);
+        if form == "xfs" {
+            self.a_larger_clone_mounts_beside(&volume, 3 * SIZE_BYTES);
+        }
         (0..2).for_each(|_| worker.unmount(&volume));
 
         worker.csi.stage(&volume).and_then(|()| worker.csi.publish(&volume, true)).unwrap();
         worker.run(&compare(&volume));
         assert!(worker.try_run(&write(&volume)).is_err(), "a read-only {form} volume took a write");
         worker.unmount(&volume);
+    }
+
+    fn a_larger_clone_mounts_beside(&self, source: &Volume, bytes: u64) {
+        let Self { controller, worker, .. } = self;
+        let clone = controller.create(cloning("clone", bytes, source)).unwrap();
+        retry("attaching", || controller.attach(&clone, "guest"));
+        worker.mount(&clone);
+        worker.run(&compare(&clone));
+        assert!(worker.csi.stats(&clone).0 > worker.csi.stats(source).0 + SIZE_BYTES * 3 / 4);
+        worker.csi.unpublish(&clone).and_then(|()| worker.csi.unstage(&clone)).unwrap();
+        controller.detach(&clone, "guest").and_then(|()| controller.delete(&clone)).unwrap();
     }
 
     fn a_late_device_node_or_a_damaged_superblock_leads_to_no_format(&self) {

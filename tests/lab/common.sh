@@ -40,11 +40,11 @@ attach() {
     done
 }
 
-# Each volume is named after its filesystem.
+# Each volume's name begins with its filesystem.
 check() {
     case $1 in
-        ext4) e2fsck -fn "${device[$1]}" ;;
-        xfs) xfs_repair -n "${device[$1]}" ;;
+        ext4*) e2fsck -fn "${device[$1]}" ;;
+        xfs*) xfs_repair -n "${device[$1]}" ;;
     esac &>/run/fsck || { cat /run/fsck; false; }
 }
 

@@ -8,10 +8,30 @@ pub(crate) mod parse;
 pub(crate) mod pool;
 pub(crate) mod replica;
 pub(crate) mod run;
+pub(crate) mod snapshot;
 pub(crate) mod task;
 pub(crate) mod volume;
 
+use std::time::Duration;
+
 use varve_proto::v1;
+
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct Patience {
+    /// How long to wait for the volume's head
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=600))]
+    timeout: u32,
+}
+
+impl Patience {
+    fn duration(self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+
+    fn millis(self) -> Option<u32> {
+        Some(self.timeout * 1000)
+    }
+}
 
 /// An enum's value as JSON has it: `HEALTH_OK` is `ok`. One from a newer control plane is `unspecified`.
 fn word(wire_name: &str) -> String {

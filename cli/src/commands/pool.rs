@@ -9,6 +9,7 @@ use super::{created_text, parse, print_deleted, scheme, strip_bytes};
 use crate::{
     Globals,
     client::{Admin, Client, present},
+    size,
 };
 
 #[derive(clap::Subcommand)]
@@ -26,6 +27,15 @@ pub(crate) enum Command {
         /// The fewest copies that a write may have while failure domains are down [default: M+1]
         #[arg(long, value_name = "N")]
         min_copies: Option<u32>,
+        #[command(flatten)]
+        limits: Limits,
+    },
+    /// Change a pool's limits. Volumes that are over them stay.
+    Set {
+        #[arg(value_parser = parse::name("pool"))]
+        name: String,
+        #[command(flatten)]
+        limits: Limits,
     },
     /// List the pools
     List,
@@ -41,13 +51,36 @@ pub(crate) enum Command {
     },
 }
 
+#[derive(clap::Args)]
+pub(crate) struct Limits {
+    /// The most that its volumes' sizes may add up to; 0 is unlimited
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    capacity: Option<u64>,
+    /// The largest volume that it may have; 0 is unlimited
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    max_volume_size: Option<u64>,
+}
+
+impl From<Limits> for v1::PoolLimits {
+    fn from(limits: Limits) -> Self {
+        Self { capacity_bytes: limits.capacity, max_volume_bytes: limits.max_volume_size }
+    }
+}
+
 pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     let (cluster, output) = (client.cluster(), globals.output);
     match command {
-        Command::Create { name, stripe, strip_size, min_copies } => {
+        Command::Create { name, stripe, strip_size, min_copies, limits } => {
             let (asked, strip_bytes) = (stripe.map(Into::into), strip_size.map(Into::into));
-            let request = v1::CreatePoolRequest { cluster, name, scheme: asked, strip_bytes, min_copies };
+            let request = v1::CreatePoolRequest {
+                cluster,
+                name,
+                scheme: asked,
+                strip_bytes,
+                min_copies,
+                limits: Some(limits.into()),
+            };
             let response = client.call(Admin::create_pool, request)?;
             let pool = present(response.pool)?;
             let mut value = to_json(&pool);
@@ -55,9 +88,14 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             let details = format!("scheme {}", present(scheme(pool.layout))?);
             output.print(&value, &created_text("pool", &pool.name, response.created, &details))
         }
+        Command::Set { name, limits } => {
+            let request = v1::UpdatePoolRequest { cluster, name, limits: Some(limits.into()) };
+            output.object(&to_json(&client.call(Admin::update_pool, request)?))
+        }
         Command::List => {
             let pools = client.call(Admin::list_pools, v1::ListPoolsRequest { cluster })?.pools;
-            let columns = ["name", "scheme", "strip_bytes", "min_copies", "volumes", "provisioned_bytes"];
+            let columns =
+                ["name", "scheme", "strip_bytes", "min_copies", "volumes", "provisioned_bytes", "capacity_bytes"];
             output.list(pools.iter().map(to_json).collect(), &columns)
         }
         Command::Show { name } => {
@@ -71,6 +109,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
 }
 
 fn to_json(pool: &v1::Pool) -> Value {
+    let limits = pool.limits.unwrap_or_default();
     json!({
         "name": pool.name,
         "id": pool.id,
@@ -79,5 +118,7 @@ fn to_json(pool: &v1::Pool) -> Value {
         "min_copies": pool.min_copies,
         "volumes": pool.volumes,
         "provisioned_bytes": pool.provisioned_bytes,
+        "capacity_bytes": limits.capacity_bytes.filter(|bytes| *bytes > 0),
+        "max_volume_bytes": limits.max_volume_bytes.filter(|bytes| *bytes > 0),
     })
 }

@@ -155,7 +155,7 @@ fn summary(task: &v1::Task) -> String {
 }
 
 /// RFC 3339, in UTC.
-fn time(unix_seconds: u64) -> String {
+pub(super) fn time(unix_seconds: u64) -> String {
     /// The last second that has a four-digit year.
     const LATEST: u64 = 253_402_300_799;
     humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(unix_seconds.min(LATEST)))

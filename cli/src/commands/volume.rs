@@ -1,13 +1,11 @@
 //! `varve volume`.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde_json::{Value, json};
-use varve_proto::v1;
+use varve_proto::v1::{self, create_volume_request::Source};
 use varve_types::Scheme;
 
-use super::{created_text, health, parse, print_deleted, scheme, strip_bytes, task, word};
+use super::{Patience, created_text, health, parse, print_deleted, scheme, strip_bytes, task, word};
 use crate::{
     Globals,
     client::{Admin, Client, present},
@@ -20,19 +18,26 @@ const CONNECT_OPTIONS: &str = "--keep-alive-tmo=2 --reconnect-delay=1 --ctrl-los
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Create a thin volume
+    /// Create a thin volume, empty or as a clone
     Create {
         #[command(flatten)]
         volume: Name,
-        /// From 1Mi to 1Pi, rounded up to 4Ki
+        /// From 1Mi to 1Pi, rounded up to 4Ki [default for a clone: its source's]
         #[arg(long, value_parser = size::parse, allow_hyphen_values = true)]
-        size: u64,
-        /// The pool that gives it its scheme and strip size
-        #[arg(long, default_value = "default", value_parser = parse::name("pool"))]
-        pool: String,
+        #[arg(required_unless_present_any = ["from_snapshot", "from_volume"])]
+        size: Option<u64>,
+        /// The pool that gives it its scheme and strip size [default: its source's, or else default]
+        #[arg(long, value_parser = parse::name("pool"))]
+        pool: Option<String>,
         /// The scheme: data+parity strips to a row [default: the pool's]
         #[arg(long, visible_alias = "scheme", value_name = "K+M")]
         stripe: Option<Scheme>,
+        /// Give it the contents of this snapshot
+        #[arg(long, value_name = "SNAPSHOT", value_parser = parse::name("snapshot"), conflicts_with = "from_volume")]
+        from_snapshot: Option<String>,
+        /// Give it the present contents of this volume
+        #[arg(long, value_name = "VOLUME", value_parser = parse::name("volume"))]
+        from_volume: Option<String>,
     },
     /// List the volumes
     List,
@@ -46,7 +51,33 @@ pub(crate) enum Command {
         #[arg(long, value_parser = size::parse, allow_hyphen_values = true)]
         size: u64,
     },
-    /// Delete a volume and its data
+    /// Give an unpublished volume the contents of one of its snapshots. What was written since is lost.
+    Revert {
+        #[command(flatten)]
+        volume: Name,
+        #[arg(long, value_name = "SNAPSHOT", value_parser = parse::name("snapshot"))]
+        to: String,
+        #[command(flatten)]
+        patience: Patience,
+    },
+    /// Copy what a clone reads from its source, so that it needs that no more
+    Flatten {
+        #[command(flatten)]
+        volume: Name,
+        #[command(flatten)]
+        wait: task::Wait,
+    },
+    /// Give a volume another scheme, also while it is in use
+    Recode {
+        #[command(flatten)]
+        volume: Name,
+        /// The new scheme
+        #[arg(long, visible_alias = "scheme", value_name = "K+M")]
+        stripe: Scheme,
+        #[command(flatten)]
+        wait: task::Wait,
+    },
+    /// Delete a volume and its data. Its snapshots stay.
     Delete {
         #[command(flatten)]
         volume: Name,
@@ -85,21 +116,21 @@ pub(crate) struct Publication {
     /// The host's NQN, as in its /etc/nvme/hostnqn
     #[arg(long, value_name = "NQN", value_parser = parse::nqn)]
     host_nqn: String,
-    /// How long to wait for the volume's head
-    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=600))]
-    timeout: u64,
+    #[command(flatten)]
+    patience: Patience,
 }
 
 pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     let (cluster, output) = (client.cluster(), globals.output);
     match command {
-        Command::Create { volume: Name { name }, size, pool, stripe } => {
+        Command::Create { volume: Name { name }, size, pool, stripe, from_snapshot, from_volume } => {
             let request = v1::CreateVolumeRequest {
                 cluster,
                 name,
-                size_bytes: size,
-                pool,
+                size_bytes: size.unwrap_or(0),
+                pool: pool.unwrap_or_default(),
+                source: from_snapshot.map(Source::FromSnapshot).or(from_volume.map(Source::FromVolume)),
                 scheme: stripe.map(Into::into),
                 ..Default::default()
             };
@@ -125,6 +156,22 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             let note = if response.pending { "; hosts see that once its head has caught up" } else { "" };
             output.print(&value, &format!("volume {} has {}{note}", volume.name, size::human(volume.size_bytes)))
         }
+        Command::Revert { volume: Name { name }, to, patience } => {
+            let request =
+                v1::RevertVolumeRequest { cluster, name, snapshot: to.clone(), timeout_ms: patience.millis() };
+            let volume = client.call_waiting(patience.duration(), Admin::revert_volume, request)?;
+            output.print(&to_json(&volume), &format!("reverted volume {} to snapshot {to}", volume.name))
+        }
+        Command::Flatten { volume: Name { name }, wait } => {
+            let needless = format!("volume {name} reads nothing from another");
+            let response = client.call(Admin::flatten_volume, v1::GetVolumeRequest { cluster, name })?;
+            task::report(&client, output, response, wait, &needless)
+        }
+        Command::Recode { volume: Name { name }, stripe, wait } => {
+            let needless = format!("volume {name} has scheme {stripe} already");
+            let request = v1::RecodeVolumeRequest { cluster, name, scheme: Some(stripe.into()) };
+            task::report(&client, output, client.call(Admin::recode_volume, request)?, wait, &needless)
+        }
         Command::Delete { volume: Name { name }, force } => {
             let request = v1::DeleteVolumeRequest { cluster, name: name.clone(), force, id: None };
             print_deleted(output, "volume", &name, client.call(Admin::delete_volume, request)?.deleted)
@@ -144,17 +191,17 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     }
 }
 
-fn publish(client: &Client, output: Format, Publication { name, host_nqn, timeout }: &Publication) -> Result<()> {
-    let volume = client.publish(name, host_nqn, Duration::from_secs(*timeout))?;
+fn publish(client: &Client, output: Format, Publication { name, host_nqn, patience }: &Publication) -> Result<()> {
+    let volume = client.publish(name, host_nqn, patience.duration())?;
     let lines: Vec<_> = volume.exports.iter().map(|export| connect_line(export, &volume.nqn, host_nqn)).collect();
     let value =
         json!({"name": name, "nqn": volume.nqn, "host_nqn": host_nqn, "paths": paths(&volume), "connect": lines});
     output.print(&value, &lines.join("\n"))
 }
 
-fn unpublish(client: &Client, output: Format, Publication { name, host_nqn, timeout }: &Publication) -> Result<()> {
+fn unpublish(client: &Client, output: Format, Publication { name, host_nqn, patience }: &Publication) -> Result<()> {
     let v1::UnpublishVolumeResponse { volume, removed, head_offline } =
-        client.unpublish(name, host_nqn, Duration::from_secs(*timeout))?;
+        client.unpublish(name, host_nqn, patience.duration())?;
     let mut text = match (&volume, removed) {
         (_, true) => format!("unpublished volume {name} from {host_nqn}"),
         (Some(_), false) => format!("volume {name} is not published to {host_nqn}"),
@@ -199,6 +246,13 @@ fn to_json(volume: &v1::Volume) -> Value {
         "paths": paths(volume),
         "connections": volume.exports.iter().flat_map(connections).collect::<Value>(),
     });
+    if let Some(source) = &volume.source {
+        value["borrows"] = volume.borrows.into();
+        match source {
+            v1::volume::Source::SourceSnapshot(id) => value["source_snapshot"] = id.as_str().into(),
+            v1::volume::Source::SourceVolume(id) => value["source_volume"] = id.as_str().into(),
+        }
+    }
     if let Some(stats) = volume.stats {
         value["live_bytes"] = stats.live_bytes.into();
         value["allocated_bytes"] = stats.allocated_bytes.into();

@@ -19,6 +19,11 @@ impl Batch {
         self.changes.len() + SPARE_CHANGES >= MAX_CHANGES || self.bytes >= MOST_BYTES
     }
 
+    /// Whether so many more small records would fit beside what it has.
+    pub(super) fn has_room_for(&self, changes: usize) -> bool {
+        !self.is_full() && self.changes.len() + changes + SPARE_CHANGES <= MAX_CHANGES
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.changes.is_empty()
     }
@@ -29,9 +34,12 @@ impl Batch {
         self.bytes += match &change {
             Change::Put(Record::Volume(volume)) => {
                 let root = volume.activated.as_ref().and_then(|activated| activated.root.as_ref());
-                root.map_or(0, Vec::len) + volume.hosts.iter().map(String::len).sum::<usize>()
+                32 * volume.agenda.orders.len()
+                    + root.map_or(0, Vec::len)
+                    + volume.hosts.iter().map(String::len).sum::<usize>()
             }
             Change::Put(Record::Task(Task { work: Work::Scrub { owing, .. }, .. })) => 17 * owing.len(),
+            Change::Put(Record::Snapshot(snapshot)) => snapshot.image().map_or(0, <[u8]>::len),
             _ => 0,
         };
         self.changes.push(change);

@@ -7,7 +7,7 @@ use varve_proto::{
 use varve_types::{ClusterId, Layout, PoolId};
 
 use super::{Decision, Ensured, Refusal, check_room};
-use crate::model::{Change, Cluster, ClusterSpec, Pool, Record, Settings, State};
+use crate::model::{Change, Cluster, ClusterSpec, Pool, PoolLimits, Record, Settings, State};
 
 pub const DEFAULT_POOL: &str = "default";
 
@@ -40,7 +40,13 @@ pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<
         return Ok(Decision::unchanged(existing, Ensured { id: existing.spec.id, created: false }));
     }
     check_room("clusters", state.clusters.len(), MAX_CLUSTERS)?;
-    let pool = Pool { id: default_pool, name: DEFAULT_POOL.into(), layout: spec.layout, min_copies: None };
+    let pool = Pool {
+        id: default_pool,
+        name: DEFAULT_POOL.into(),
+        layout: spec.layout,
+        min_copies: None,
+        limits: PoolLimits::default(),
+    };
     Ok(Decision {
         cluster: spec.id,
         outcome: Ensured { id: spec.id, created: true },
@@ -88,6 +94,14 @@ pub fn create_pool(cluster: &Cluster, pool: Pool) -> Result<Decision<Ensured<Poo
     check_room("pools in a cluster", cluster.pools.len(), MAX_POOLS)?;
     let outcome = Ensured { id: pool.id, created: true };
     Ok(Decision::put(cluster, Record::Pool(pool), outcome))
+}
+
+/// Volumes that are over the new limits stay.
+pub fn limit_pool(cluster: &Cluster, pool: &Pool, limits: PoolLimits) -> Decision<PoolId> {
+    match limits == pool.limits {
+        true => Decision::unchanged(cluster, pool.id),
+        false => Decision::put(cluster, Record::Pool(Pool { limits, ..pool.clone() }), pool.id),
+    }
 }
 
 /// The outcome is whether there was such a pool.

@@ -1,10 +1,11 @@
 //! What one node should be doing.
 
 use varve_types::{
-    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Role,
+    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Plan, Role,
     VolumeAssignment, VolumeSpec,
 };
 
+use super::orders;
 use crate::model::{Cluster, Duty, Volume};
 
 pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
@@ -72,6 +73,7 @@ fn assignment(cluster: &Cluster, volume: &Volume, node: NodeId) -> Option<Volume
         role,
         rejournal: volume.rejournal.filter(|_| role == Role::Head),
         hosts: volume.hosts.clone(),
+        plan: if role == Role::Standby { Plan::default() } else { orders::plan(cluster, volume) },
         controller_ids: export.controller_ids.clone(),
         paths: volume.exports.iter().map(|export| path(export.node)).collect(),
     })

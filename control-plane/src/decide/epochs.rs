@@ -10,8 +10,8 @@ use std::collections::BTreeSet;
 use varve_proto::limits::MAX_ROOT_BYTES;
 use varve_types::{Activation, DeviceId, Epoch, EpochGrant, HeadState, NodeId, Predecessor, VolumeId};
 
-use super::{Decision, Refusal, batch::Batch, journals};
-use crate::model::{Activated, Change, Cluster, Counts, Record, Tenure, Volume};
+use super::{Decision, Refusal, batch::Batch, journals, unfit};
+use crate::model::{Activated, Change, Cluster, Counts, Record, Snapshot, Tenure, Volume};
 
 /// A call that a head makes for each of its volumes at once in a failover.
 #[derive(Clone, Debug)]
@@ -75,7 +75,11 @@ fn grant_under(
     let epoch = Epoch(next.ok_or(Refusal::Limit { what: "epochs of a volume", limit: u32::MAX as usize })?);
     let journal = journals::choose(cluster, load, volume, avoid)?;
     let predecessor = match volume.activated.clone() {
-        None => Predecessor::None,
+        None => match cluster.origin_of(volume).map(Snapshot::image) {
+            None => Predecessor::None,
+            Some(Some(image)) => Predecessor::Source { image: image.into() },
+            Some(None) => return Err(unfit(volume, "is still being cloned")),
+        },
         Some(Activated { tenure, root: None, .. }) => {
             Predecessor::Open { epoch: tenure.epoch, journal: tenure.journal }
         }

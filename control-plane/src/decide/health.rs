@@ -51,7 +51,7 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
     let open_epoch = volume.open_tenure().map(|tenure| tenure.epoch);
     match cluster.head_report(volume).map(|report| &report.state) {
         Some(HeadState::Opening { waiting_for }) => Activity::Opening { waiting_for },
-        _ if volume.hosts.is_empty() => Activity::Closing,
+        _ if !volume.is_wanted() => Activity::Closing,
         Some(HeadState::Serving { epoch }) if Some(*epoch) == open_epoch => Activity::Serving,
         Some(HeadState::Blocked { .. }) => Activity::Blocked,
         Some(HeadState::Closing) => Activity::Closing,
@@ -125,9 +125,11 @@ pub fn problems(cluster: &Cluster) -> Vec<Problem> {
         problems.push(Problem { health, text });
     }
     let mut assessor = Assessor::new(cluster);
-    for volume in cluster.volume_names.values().map(|id| &cluster.volumes[id]) {
+    let hidden = cluster.volumes.values().filter(|volume| volume.is_hidden);
+    for volume in cluster.volume_names.values().map(|id| &cluster.volumes[id]).chain(hidden) {
         if let Some(Problem { health, text }) = assessor.problem(volume) {
-            problems.push(Problem { health, text: format!("volume {}: {text}", volume.name) });
+            let kind = if volume.is_hidden { "the snapshots of deleted volume" } else { "volume" };
+            problems.push(Problem { health, text: format!("{kind} {}: {text}", volume.name) });
         }
     }
     problems.sort_by_key(|problem| Reverse(problem.health));

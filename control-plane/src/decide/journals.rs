@@ -83,7 +83,7 @@ pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
         let Some(tenure) = volume.open_tenure() else { continue };
         let state = cluster.head_report(volume).map(|report| &report.state);
         let Some(HeadState::Serving { epoch } | HeadState::Blocked { epoch }) = state else { continue };
-        if *epoch == tenure.epoch && !volume.hosts.is_empty() {
+        if *epoch == tenure.epoch && volume.is_wanted() {
             let rejournal = can_be_bettered(cluster, volume, &tenure.journal, &supply).then_some(tenure.epoch);
             if rejournal != volume.rejournal {
                 batch.put(Record::Volume(Volume { rejournal, ..volume.clone() }));

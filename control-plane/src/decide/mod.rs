@@ -4,6 +4,7 @@
 //! applied asks for no more.
 
 mod batch;
+pub mod clones;
 pub mod clusters;
 mod cover;
 pub mod desired;
@@ -18,10 +19,14 @@ pub mod health;
 mod journals;
 pub mod members;
 pub mod migrate;
+mod orders;
 pub mod publications;
 pub mod rebalance;
 mod redundancy;
+pub mod rework;
 pub mod scrub;
+mod snapshot_groups;
+pub mod snapshots;
 mod spread;
 pub mod steer;
 mod survey;
@@ -30,12 +35,12 @@ pub mod volumes;
 
 pub use survey::total;
 use varve_proto::{
-    limits::{MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
+    limits::{MAX_GROUP_VOLUMES, MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
     names::NameError,
 };
-use varve_types::{ClusterId, DeviceId, Epoch, Scheme, VolumeId};
+use varve_types::{ClusterId, DeviceId, Epoch, Scheme, VolumeId, size::human};
 
-use crate::model::{Change, Cluster, Record};
+use crate::model::{Change, Cluster, Record, Volume};
 
 /// The most changes in one decision. It leaves room in a store transaction.
 pub const MAX_CHANGES: usize = 120;
@@ -105,8 +110,12 @@ pub enum Refusal {
     AmbiguousCluster(usize),
     #[error("the default pool cannot be deleted")]
     DefaultPool,
-    #[error("pool {name} still has {volumes} volume(s)")]
+    #[error("pool {name} still has {volumes} volume(s), counting deleted ones whose snapshots or clones remain")]
     PoolInUse { name: String, volumes: usize },
+    #[error("pool {name} allows volumes of up to {}, not {}", human(*limit), human(*asked))]
+    VolumeOverLimit { name: String, limit: u64, asked: u64 },
+    #[error("pool {name} has a capacity of {} and uses {}, so {} more do not fit", human(*limit), human(*used), human(*asked))]
+    PoolOverLimit { name: String, limit: u64, used: u64, asked: u64 },
     #[error("scheme {scheme} needs {needed} failure domain(s) with a device, and the cluster has {present}")]
     TooFewDomains { scheme: Scheme, needed: usize, present: usize },
     #[error("no node that could serve the volume is online")]
@@ -132,6 +141,17 @@ pub enum Refusal {
     #[error("task {task} is moving volume {name} to another node: wait for it, or cancel it")]
     Migrating { name: String, task: u64 },
 
+    #[error("a clone has at least the {least} bytes of its source, not {asked}")]
+    SmallerThanSource { least: u64, asked: u64 },
+    #[error("a group has 1 to {MAX_GROUP_VOLUMES} volumes, each named once")]
+    GroupMembers,
+    #[error("snapshot {name} {why}")]
+    SnapshotUnfit { name: String, why: String },
+    #[error("volume {name} {why}")]
+    VolumeUnfit { name: String, why: String },
+    #[error("task {0} cannot be cancelled: change the volume's scheme back instead")]
+    Irrevocable(u64),
+
     #[error("this node is not the assigned head of volume {0}")]
     NotHead(String),
     #[error("the journal needs online devices in {needed} failure domain(s), and has them in {online}")]
@@ -144,6 +164,10 @@ pub enum Refusal {
     OtherRoot(Epoch),
     #[error("a root of {bytes} bytes is over the limit of {limit}")]
     RootTooLarge { bytes: usize, limit: usize },
+}
+
+fn unfit(volume: &Volume, why: impl Into<String>) -> Refusal {
+    Refusal::VolumeUnfit { name: volume.name.clone(), why: why.into() }
 }
 
 fn check_room(what: &'static str, count: usize, limit: usize) -> Result<(), Refusal> {

@@ -80,11 +80,24 @@ impl<'a> Footings<'a> {
         Self { cluster, survey: Survey::new(cluster), known: BTreeMap::new() }
     }
 
+    /// A clone is no safer than what it reads, nor a volume than what is left of its former scheme.
     pub(super) fn of(&mut self, volume: &Volume) -> Footing {
+        let mut footing = self.own(volume, volume.layout, volume.min_copies);
+        for owner in self.cluster.lineage(volume) {
+            for scheme in [owner.layout.scheme].into_iter().chain(owner.agenda.former_scheme) {
+                let other =
+                    self.own(owner, Layout { scheme, ..owner.layout }, owner.min_copies.min(scheme.parity() + 1));
+                footing.tolerance = footing.tolerance.min(other.tolerance);
+            }
+        }
+        footing
+    }
+
+    fn own(&mut self, volume: &Volume, layout: Layout, min_copies: u8) -> Footing {
         let serving = self.cluster.head_report(volume).filter(|head| matches!(head.state, HeadState::Serving { .. }));
         let home = (volume.layout.scheme.parity() == 0).then_some(volume.head);
         let may_have_narrow_data = home.is_some() || serving.is_none_or(|head| head.stats.narrow_bytes > 0);
-        let kind = Kind { layout: volume.layout, min_copies: volume.min_copies, home, may_have_narrow_data };
+        let kind = Kind { layout, min_copies, home, may_have_narrow_data };
         *self.known.entry(kind).or_insert_with(|| footing(self.cluster, &self.survey, kind))
     }
 }

@@ -1,14 +1,19 @@
 //! All that the control plane does of its own accord.
 
 use super::{
-    Decision, batch::Batch, duties, evacuate, exports, groups, handovers, heads, journals, members, migrate, rebalance,
-    scrub, tasks,
+    Decision, batch::Batch, clones, duties, evacuate, exports, groups, handovers, heads, journals, members, migrate,
+    orders, rebalance, rework, scrub, snapshot_groups, tasks,
 };
 use crate::model::Cluster;
 
 /// In order of urgency. Each sees what the ones before it have changed.
 const STEPS: &[fn(&Cluster, &mut Batch)] = &[
+    // Writes wait for this one.
+    snapshot_groups::steer,
     heads::steer,
+    orders::collect,
+    orders::issue,
+    clones::steer,
     migrate::steer,
     duties::steer,
     journals::steer,
@@ -19,6 +24,8 @@ const STEPS: &[fn(&Cluster, &mut Batch)] = &[
     evacuate::end_tasks,
     rebalance::steer,
     scrub::steer,
+    rework::steer,
+    orders::tidy,
     tasks::trim,
 ];
 

@@ -9,7 +9,7 @@ use super::{
     batch::Batch,
     evacuate,
     handovers::{self, Mover},
-    migrate, rebalance, scrub,
+    migrate, rebalance, rework, scrub,
 };
 use crate::model::{Change, Cluster, Device, Duty, Outcome, Record, Tally, Task, TaskId, Work};
 
@@ -57,6 +57,13 @@ pub fn cancel(cluster: &Cluster, id: TaskId) -> Result<Decision<bool>, Refusal> 
         Work::DrainNode(node) => batch.push(Change::RemoveDrained(node)),
         Work::Rebalance => rebalance::settle(cluster, &mut batch),
         Work::Scrub { .. } => batch.put(Record::ScrubbedAt(cluster.now)),
+        Work::Flatten(volume) => {
+            if let Some(mut volume) = cluster.volumes.get(&volume).cloned() {
+                volume.agenda.is_flattening = false;
+                batch.put(Record::Volume(volume));
+            }
+        }
+        Work::Recode(_) => return Err(Refusal::Irrevocable(id.0)),
         Work::Repair(_) | Work::DrainDevice(_) | Work::Migrate { .. } => {}
     }
     Ok(batch.decide(cluster, true))
@@ -100,6 +107,12 @@ pub fn progress<'a>(cluster: &'a Cluster, tasks: impl Iterator<Item = &'a Task>)
             Work::Rebalance => rebalance::outlook(cluster, &mover),
             Work::Migrate { volume, to, .. } => {
                 (0, cluster.volumes.get(volume).and_then(|volume| migrate::obstacle(cluster, volume, *to)))
+            }
+            Work::Flatten(volume) | Work::Recode(volume) => {
+                let outlook = cluster.volumes.get(volume).map(|volume| rework::outlook(cluster, task, volume));
+                let (bytes, left, obstacle) = outlook.unwrap_or_default();
+                done.add(Tally { bytes, ..Tally::default() });
+                (bytes.saturating_add(left), obstacle)
             }
             Work::Scrub { owing, .. } => {
                 let (so_far, bytes, obstacle) = scrub::outlook(cluster, task.id, owing);

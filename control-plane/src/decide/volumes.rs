@@ -1,4 +1,4 @@
-//! Creating, growing and deleting volumes.
+//! Creating, growing and deleting volumes, within their pools' limits.
 
 use std::collections::BTreeSet;
 
@@ -6,32 +6,41 @@ use varve_proto::{
     limits::{MAX_GROUPS, MAX_VOLUMES, MIN_VOLUME_BYTES},
     names::{check_distinct_name, check_name, volume_nqn},
 };
-use varve_types::{BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, Scheme, StripSize, VolumeId};
+use varve_types::{Action, BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, NodeId, Scheme, StripSize, VolumeId};
 
 use super::{
     Decision, Ensured, Refusal, check_room,
-    clusters::{check_same_layout, find_pool},
+    clones::{self, CloneOf},
+    clusters::{DEFAULT_POOL, check_same_layout, find_pool},
     exports::Placer,
+    total,
 };
-use crate::model::{Change, Cluster, Format, Record, Volume};
+use crate::model::{Agenda, Change, Cluster, Format, Pool, Record, Volume};
 
 #[derive(Clone, Debug)]
 pub struct NewVolume {
     pub id: VolumeId,
     pub name: String,
+    /// For a clone, 0 stands for the size of its source.
     pub size_bytes: u64,
+    /// If empty, that of its source, or else the default one.
     pub pool: String,
     /// These two in place of the pool's.
     pub scheme: Option<Scheme>,
     pub strip: Option<StripSize>,
     /// The name of the node that is to be its head, if it can.
     pub preferred_node: String,
+    pub clone_of: Option<CloneOf>,
 }
 
 impl NewVolume {
     pub fn new(id: VolumeId, name: &str, size_bytes: u64, pool: &str) -> Self {
         let (name, pool) = (name.into(), pool.into());
-        Self { id, name, size_bytes, pool, scheme: None, strip: None, preferred_node: String::new() }
+        Self { id, name, size_bytes, pool, scheme: None, strip: None, preferred_node: String::new(), clone_of: None }
+    }
+
+    fn layout_or(&self, usual: Layout) -> Layout {
+        Layout { scheme: self.scheme.unwrap_or(usual.scheme), strip: self.strip.unwrap_or(usual.strip) }
     }
 }
 
@@ -42,22 +51,22 @@ pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Volume, Refusal>
 
 pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<VolumeId>>, Refusal> {
     check_distinct_name("volume", &new.name)?;
-    let size_bytes = whole_blocks(new.size_bytes)?;
-    let pool = find_pool(cluster, &new.pool)?;
-    let layout =
-        Layout { scheme: new.scheme.unwrap_or(pool.layout.scheme), strip: new.strip.unwrap_or(pool.layout.strip) };
-
     if let Some(existing) = cluster.volume_named(&new.name) {
-        let exists = |differs| Err(Refusal::Exists { kind: "volume", name: new.name.clone(), differs });
-        if existing.size_bytes != size_bytes {
-            return exists(format!("a size of {} bytes and not {size_bytes}", existing.size_bytes));
-        }
-        if existing.pool != pool.id {
-            return exists(format!("pool {} and not {}", cluster.pools[&existing.pool].name, pool.name));
-        }
-        check_same_layout("volume", &new.name, existing.layout, layout)?;
+        check_same(cluster, existing, new)?;
         return Ok(Decision::unchanged(cluster, Ensured { id: existing.id, created: false }));
     }
+    let origin = new.clone_of.as_ref().map(|asked| clones::origin(cluster, asked)).transpose()?;
+    let least = origin.as_ref().map_or(0, |origin| origin.snapshot.size_bytes);
+    let size_bytes = whole_blocks(if new.size_bytes == 0 { least } else { new.size_bytes })?;
+    if size_bytes < least {
+        return Err(Refusal::SmallerThanSource { least, asked: size_bytes });
+    }
+    let (pool, usual) = match (&*new.pool, &origin) {
+        ("", Some(origin)) => (&cluster.pools[&origin.owner.pool], origin.owner.layout),
+        (name, _) => find_pool(cluster, if name.is_empty() { DEFAULT_POOL } else { name }).map(|it| (it, it.layout))?,
+    };
+    let layout = new.layout_or(usual);
+    check_limits(cluster, pool, size_bytes, size_bytes)?;
 
     if cluster.volumes.contains_key(&new.id) || cluster.tombstones.contains(&new.id) {
         return Err(Refusal::IdTaken(new.id));
@@ -72,17 +81,14 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
     let preferred = cluster.node_named(&new.preferred_node).map(|node| node.id).filter(|node| placer.welcomes(*node));
     let head = preferred.map_or_else(|| placer.choose_head(layout.scheme), Ok)?;
     check_room("volumes on each node", cluster.load.heads.of(head), cluster.spec.settings.max_volumes_per_node)?;
-    if cluster.groups_for(layout, head).next().is_none() {
-        check_room("groups in a cluster", cluster.groups.len() + usize::from(layout.scheme.width()), MAX_GROUPS)?;
-    }
-    let most_copies = layout.scheme.parity() + 1;
+    check_room_for_groups(cluster, layout, head)?;
     let mut volume = Volume {
         id: new.id,
         name: new.name.clone(),
         pool: pool.id,
         size_bytes,
         layout,
-        min_copies: pool.min_copies.map_or(most_copies, |copies| copies.min(most_copies)),
+        min_copies: pool.min_copies_for(layout.scheme),
         nqn: volume_nqn(new.id),
         head,
         successor: None,
@@ -92,12 +98,65 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         hosts: BTreeSet::new(),
         granted: None,
         activated: None,
-        format: Format::Never,
+        format: origin.as_ref().map_or(Format::Never, |origin| origin.snapshot.format),
         generation: 0,
+        source: origin.as_ref().map(|origin| origin.source),
+        origin: origin.as_ref().map(|origin| origin.snapshot.id),
+        is_hidden: false,
+        agenda: Agenda::default(),
     };
     placer.export_on(&mut volume, head);
     placer.add_standbys(&mut volume);
-    Ok(Decision::put(cluster, Record::Volume(volume), Ensured { id: new.id, created: true }))
+    let changes = origin.into_iter().flat_map(|origin| origin.changes).chain([Change::Put(Record::Volume(volume))]);
+    Ok(Decision::new(cluster, changes.collect(), Ensured { id: new.id, created: true }))
+}
+
+fn check_same(cluster: &Cluster, existing: &Volume, new: &NewVolume) -> Result<(), Refusal> {
+    let exists = |differs| Err(Refusal::Exists { kind: "volume", name: new.name.clone(), differs });
+    if !CloneOf::fits(new.clone_of.as_ref(), cluster, existing.source) {
+        return exists(if existing.source.is_some() { "another source" } else { "no source" }.into());
+    }
+    let is_clone = new.clone_of.is_some();
+    let size_bytes = whole_blocks(if is_clone && new.size_bytes == 0 { existing.size_bytes } else { new.size_bytes })?;
+    if existing.size_bytes != size_bytes {
+        return exists(format!("a size of {} bytes and not {size_bytes}", existing.size_bytes));
+    }
+    if is_clone && new.pool.is_empty() {
+        return check_same_layout("volume", &new.name, existing.layout, new.layout_or(existing.layout));
+    }
+    let pool = find_pool(cluster, if new.pool.is_empty() { DEFAULT_POOL } else { &new.pool })?;
+    if existing.pool != pool.id {
+        return exists(format!("pool {} and not {}", cluster.pools[&existing.pool].name, pool.name));
+    }
+    check_same_layout("volume", &new.name, existing.layout, new.layout_or(pool.layout))
+}
+
+pub(super) fn check_room_for_groups(cluster: &Cluster, layout: Layout, head: NodeId) -> Result<(), Refusal> {
+    match cluster.groups_for(layout, head).next() {
+        Some(_) => Ok(()),
+        None => {
+            check_room("groups in a cluster", cluster.groups.len() + usize::from(layout.scheme.width()), MAX_GROUPS)
+        }
+    }
+}
+
+/// The sum of the sizes of its volumes, without the deleted ones.
+pub fn provisioned_bytes(cluster: &Cluster, pool: &Pool) -> u64 {
+    total(cluster.volumes.values().filter(|it| it.pool == pool.id && !it.is_hidden).map(|volume| volume.size_bytes))
+}
+
+/// For a volume that grows by `more` to `size_bytes`.
+fn check_limits(cluster: &Cluster, pool: &Pool, size_bytes: u64, more: u64) -> Result<(), Refusal> {
+    let name = || pool.name.clone();
+    if let Some(limit) = pool.limits.max_volume_bytes.filter(|limit| size_bytes > *limit) {
+        return Err(Refusal::VolumeOverLimit { name: name(), limit, asked: size_bytes });
+    }
+    match pool.limits.capacity_bytes.map(|limit| (limit, provisioned_bytes(cluster, pool))) {
+        Some((limit, used)) if used.saturating_add(more) > limit => {
+            Err(Refusal::PoolOverLimit { name: name(), limit, used, asked: more })
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn resize(cluster: &Cluster, name: &str, size_bytes: u64) -> Result<Decision<VolumeId>, Refusal> {
@@ -105,6 +164,9 @@ pub fn resize(cluster: &Cluster, name: &str, size_bytes: u64) -> Result<Decision
     let volume = find(cluster, name)?;
     if size_bytes < volume.size_bytes {
         return Err(Refusal::Shrink { name: name.into(), present: volume.size_bytes, asked: size_bytes });
+    }
+    if size_bytes > volume.size_bytes {
+        check_limits(cluster, &cluster.pools[&volume.pool], size_bytes, size_bytes - volume.size_bytes)?;
     }
     Ok(update(cluster, Volume { size_bytes, ..volume.clone() }, volume.id))
 }
@@ -119,7 +181,8 @@ pub fn delete(
     check_name("volume", name)?;
     let Some(volume) = cluster.volume_named(name).filter(|volume| only.is_none_or(|id| id == volume.id)) else {
         // Its creation may still be on the way.
-        let unborn = name.parse().ok().filter(|id| only.is_none() && !cluster.tombstones.contains(id));
+        let is_known = |id: &VolumeId| cluster.tombstones.contains(id) || cluster.volumes.contains_key(id);
+        let unborn = name.parse().ok().filter(|id| only.is_none() && !is_known(id));
         return Ok(Decision::new(
             cluster,
             unborn.map(|id| Change::Put(Record::Tombstone(id))).into_iter().collect(),
@@ -128,6 +191,12 @@ pub fn delete(
     };
     if !volume.hosts.is_empty() && !force {
         return Err(Refusal::Published { name: name.into(), hosts: volume.hosts.len() });
+    }
+    if cluster.snapshots_of(volume.id).next().is_some() {
+        let mut hidden = Volume { is_hidden: true, hosts: BTreeSet::new(), ..volume.clone() };
+        hidden.agenda.push(Action::Retire);
+        hidden.agenda.is_flattening = false;
+        return Ok(Decision::put(cluster, Record::Volume(hidden), Some(volume.clone())));
     }
     let changes = vec![Change::RemoveVolume(volume.id), Change::Put(Record::Tombstone(volume.id))];
     Ok(Decision::new(cluster, changes, Some(volume.clone())))

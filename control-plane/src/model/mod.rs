@@ -9,6 +9,7 @@ mod load;
 mod presence;
 mod records;
 mod settings;
+mod snapshots;
 mod tasks;
 mod volume_watch;
 mod watch;
@@ -23,11 +24,13 @@ pub use events::{Event, Events, Severity};
 pub use load::{Counts, Load};
 pub use presence::{News, Presence, Stage};
 pub use records::{
-    Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, Record, Tenure, Volume,
+    Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, PoolLimits, Record, Tenure,
+    Volume,
 };
 pub use settings::Settings;
+pub use snapshots::{Agenda, Loan, Membership, Snapshot, SnapshotState, Source};
 pub use tasks::{End, Outcome, Tally, Task, TaskId, Work};
-use varve_types::{ClusterId, CopyReport, DeviceId, GroupId, NodeId, PoolId, ScrubReport, VolumeId};
+use varve_types::{ClusterId, CopyReport, DeviceId, GroupId, NodeId, PoolId, ScrubReport, SnapshotId, VolumeId};
 pub use volume_watch::{BackOff, VolumeWatch};
 pub use watch::{NodeWatch, Watch};
 
@@ -39,6 +42,7 @@ pub enum Change {
     RemoveVolume(VolumeId),
     RemoveDrained(NodeId),
     RemoveTask(TaskId),
+    RemoveSnapshot(SnapshotId),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -54,7 +58,10 @@ pub struct Cluster {
     pub pools: BTreeMap<PoolId, Pool>,
     pub groups: BTreeMap<GroupId, Group>,
     pub volumes: BTreeMap<VolumeId, Volume>,
+    /// Without the hidden ones.
     pub volume_names: BTreeMap<String, VolumeId>,
+    pub snapshots: BTreeMap<SnapshotId, Snapshot>,
+    pub snapshot_names: BTreeMap<String, SnapshotId>,
     pub tombstones: BTreeSet<VolumeId>,
     pub drained: BTreeSet<NodeId>,
     pub tasks: BTreeMap<TaskId, Task>,
@@ -91,6 +98,8 @@ impl Cluster {
             groups: BTreeMap::new(),
             volumes: BTreeMap::new(),
             volume_names: BTreeMap::new(),
+            snapshots: BTreeMap::new(),
+            snapshot_names: BTreeMap::new(),
             tombstones: BTreeSet::new(),
             drained: BTreeSet::new(),
             tasks: BTreeMap::new(),
@@ -115,9 +124,15 @@ impl Cluster {
             Change::Put(Record::Pool(pool)) => _ = self.pools.insert(pool.id, pool),
             Change::Put(Record::Group(group)) => _ = self.groups.insert(group.id, group),
             Change::Put(Record::Volume(volume)) => {
-                self.volume_names.insert(volume.name.clone(), volume.id);
-                self.load.replace(self.volumes.get(&volume.id), Some(&volume));
+                self.remove_volume(volume.id);
+                self.volume_names.extend((!volume.is_hidden).then(|| (volume.name.clone(), volume.id)));
+                self.load.replace(None, Some(&volume));
                 self.volumes.insert(volume.id, volume);
+            }
+            Change::Put(Record::Snapshot(snapshot)) => {
+                self.remove_snapshot(snapshot.id);
+                self.snapshot_names.extend(snapshot.name.clone().map(|name| (name, snapshot.id)));
+                self.snapshots.insert(snapshot.id, snapshot);
             }
             Change::Put(Record::Tombstone(volume)) => _ = self.tombstones.insert(volume),
             Change::Put(Record::Drained(node)) => _ = self.drained.insert(node),
@@ -126,12 +141,22 @@ impl Cluster {
             Change::RemoveDrained(node) => _ = self.drained.remove(&node),
             Change::RemoveTask(task) => _ = self.tasks.remove(&task),
             Change::RemovePool(pool) => _ = self.pools.remove(&pool),
-            Change::RemoveVolume(volume) => {
-                if let Some(volume) = self.volumes.remove(&volume) {
-                    self.volume_names.remove(&volume.name);
-                    self.load.replace(Some(&volume), None);
-                }
-            }
+            Change::RemoveVolume(volume) => self.remove_volume(volume),
+            Change::RemoveSnapshot(snapshot) => self.remove_snapshot(snapshot),
+        }
+    }
+
+    fn remove_volume(&mut self, id: VolumeId) {
+        let Some(volume) = self.volumes.remove(&id) else { return };
+        if !volume.is_hidden {
+            self.volume_names.remove(&volume.name);
+        }
+        self.load.replace(Some(&volume), None);
+    }
+
+    fn remove_snapshot(&mut self, id: SnapshotId) {
+        if let Some(name) = self.snapshots.remove(&id).and_then(|snapshot| snapshot.name) {
+            self.snapshot_names.remove(&name);
         }
     }
 
@@ -149,21 +174,23 @@ impl Cluster {
             self.pools.contains_key(&volume.pool)
                 && (1..=volume.layout.scheme.parity() + 1).contains(&volume.min_copies)
                 && volume.exports.iter().all(|export| node(&export.node))
+                && volume.origin.is_none_or(|origin| self.snapshots.contains_key(&origin))
                 && volume.is_exported_by(volume.head)
                 && volume.successor.is_none_or(|successor| volume.standbys().any(|node| node == successor))
                 && tenures.all(|tenure| node(&tenure.node) && devices(&tenure.journal.members))
         };
-        // A migration may outlive its volume.
+        // A task may outlive its volume.
         let task = |task: &Task| match &task.work {
             Work::Repair(device) | Work::DrainDevice(device) => self.devices.contains_key(device),
             Work::DrainNode(id) | Work::Migrate { to: id, .. } => node(id),
             Work::Scrub { owing, .. } => owing.iter().all(|device| self.devices.contains_key(device)),
-            Work::Rebalance => true,
+            Work::Rebalance | Work::Flatten(_) | Work::Recode(_) => true,
         };
         self.devices.values().all(|device| node(&device.node))
             && self.drained.iter().all(node)
             && self.groups.values().all(group)
             && self.volumes.values().all(volume)
+            && self.snapshots.values().all(|snapshot| self.volumes.contains_key(&snapshot.volume))
             && self.tasks.values().all(task)
     }
 
@@ -177,7 +204,8 @@ impl Cluster {
 
     /// An id does for a name, since no name looks like one.
     pub fn volume_named(&self, name: &str) -> Option<&Volume> {
-        self.volumes.get(&self.volume_names.get(name).copied().or_else(|| name.parse().ok())?)
+        let id = self.volume_names.get(name).copied().or_else(|| name.parse().ok())?;
+        self.volumes.get(&id).filter(|volume| !volume.is_hidden)
     }
 
     pub fn presence_mut(&mut self, node: NodeId) -> &mut Presence {

@@ -9,12 +9,14 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use varve_types::{
-    ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, VolumeId,
+    ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, Scheme, SnapshotId,
+    VolumeId,
 };
 
-use super::{Settings, Task, TaskId};
+use super::{Agenda, Settings, Snapshot, Source, Task, TaskId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a record is taken apart as soon as it is stored")]
 pub enum Record {
     Cluster(ClusterSpec),
     Node(Node),
@@ -29,6 +31,7 @@ pub enum Record {
     Task(Task),
     /// What the next scheduled scrub counts from.
     ScrubbedAt(Duration),
+    Snapshot(Snapshot),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +89,14 @@ pub struct Pool {
     pub layout: Layout,
     /// Unless it is set, a write needs m+1 copies.
     pub min_copies: Option<u8>,
+    pub limits: PoolLimits,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolLimits {
+    /// For the sum of its volumes' sizes.
+    pub capacity_bytes: Option<u64>,
+    pub max_volume_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,6 +145,12 @@ pub struct Volume {
     pub format: Format,
     /// The highest that a caller has given with a change to `hosts`.
     pub generation: u64,
+    pub source: Option<Source>,
+    /// The snapshot whose blocks it reads, until it has been flattened.
+    pub origin: Option<SnapshotId>,
+    /// It is deleted, and kept for its snapshots. Its name is free.
+    pub is_hidden: bool,
+    pub agenda: Agenda,
 }
 
 /// What whoever mounts a volume has recorded of it. It only ever advances.
@@ -176,6 +193,12 @@ pub struct Activated {
     pub root: Option<Vec<u8>>,
 }
 
+impl Pool {
+    pub fn min_copies_for(&self, scheme: Scheme) -> u8 {
+        self.min_copies.unwrap_or(u8::MAX).min(scheme.parity() + 1)
+    }
+}
+
 impl Group {
     /// The devices that may hold the slot's shards, newest first.
     pub fn holders_of(&self, slot: usize) -> impl Iterator<Item = DeviceId> {
@@ -216,8 +239,13 @@ impl Volume {
         self.activated.as_ref().filter(|activated| activated.root.is_none()).map(|activated| &activated.tenure)
     }
 
-    /// Whether its exporters have work to do: hosts to serve, or a journal to close.
+    /// Whether it should be open.
+    pub fn is_wanted(&self) -> bool {
+        !self.hosts.is_empty() || !self.agenda.is_empty()
+    }
+
+    /// Whether its exporters have work to do, if only a journal to close.
     pub fn is_assigned(&self) -> bool {
-        !self.hosts.is_empty() || self.open_tenure().is_some()
+        self.is_wanted() || self.open_tenure().is_some()
     }
 }

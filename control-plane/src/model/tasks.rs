@@ -45,6 +45,8 @@ pub enum Work {
         /// Devices that were away for too long, or were taken out of use.
         skipped: u32,
     },
+    Flatten(VolumeId),
+    Recode(VolumeId),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +81,8 @@ impl Work {
             Self::Rebalance => "rebalance",
             Self::Migrate { .. } => "migrate",
             Self::Scrub { .. } => "scrub",
+            Self::Flatten(_) => "flatten",
+            Self::Recode(_) => "recode",
         }
     }
 }

@@ -2,23 +2,24 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 use tracing::info;
 use varve_proto::{
     ConvertError,
-    v1::{self, admin_service_server::AdminService},
+    v1::{self, admin_service_server::AdminService, create_volume_request::Source},
 };
-use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, StripSize, VolumeId};
+use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, SnapshotId, StripSize, VolumeId};
 
-use super::{Access, authorize_admin, describe, publish, tasks, watch};
+use super::{Access, authorize_admin, describe, publish, snapshots, tasks, watch};
 use crate::{
     decide::{
-        Ensured, Refusal,
-        clusters::{self, DEFAULT_POOL},
-        duties, members, migrate, rebalance, scrub,
+        self, Ensured, Refusal,
+        clones::CloneOf,
+        clusters, duties, members, migrate, rebalance, rework, scrub,
         volumes::{self, NewVolume},
     },
-    model::{Cluster, ClusterSpec, Pool, Settings, TaskId},
+    model::{Cluster, ClusterSpec, Pool, PoolLimits, Settings, TaskId},
     plane::Plane,
     steering,
 };
@@ -49,6 +50,11 @@ impl AdminApi {
         self.plane.read(cluster, read).map(Response::new)
     }
 
+    fn pool(&self, cluster: ClusterId, id: PoolId) -> Result<v1::Pool, Status> {
+        let pool = self.plane.read(cluster, |cluster| cluster.pools.get(&id).map(|pool| describe::pool(cluster, pool)));
+        pool.ok_or_else(|| Status::aborted("the pool was deleted meanwhile"))
+    }
+
     /// For an answer that goes by the time, which stands still while the steering loop sleeps.
     fn read_now<T, R>(&self, request: &Request<T>, cluster: &str, read: impl FnOnce(&Cluster) -> R) -> Reply<R> {
         let cluster = self.admit(request, Access::Read, cluster)?;
@@ -74,6 +80,15 @@ fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) -> Settings {
         warning_percent: percent(asked.warning_percent, base.warning_percent),
         critical_percent: percent(asked.critical_percent, base.critical_percent),
         max_volumes_per_node: asked.max_volumes_per_node.map_or(base.max_volumes_per_node, |count| count as usize),
+    }
+}
+
+fn limits_or(base: PoolLimits, asked: Option<v1::PoolLimits>) -> PoolLimits {
+    let asked = asked.unwrap_or_default();
+    let limit = |asked: Option<u64>, base| asked.map_or(base, |bytes| Some(bytes).filter(|bytes| *bytes > 0));
+    PoolLimits {
+        capacity_bytes: limit(asked.capacity_bytes, base.capacity_bytes),
+        max_volume_bytes: limit(asked.max_volume_bytes, base.max_volume_bytes),
     }
 }
 
@@ -147,15 +162,24 @@ impl AdminService for AdminApi {
 
     async fn create_pool(&self, request: Request<v1::CreatePoolRequest>) -> Reply<v1::CreatePoolResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreatePoolRequest { name, scheme, strip_bytes, min_copies, .. } = request.into_inner();
+        let v1::CreatePoolRequest { name, scheme, strip_bytes, min_copies, limits, .. } = request.into_inner();
         let layout = layout_or(self.plane.read(cluster, |cluster| cluster.spec.layout), scheme, strip_bytes)?;
         let small = |asked: u32| u8::try_from(asked).map_err(|_| Refusal::MinCopies { scheme: layout.scheme, asked });
-        let pool = Pool { id: PoolId::random(), name, layout, min_copies: min_copies.map(small).transpose()? };
-        let asked = pool.clone();
+        let (min_copies, limits) = (min_copies.map(small).transpose()?, limits_or(PoolLimits::default(), limits));
+        let pool = Pool { id: PoolId::random(), name, layout, min_copies, limits };
         let Ensured { id, created } =
-            self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, asked.clone())).await?;
-        let pool = self.plane.read(cluster, |cluster| describe::pool(cluster, &Pool { id, ..pool }));
-        Ok(Response::new(v1::CreatePoolResponse { pool: Some(pool), created }))
+            self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, pool.clone())).await?;
+        Ok(Response::new(v1::CreatePoolResponse { pool: Some(self.pool(cluster, id)?), created }))
+    }
+
+    async fn update_pool(&self, request: Request<v1::UpdatePoolRequest>) -> Reply<v1::Pool> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::UpdatePoolRequest { name, limits, .. } = request.into_inner();
+        let limit = move |cluster: &Cluster| {
+            let pool = clusters::find_pool(cluster, &name)?;
+            Ok(clusters::limit_pool(cluster, pool, limits_or(pool.limits, limits)))
+        };
+        self.pool(cluster, self.plane.change(cluster, limit).await?).map(Response::new)
     }
 
     async fn get_pool(&self, request: Request<v1::GetPoolRequest>) -> Reply<v1::Pool> {
@@ -178,13 +202,17 @@ impl AdminService for AdminApi {
 
     async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreateVolumeRequest { name, size_bytes, pool, scheme, strip_bytes, id, preferred_node, .. } =
+        let v1::CreateVolumeRequest { name, size_bytes, pool, scheme, strip_bytes, id, preferred_node, source, .. } =
             request.into_inner();
-        let (pool, asked_id) = (if pool.is_empty() { DEFAULT_POOL.into() } else { pool }, publish::volume_id(id)?);
+        let asked_id = publish::volume_id(id)?;
+        let clone_of = source.map(|source| match source {
+            Source::FromSnapshot(name) => CloneOf::Snapshot(name),
+            Source::FromVolume(name) => CloneOf::Volume(name, SnapshotId::random()),
+        });
         let scheme = scheme.map(TryInto::try_into).transpose()?;
         let strip = strip_bytes.map(StripSize::new).transpose().map_err(ConvertError::from)?;
         let id = asked_id.unwrap_or_else(VolumeId::random);
-        let new = NewVolume { id, name: name.clone(), size_bytes, pool, scheme, strip, preferred_node };
+        let new = NewVolume { id, name: name.clone(), size_bytes, pool, scheme, strip, preferred_node, clone_of };
         self.plane.settle(cluster, Cluster::is_everyone_online).await;
         let plane = &self.plane;
         let Ensured { id, created } = plane.change(cluster, move |cluster| volumes::create(cluster, &new)).await?;
@@ -193,6 +221,7 @@ impl AdminService for AdminApi {
         }
         // Its layout may be new. If the caller leaves before this ends, publishing does the same.
         plane.reconcile(cluster).await?;
+        snapshots::until_cloned(plane, cluster, id, Instant::now() + publish::COURTESY_WAIT).await?;
         let volume = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|v| describe::volume(cluster, v)));
         let volume = volume.ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
         if created {
@@ -238,6 +267,65 @@ impl AdminService for AdminApi {
     async fn record_format(&self, request: Request<v1::RecordFormatRequest>) -> Reply<v1::Volume> {
         let cluster = self.admit(&request, Access::RecordFormat, &request.get_ref().cluster)?;
         publish::record_format(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn create_snapshot(&self, request: Request<v1::CreateSnapshotRequest>) -> Reply<v1::CreateSnapshotResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        snapshots::create(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn create_snapshot_group(
+        &self,
+        request: Request<v1::CreateSnapshotGroupRequest>,
+    ) -> Reply<v1::CreateSnapshotGroupResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        snapshots::create_group(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn revert_volume(&self, request: Request<v1::RevertVolumeRequest>) -> Reply<v1::Volume> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        snapshots::revert(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_snapshot(&self, request: Request<v1::SnapshotRequest>) -> Reply<v1::Snapshot> {
+        let v1::SnapshotRequest { cluster, name } = request.get_ref();
+        self.read(&request, cluster, |cluster| {
+            Ok(snapshots::described(cluster, [decide::snapshots::find(cluster, name)?].into_iter()).remove(0))
+        })
+    }
+
+    async fn list_snapshots(&self, request: Request<v1::ListSnapshotsRequest>) -> Reply<v1::ListSnapshotsResponse> {
+        self.read(&request, &request.get_ref().cluster, |cluster| Ok(snapshots::list(cluster, request.get_ref())))
+    }
+
+    async fn delete_snapshot(&self, request: Request<v1::SnapshotRequest>) -> Reply<v1::DeleteSnapshotResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        let deleted = self.plane.change(cluster, move |cluster| decide::snapshots::delete(cluster, &name)).await?;
+        Ok(Response::new(v1::DeleteSnapshotResponse { deleted }))
+    }
+
+    async fn delete_snapshot_group(&self, request: Request<v1::SnapshotRequest>) -> Reply<v1::DeleteSnapshotResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        let deleted =
+            self.plane.change(cluster, move |cluster| decide::snapshots::delete_group(cluster, &name)).await?;
+        Ok(Response::new(v1::DeleteSnapshotResponse { deleted }))
+    }
+
+    async fn flatten_volume(&self, request: Request<v1::GetVolumeRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        tasks::start(&self.plane, cluster, move |cluster| rework::flatten(cluster, &name)).await.map(Response::new)
+    }
+
+    async fn recode_volume(&self, request: Request<v1::RecodeVolumeRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::RecodeVolumeRequest { name, scheme, .. } = request.into_inner();
+        let scheme = scheme.ok_or(ConvertError::Missing("the scheme"))?.try_into()?;
+        let task = tasks::start(&self.plane, cluster, move |cluster| rework::recode(cluster, &name, scheme)).await?;
+        self.plane.reconcile(cluster).await?;
+        Ok(Response::new(task))
     }
 
     async fn migrate_volume(&self, request: Request<v1::MigrateVolumeRequest>) -> Reply<v1::TaskResponse> {

@@ -11,8 +11,9 @@ use crate::{
     decide::{
         health::{self, Activity, Assessor, Health},
         total,
+        volumes::provisioned_bytes,
     },
-    model::{Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Pool, Volume},
+    model::{Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Pool, PoolLimits, Source, Volume},
 };
 
 const MAX_PROBLEMS: usize = 20;
@@ -167,14 +168,19 @@ pub(super) fn pools(cluster: &Cluster) -> Vec<v1::Pool> {
 }
 
 pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
-    let volumes = || cluster.volumes.values().filter(|volume| volume.pool == pool.id);
+    let limit = |bytes: Option<u64>| Some(bytes.unwrap_or(0));
+    let PoolLimits { capacity_bytes, max_volume_bytes } = pool.limits;
     v1::Pool {
         id: pool.id.to_string(),
         name: pool.name.clone(),
         layout: Some(pool.layout.into()),
-        volumes: count(volumes()),
-        provisioned_bytes: total(volumes().map(|volume| volume.size_bytes)),
-        min_copies: pool.min_copies.unwrap_or(pool.layout.scheme.parity() + 1).into(),
+        volumes: count(cluster.volumes.values().filter(|volume| volume.pool == pool.id)),
+        provisioned_bytes: provisioned_bytes(cluster, pool),
+        min_copies: pool.min_copies_for(pool.layout.scheme).into(),
+        limits: Some(v1::PoolLimits {
+            capacity_bytes: limit(capacity_bytes),
+            max_volume_bytes: limit(max_volume_bytes),
+        }),
     }
 }
 
@@ -245,5 +251,10 @@ pub(super) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut
         .into(),
         generation: volume.generation,
         growing: open_report.is_some_and(|report| report.stats.size_bytes < volume.size_bytes),
+        source: volume.source.map(|source| match source {
+            Source::Snapshot(id) => v1::volume::Source::SourceSnapshot(id.to_string()),
+            Source::Volume(id) => v1::volume::Source::SourceVolume(id.to_string()),
+        }),
+        borrows: volume.origin.is_some(),
     }
 }

@@ -6,6 +6,7 @@ mod epoch_queue;
 mod node;
 mod publish;
 mod session;
+mod snapshots;
 mod tasks;
 mod watch;
 
@@ -63,10 +64,13 @@ impl From<Refusal> for Status {
             | VolumesPerNode
             | MinCopies { .. }
             | RootTooLarge { .. }
+            | GroupMembers
             | AmbiguousCluster(_) => Code::InvalidArgument,
             NotFound { .. } | UnknownVolume(_) | UnknownDevice(_) | UnknownTask(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
             Outdated { .. } => Code::Aborted,
+            VolumeOverLimit { .. } | SmallerThanSource { .. } => Code::OutOfRange,
+            PoolOverLimit { .. } => Code::ResourceExhausted,
             Limit { .. }
             | IdTaken(_)
             | Formatted(_)
@@ -81,6 +85,9 @@ impl From<Refusal> for Status {
             | NodeDrained(_)
             | NodeUnfit { .. }
             | Migrating { .. }
+            | SnapshotUnfit { .. }
+            | VolumeUnfit { .. }
+            | Irrevocable(_)
             | NotHead(_)
             | NoQuorum { .. }
             | Superseded { .. }

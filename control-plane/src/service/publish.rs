@@ -22,7 +22,7 @@ use crate::{
 const USUAL_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 /// For a resize or a deletion, which stand whether or not the head confirms them.
-const COURTESY_WAIT: Duration = Duration::from_secs(10);
+pub(super) const COURTESY_WAIT: Duration = Duration::from_secs(10);
 
 enum Confirmation {
     Applied,
@@ -65,7 +65,9 @@ pub(super) async fn publish(
 /// Why a host that was allowed at `revision` cannot connect yet.
 fn obstacle(cluster: &Cluster, volume: &Volume, revision: u64) -> Option<String> {
     let head = &cluster.nodes[&volume.head].name;
+    let is_barred = volume.agenda.is_reverting() || cluster.progress_of(volume).is_some_and(|it| it.barred);
     Some(match activity(cluster, volume) {
+        Activity::Serving if is_barred => format!("its head {head} has not finished with it"),
         Activity::Serving if has_applied(cluster, volume.head, revision) => {
             // A standby that has not heard of the host refuses it, and Linux does not try that path again.
             let lags = |node: &NodeId| cluster.is_node_online(*node) && !has_applied(cluster, *node, revision);
@@ -165,12 +167,14 @@ pub(super) fn volume_id(text: Option<String>) -> Result<Option<VolumeId>, Status
     text.map(|id| id.parse()).transpose().map_err(|_| Status::invalid_argument("a volume id is a UUID"))
 }
 
-fn deadline(timeout_ms: Option<u32>) -> Instant {
+pub(super) fn deadline(timeout_ms: Option<u32>) -> Instant {
     Instant::now() + timeout_ms.map_or(USUAL_WAIT, |ms| Duration::from_millis(ms.into())).min(LONGEST_WAIT)
 }
 
 fn described(plane: &Plane, cluster: ClusterId, id: VolumeId) -> Option<v1::Volume> {
-    plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|volume| describe::volume(cluster, volume)))
+    plane.read(cluster, |cluster| {
+        cluster.volumes.get(&id).filter(|it| !it.is_hidden).map(|it| describe::volume(cluster, it))
+    })
 }
 
 fn has_applied(cluster: &Cluster, node: NodeId, revision: u64) -> bool {

@@ -42,7 +42,8 @@ impl Told {
             (changes.overview, self.overview) = (overview.clone(), overview);
         }
         let (mut before, mut assessor) = (std::mem::take(&mut self.volumes), None);
-        for stored in cluster.volumes.values().filter(|volume| host.is_empty() || volume.hosts.contains(host)) {
+        let visible = cluster.volumes.values().filter(|volume| !volume.is_hidden);
+        for stored in visible.filter(|volume| host.is_empty() || volume.hosts.contains(host)) {
             let assessor = assessor.get_or_insert_with(|| Assessor::new(cluster));
             let volume = v1::Volume { stats: None, ..describe::assessed_volume(cluster, stored, assessor) };
             let hash = self.hasher.hash_one(prost::Message::encode_to_vec(&volume));

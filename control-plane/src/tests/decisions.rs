@@ -19,8 +19,12 @@ fn open(model: &mut Model, name: &str) -> EpochGrant {
     let grant = model.decide(|cluster| epochs::grant(cluster, volume.head, volume.id, &[])).unwrap();
     let activation = Activation { volume: volume.id, epoch: grant.epoch, recovered: grant.predecessor.epoch() };
     model.decide(|cluster| epochs::activate(cluster, volume.head, activation)).unwrap();
-    let report =
-        HeadReport { volume: volume.id, state: HeadState::Serving { epoch: grant.epoch }, stats: Default::default() };
+    let report = HeadReport {
+        volume: volume.id,
+        state: HeadState::Serving { epoch: grant.epoch },
+        stats: Default::default(),
+        progress: None,
+    };
     model.cluster_mut().presence_mut(volume.head).heads.insert(volume.id, report);
     grant
 }

@@ -6,8 +6,9 @@ use super::model::layout;
 use crate::{
     codec::{self, Guard},
     model::{
-        Activated, Change, ClusterSpec, Device, Duty, End, Export, Group, Handover, Node, Outcome, Pool, Record, Tally,
-        Task, TaskId, Tenure, Volume, Work,
+        self, Activated, Agenda, Change, ClusterSpec, Device, Duty, End, Export, Format, Group, Handover, Loan,
+        Membership, Node, Outcome, Pool, PoolLimits, Record, SnapshotState, Source, Tally, Task, TaskId, Tenure,
+        Volume, Work,
     },
     store::{Entry, Operation, Revision, Snapshot, StoreError},
 };
@@ -18,6 +19,21 @@ const CLUSTER: ClusterId = ClusterId::from_bytes([0xc1; 16]);
 fn records() -> Vec<Record> {
     let (node, device) = (NodeId::from_bytes([0xa0; 16]), DeviceId::from_bytes([0xde; 16]));
     let (pool, layout) = (PoolId::from_bytes([0xb0; 16]), layout("1+0"));
+    let (volume, snapshot) = (VolumeId::from_bytes([0xf0; 16]), SnapshotId::from_bytes([0x50; 16]));
+    let limits = PoolLimits { capacity_bytes: Some(9), max_volume_bytes: Some(8) };
+    let snapshots = [
+        (SnapshotState::Taking, Loan::None, Cue::Arm),
+        (SnapshotState::Cut, Loan::Asked(OrderNumber(2)), Cue::Cut),
+        (SnapshotState::Ready, Loan::Granted(vec![1]), Cue::Release(Epoch(3))),
+        (SnapshotState::Failed("f".into()), Loan::Refused("r".into()), Cue::Abort),
+    ];
+    let [taking, cut, ready, failed] = std::array::from_fn(|index| {
+        let (state, loan, cue) = snapshots[index].clone();
+        let (id, group) = (SnapshotId::from_bytes([b"PQRS"[index]; 16]), Some(Membership { name: "g".into(), cue }));
+        let (name, created, format) = (Some(format!("s{index}")), Duration::from_secs(7), Format::Begun);
+        Record::Snapshot(model::Snapshot { id, name, volume, created, size_bytes: 1 << 20, format, group, state, loan })
+    });
+    let actions = [Action::Take, Action::Delete, Action::Lend, Action::Recall, Action::Revert].map(|of| of(snapshot));
     let tenure =
         |epoch| Tenure { epoch: Epoch(epoch), node, journal: JournalSet { members: vec![device], write_quorum: 1 } };
     let task = |id, work, outcome: Option<Outcome>| {
@@ -57,8 +73,12 @@ fn records() -> Vec<Record> {
             peer_address: "127.0.0.1:1".parse().unwrap(),
             nvme_address: "[::1]:2".parse().unwrap(),
         }),
-        Record::Pool(Pool { id: pool, name: "p".into(), layout, min_copies: Some(1) }),
+        Record::Pool(Pool { id: pool, name: "p".into(), layout, min_copies: Some(1), limits }),
         Record::ScrubbedAt(Duration::from_secs(9)),
+        taking,
+        cut,
+        ready,
+        failed,
         task(1, Work::Repair(device), Some(Outcome::Done)),
         task(2, Work::DrainDevice(device), Some(Outcome::Failed)),
         task(3, Work::DrainNode(node), Some(Outcome::Cancelled)),
@@ -69,6 +89,8 @@ fn records() -> Vec<Record> {
             None,
         ),
         task(6, Work::Scrub { owing: [device].into(), skipped: 7 }, None),
+        task(7, Work::Flatten(volume), None),
+        task(8, Work::Recode(volume), None),
         Record::Tombstone(VolumeId::from_bytes([0xdd; 16])),
         Record::Volume(Volume {
             id: VolumeId::from_bytes([0xf0; 16]),
@@ -86,8 +108,19 @@ fn records() -> Vec<Record> {
             hosts: ["nqn.h".into()].into(),
             granted: Some(tenure(5)),
             activated: Some(Activated { tenure: tenure(4), recovered: Epoch(3), root: Some(vec![8, 9]) }),
-            format: crate::model::Format::Done,
+            format: Format::Done,
             generation: 6,
+            source: Some(Source::Volume(volume)),
+            origin: Some(snapshot),
+            is_hidden: false,
+            agenda: Agenda {
+                orders: (1..).map(OrderNumber).zip(actions.into_iter().chain([Action::Retire])).collect(),
+                last_order: OrderNumber(6),
+                is_flattening: true,
+                former_scheme: Some(layout.scheme),
+                is_tidying: true,
+                tidied_for: Some(TaskId(6)),
+            },
         }),
     ]
 }
@@ -127,7 +160,7 @@ fn newer_and_damaged_records_are_refused() {
         assert!(load(&|entries| entries[index].value.push(0)).is_err());
         assert!((0..entry.value.len()).all(|length| load(&|entries| entries[index].value.truncate(length)).is_err()));
     }
-    for needed in ["cluster", "device", "node", "pool"] {
+    for needed in ["cluster", "device", "node", "pool", "snapshot", "volume"] {
         let is_needed = |entry: &Entry| entry.key.rsplit('/').nth(1) == Some(needed);
         let result = load(&|entries| entries.retain(|entry| !is_needed(entry)));
         assert!(matches!(result, Err(StoreError::Damaged { .. })), "{needed}");

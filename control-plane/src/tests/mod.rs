@@ -1,5 +1,5 @@
-//! `decisions`, `failover`, `repair`, `placement`, `publications` and `format` drive the pure parts. The others go
-//! through real gRPC, certificates and stores, with the real agent.
+//! `decisions`, `failover`, `repair`, `placement`, `publications`, `snapshots` and `format` drive the pure parts. The
+//! others go through real gRPC, certificates and stores, with the real agent.
 
 mod access;
 mod decisions;
@@ -14,6 +14,7 @@ mod repair;
 mod replicas;
 mod rig;
 mod sessions;
+mod snapshots;
 mod store_suite;
 mod volumes;
 mod world;

@@ -131,7 +131,8 @@ fn whichever_domains_go_down_within_the_promise_a_group_is_whole() {
         };
         (0..width).for_each(|rack| join(&mut model, rack));
         let id = PoolId::from_bytes([2; 16]);
-        let pool = Pool { id, name: "p".into(), layout, min_copies: min_copies.try_into().ok() };
+        let pool =
+            Pool { id, name: "p".into(), layout, min_copies: min_copies.try_into().ok(), limits: Default::default() };
         model.decide(|cluster| clusters::create_pool(cluster, pool.clone())).unwrap();
         let id = VolumeId::from_bytes([3; 16]);
         let new = volumes::NewVolume::new(id, "v", GIB, "p");

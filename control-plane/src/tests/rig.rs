@@ -205,7 +205,8 @@ impl FakeNode {
 
     pub(super) fn report(&self, applied_revision: u64, heads: &[(VolumeId, HeadState)]) {
         let stats = VolumeStats { live_bytes: 4096, ..VolumeStats::default() };
-        let heads = heads.iter().cloned().map(|(volume, state)| HeadReport { volume, state, stats }).collect();
+        let heads =
+            heads.iter().cloned().map(|(volume, state)| HeadReport { volume, state, stats, progress: None }).collect();
         self.agent.report(NodeReport {
             applied_revision,
             devices: self.devices.clone(),

@@ -172,7 +172,9 @@ impl World {
         let report = NodeReport {
             applied_revision: 0,
             devices: puppet.devices.clone(),
-            heads: heads.map(|(volume, state)| HeadReport { volume, state, stats: VolumeStats::default() }).collect(),
+            heads: heads
+                .map(|(volume, state)| HeadReport { volume, state, stats: VolumeStats::default(), progress: None })
+                .collect(),
             connected_hosts: desired.volumes.iter().map(|v| (v.spec.id, &v.hosts - &puppet.unreached_by)).collect(),
             stopping: puppet.stopping,
         };

@@ -1,5 +1,7 @@
 //! The calls that change nothing.
 
+use std::collections::BTreeSet;
+
 use tonic::Status;
 use varve_proto::{limits::PAGE_ITEMS, v1 as api};
 use varve_types::{ClusterId, MAX_VOLUME_BYTES};
@@ -29,7 +31,25 @@ fn describe(volume: &api::Volume) -> Result<Entry, Status> {
     Ok(Entry { volume: Some(v1::Volume { capacity_bytes, volume_id, ..Default::default() }), status: Some(status) })
 }
 
+/// The most entries of a page, the cluster with which it begins, and the name after which.
+pub(super) fn page_start(max_entries: i32, token: &str) -> Result<(usize, &str, &str), Status> {
+    let most = usize::try_from(max_entries).map_err(|_| Status::invalid_argument("max_entries is negative"))?;
+    // Without a bound from the caller, a page still has to fit in its 4 MiB.
+    let most = if most == 0 { 20 * PAGE_ITEMS } else { most };
+    match token.split_once('/') {
+        None if token.is_empty() => Ok((most, "", "")),
+        Some((cluster, name)) if cluster.parse::<ClusterId>().is_ok() => Ok((most, cluster, name)),
+        _ => Err(Status::aborted("starting_token is not one that this driver gave")),
+    }
+}
+
 impl Controller {
+    /// In order.
+    pub(super) async fn cluster_ids_from(&self, first: &str) -> Result<BTreeSet<String>, Status> {
+        let clusters = self.client.list_clusters(api::ListClustersRequest {}).await?.clusters;
+        Ok(clusters.into_iter().map(|cluster| cluster.id).filter(|id| id.as_str() >= first).collect())
+    }
+
     pub(super) async fn validate(
         &self,
         request: v1::ValidateVolumeCapabilitiesRequest,
@@ -58,19 +78,9 @@ impl Controller {
 
     /// A token is the cluster and the name of the last volume that was listed.
     pub(super) async fn list(&self, request: v1::ListVolumesRequest) -> Result<v1::ListVolumesResponse, Status> {
-        let most =
-            usize::try_from(request.max_entries).map_err(|_| Status::invalid_argument("max_entries is negative"))?;
-        let (first, after) = match request.starting_token.split_once('/') {
-            None if request.starting_token.is_empty() => ("", ""),
-            Some((cluster, name)) if cluster.parse::<ClusterId>().is_ok() => (cluster, name),
-            _ => return Err(Status::aborted("starting_token is not one that this driver gave")),
-        };
-        // Without a bound from the caller, a page still has to fit in its 4 MiB.
-        let most = if most == 0 { 20 * PAGE_ITEMS } else { most };
-        let mut clusters = self.client.list_clusters(api::ListClustersRequest {}).await?.clusters;
-        clusters.sort_by(|a, b| a.id.cmp(&b.id));
+        let (most, first, after) = page_start(request.max_entries, &request.starting_token)?;
         let (mut entries, mut last) = (Vec::new(), String::new());
-        for cluster in clusters.into_iter().map(|cluster| cluster.id).filter(|id| id.as_str() >= first) {
+        for cluster in self.cluster_ids_from(first).await? {
             let mut token = Some(if cluster == first { after.to_owned() } else { String::new() });
             while let Some(page_token) = token {
                 let page =
@@ -98,10 +108,16 @@ impl Controller {
         let scheme = parameters.scheme.map(Into::into).or(pool.layout.and_then(|layout| layout.scheme));
         let api::Scheme { data, parity } = present(scheme)?;
         let room_bytes = self.client.get_status(api::GetStatusRequest { cluster }).await?.room_bytes;
+        let room_bytes = room_bytes / u64::from(data.saturating_add(parity).max(1)) * u64::from(data);
+        let (limits, or_unlimited) =
+            (pool.limits.unwrap_or_default(), |bytes| if bytes == 0 { u64::MAX } else { bytes });
+        let left = or_unlimited(limits.capacity_bytes()).saturating_sub(pool.provisioned_bytes);
+        // Volumes are thin, so one may be larger than the room that is left.
+        let largest =
+            parameters.max_size_bytes.unwrap_or(MAX_VOLUME_BYTES).min(or_unlimited(limits.max_volume_bytes()));
         Ok(v1::GetCapacityResponse {
-            available_capacity: signed(room_bytes / u64::from(data.saturating_add(parity).max(1)) * u64::from(data)),
-            // Volumes are thin, so one may be larger than the room that is left.
-            maximum_volume_size: Some(signed(parameters.max_size_bytes.unwrap_or(MAX_VOLUME_BYTES))),
+            available_capacity: signed(room_bytes.min(left)),
+            maximum_volume_size: Some(signed(largest.min(left))),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The controller service.
+//! The controller and group controller services.
 //!
 //! Each step is recorded in the volume's VolumeState before it is taken. Every write there is a compare-and-swap, and
 //! the control plane refuses calls from an earlier generation, so a controller that was replaced can do no harm.
@@ -8,6 +8,8 @@ mod attach;
 mod inspect;
 mod provision;
 mod records;
+mod snapshots;
+mod source;
 
 use std::sync::Arc;
 
@@ -27,6 +29,7 @@ use crate::{
     v1::{
         self,
         controller_service_capability::{Rpc, rpc::Type},
+        group_controller_service_capability as group_capability,
     },
 };
 
@@ -92,6 +95,9 @@ impl v1::controller_server::Controller for Plugin {
             Type::ListVolumesPublishedNodes,
             Type::GetCapacity,
             Type::ExpandVolume,
+            Type::CreateDeleteSnapshot,
+            Type::ListSnapshots,
+            Type::CloneVolume,
             Type::GetVolume,
             Type::VolumeCondition,
         ];
@@ -153,5 +159,51 @@ impl v1::controller_server::Controller for Plugin {
 
     async fn get_capacity(&self, request: Request<v1::GetCapacityRequest>) -> Reply<v1::GetCapacityResponse> {
         self.controller.capacity(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn create_snapshot(&self, request: Request<v1::CreateSnapshotRequest>) -> Reply<v1::CreateSnapshotResponse> {
+        self.controller.take_snapshot(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete_snapshot(&self, request: Request<v1::DeleteSnapshotRequest>) -> Reply<v1::DeleteSnapshotResponse> {
+        self.controller.drop_snapshot(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_snapshots(&self, request: Request<v1::ListSnapshotsRequest>) -> Reply<v1::ListSnapshotsResponse> {
+        self.controller.snapshots(request.into_inner()).await.map(Response::new)
+    }
+}
+
+#[tonic::async_trait]
+impl v1::group_controller_server::GroupController for Plugin {
+    async fn group_controller_get_capabilities(
+        &self,
+        _: Request<v1::GroupControllerGetCapabilitiesRequest>,
+    ) -> Reply<v1::GroupControllerGetCapabilitiesResponse> {
+        let rpc =
+            group_capability::Rpc { r#type: group_capability::rpc::Type::CreateDeleteGetVolumeGroupSnapshot.into() };
+        let capabilities = vec![v1::GroupControllerServiceCapability { rpc: Some(rpc) }];
+        Ok(Response::new(v1::GroupControllerGetCapabilitiesResponse { capabilities }))
+    }
+
+    async fn create_volume_group_snapshot(
+        &self,
+        request: Request<v1::CreateVolumeGroupSnapshotRequest>,
+    ) -> Reply<v1::VolumeGroupSnapshotResponse> {
+        self.controller.take_group(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_volume_group_snapshot(
+        &self,
+        request: Request<v1::VolumeGroupSnapshotRequest>,
+    ) -> Reply<v1::VolumeGroupSnapshotResponse> {
+        self.controller.group(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete_volume_group_snapshot(
+        &self,
+        request: Request<v1::VolumeGroupSnapshotRequest>,
+    ) -> Reply<v1::DeleteVolumeGroupSnapshotResponse> {
+        self.controller.drop_group(request.into_inner()).await.map(Response::new)
     }
 }

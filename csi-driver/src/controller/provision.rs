@@ -6,17 +6,17 @@ use tonic::{Code, Status};
 use varve_crds::{
     VolumeState,
     common::Labels,
-    names::object_name,
     volume_state::{ClaimRef, Resolved, VolumeStateSpec, VolumeStateStatus},
 };
-use varve_proto::{limits::MIN_VOLUME_BYTES, names::check_distinct_name, v1 as api};
+use varve_proto::{limits::MIN_VOLUME_BYTES, v1 as api};
 use varve_types::{BLOCK_BYTES, MAX_VOLUME_BYTES, VolumeId, size::human};
 
-use super::{Controller, present, records::status, unless_gone};
+use super::{Controller, present, records::status, source, unless_gone};
 use crate::{
     Handle, WORKER_KEY,
     capability::{Access, Filesystem},
     from_kubernetes,
+    handle::stored_name,
     parameters::{ClusterChoice, MKFS_OPTIONS, Parameters, selected_node},
     required, signed, v1,
 };
@@ -65,8 +65,8 @@ impl Controller {
         let name = required("name", &request.name)?;
         let access = Access::parse(request.volume_capabilities.first())?;
         request.volume_capabilities.iter().try_for_each(|capability| Access::parse(Some(capability)).map(drop))?;
-        if request.volume_content_source.is_some() || !request.mutable_parameters.is_empty() {
-            return Err(Status::invalid_argument("this release of Varve takes no dataSource or VolumeAttributesClass"));
+        if !request.mutable_parameters.is_empty() {
+            return Err(Status::invalid_argument("this release of Varve takes no VolumeAttributesClass"));
         }
         let state = match self.records.named(name).await? {
             Some(state) => state,
@@ -82,6 +82,10 @@ impl Controller {
             return Err(Status::already_exists(format!("volume {name} exists with {}", human(capacity_bytes))));
         }
 
+        if source::asked_for(&request)? != [resolved.source_snapshot.clone(), resolved.source_volume.clone()] {
+            return Err(Status::already_exists(format!("volume {name} exists with another source")));
+        }
+
         let mut size_bytes = capacity_bytes;
         if status(&state).phase.is_some() {
             size_bytes = self.client.get_volume(handle.request()).await?.size_bytes;
@@ -95,6 +99,7 @@ impl Controller {
                 cluster: handle.cluster.to_string(),
                 name: volume_name,
                 size_bytes,
+                source: source::recorded(&resolved)?,
                 pool: resolved.pool,
                 scheme: scheme.map(|(data, parity)| api::Scheme { data, parity }),
                 strip_bytes: resolved.strip_bytes,
@@ -109,6 +114,7 @@ impl Controller {
             capacity_bytes: signed(size_bytes),
             volume_id,
             volume_context: resolved.mkfs_options.map(|options| (MKFS_OPTIONS.into(), options)).into_iter().collect(),
+            content_source: request.volume_content_source,
             accessible_topology: topology.into_iter().collect(),
         };
         Ok(v1::CreateVolumeResponse { volume: Some(volume) })
@@ -135,11 +141,16 @@ impl Controller {
     ) -> Result<VolumeState, Status> {
         let parameters = Parameters::parse(&request.parameters).map_err(Status::invalid_argument)?;
         let mkfs_options = filesystem.map_or(Ok(None), |filesystem| parameters.mkfs_options(filesystem));
-        let least_bytes = filesystem.map_or(MIN_VOLUME_BYTES, Filesystem::least_bytes);
+        let asked_source = source::asked_for(request)?;
+        let (source_cluster, source_bytes) = self.inspect_source(&asked_source).await?.unzip();
+        let least_bytes = source_bytes.unwrap_or(filesystem.map_or(MIN_VOLUME_BYTES, Filesystem::least_bytes));
         let capacity_bytes =
             size_for(request.capacity_range.unwrap_or_default(), least_bytes, parameters.max_size_bytes)?;
         let (cluster, topology) = cluster_for(&parameters.cluster, &places(request))?;
         let cluster = self.cluster(&cluster).await?.id;
+        if source_cluster.is_some_and(|source_cluster| source_cluster != cluster) {
+            return Err(Status::invalid_argument("the source is in another cluster than the class chooses"));
+        }
         let pool =
             self.client.get_pool(api::GetPoolRequest { cluster: cluster.clone(), name: parameters.pool.clone() });
         let pool = pool.await.map_err(|status| match status.code() {
@@ -157,13 +168,13 @@ impl Controller {
             selected_storage_node = selected.map_err(Status::invalid_argument)?;
             claim_ref = Some(ClaimRef { uid: claim.and_then(|claim| claim.uid()), namespace, name });
         }
-        let is_usable = check_distinct_name("volume", &request.name).is_ok();
-        let volume_name = if is_usable { request.name.clone() } else { object_name(&format!("{}_", request.name)) };
+        let volume_name = stored_name(&request.name);
         // The record of an earlier attempt may have been lost, with its volume left.
         let lookup = api::GetVolumeRequest { cluster: cluster.clone(), name: volume_name.clone() };
         let earlier = unless_gone(self.client.get_volume(lookup).await)?;
         let id = earlier.map_or_else(|| VolumeId::random().to_string(), |volume| volume.id);
         let handle = Handle::parse(&format!("{cluster}:{}:{id}", pool.id))?;
+        let [source_snapshot, source_volume] = asked_source;
         let resolved = Resolved {
             pool: pool.name,
             data_chunks: parameters.scheme.map(|scheme| scheme.data().into()),
@@ -173,6 +184,8 @@ impl Controller {
             selected_storage_node,
             mkfs_options: mkfs_options.map_err(Status::invalid_argument)?,
             topology,
+            source_snapshot,
+            source_volume,
         };
         let spec = VolumeStateSpec { volume_id: handle.to_string(), volume_name, capacity_bytes, claim_ref, resolved };
         self.records.create(&request.name, handle, spec).await

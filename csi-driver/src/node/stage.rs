@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Handle,
-    capability::{Access, Form},
+    capability::{Access, Filesystem, Form},
     parameters::{MKFS_OPTIONS, mkfs_arguments},
     required, v1,
 };
@@ -77,8 +77,19 @@ impl Worker {
         };
         self.record(&volume, Format::Done).await?;
         fs::create_dir_all(point).map_err(failed(format!("create {}", point.display())))?;
-        let options = [options.clone(), access.is_read_only().then(|| "ro".to_owned()).into_iter().collect()].concat();
-        filesystem::mount(filesystem, &namespace.path, point, &options).await
+        // A clone's xfs has the UUID of its source, which may be mounted here too.
+        let is_twin = volume.source.is_some() && filesystem == Filesystem::Xfs;
+        let added = [(access.is_read_only(), "ro"), (is_twin, "nouuid")].into_iter().filter(|(is_due, _)| *is_due);
+        let options: Vec<_> = options.iter().cloned().chain(added.map(|(_, option)| option.into())).collect();
+        filesystem::mount(filesystem, &namespace.path, point, &options).await?;
+        // It may be larger than its source, and nothing in Kubernetes would ask for the filesystem to follow.
+        if volume.source.is_some()
+            && !options.iter().any(|option| option == "ro")
+            && let Err(status) = filesystem::grow(filesystem, &namespace.path, point).await
+        {
+            tracing::warn!(volume = volume.name, "its filesystem keeps the size of its source: {}", status.message());
+        }
+        Ok(())
     }
 
     /// The control plane refuses to go back from `Done`, so a format cannot rest on a stale answer.

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 
 use bytes::Bytes;
 use varve_format::*;
-use varve_types::{Epoch, Generation, GroupId, VolumeId};
+use varve_types::{Epoch, Generation, GroupId, SnapshotId, VolumeId};
 
 use crate::{
     Tally,
@@ -52,7 +52,7 @@ fn round_trip<T: PartialEq + Debug, E>(
     true
 }
 
-const DECODERS: [Decoder; 10] = [
+const DECODERS: [Decoder; 11] = [
     Decoder {
         seal: Seal::Page,
         samples: || vec![Superblock::plan(LABEL, 1 << 30, NONCE).unwrap().encode()],
@@ -76,9 +76,7 @@ const DECODERS: [Decoder; 10] = [
     },
     Decoder {
         seal: Seal::Page,
-        samples: || {
-            encode_summary(SEGMENT, &[SummaryRecord { block: RANGE.start, sequence: Sequence(1), stored: STORED }; 2])
-        },
+        samples: || encode_summary(SEGMENT, &[SummaryRecord::written(RANGE.start, Sequence(1), STORED); 2]),
         check: |bytes| {
             round_trip(bytes, |bytes| decode_summary_page(SEGMENT, 0, bytes), |all| encode_summary(SEGMENT, all).pop())
         },
@@ -103,6 +101,11 @@ const DECODERS: [Decoder; 10] = [
                 .collect()
         },
         check: |bytes| round_trip(&bytes[..bytes.len().min(PAGE_BYTES)], MapPage::decode, encode_map_page),
+    },
+    Decoder {
+        seal: Seal::Trailer,
+        samples: || vec![Image(root().layers.borrowed).encode()],
+        check: |bytes| round_trip(bytes, |bytes| Image::decode(&shared(bytes)), |image| Some(image.encode())),
     },
     Decoder {
         seal: Seal::Trailer,
@@ -210,7 +213,10 @@ fn segment_entries() -> Vec<(SegmentKey, SegmentEntry)> {
 fn root() -> Root {
     let mut root = Root::blank(VolumeId::from_bytes([1; 16]), 1 << 30);
     let run = Run { id: RunId(NUMBER), root: STORED, height: 1, data_entries: 2, zero_entries: 3, hides_blocks: 4 };
-    root.layer.runs.push(run);
+    let layers = &mut root.layers;
+    layers.own[0] = Layer { runs: vec![run], snapshot: Some(SnapshotId::from_bytes([2; 16])), ..layers.top().clone() };
+    layers.own.push(Layer::empty(LayerId(1), Some(LayerId(0))));
+    (layers.orders_done.0, layers.borrowed) = (1, vec![Stack { owner: root.volume, runs: vec![run] }]);
     root.table.snapshot.push(TableChunk { address: ADDRESS, pages: 2 });
     (root.table.changed, root.table.removed) = (segment_entries(), vec![SEGMENT]);
     (root.pinned, root.discards) = (segment_entries(), vec![Discard { sequence: Sequence(1), range: RANGE }]);

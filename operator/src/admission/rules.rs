@@ -248,13 +248,8 @@ pub(super) fn guarded_changes(before: &StorageNode, after: &StorageNode) -> Vec<
 pub(crate) fn pool(pool: &StoragePool) -> Findings {
     let mut review = Review::of(&pool.spec);
     review.tcp_only("volumeDefaults.fabric");
-    review.unsupported(&[
-        "allowedNodes",
-        "limits.capacity",
-        "limits.maxVolumeSize",
-        "limits.iops",
-        "limits.throughput",
-    ]);
+    review.unsupported(&["allowedNodes", "limits.iops", "limits.throughput"]);
+    review.findings.refusals.extend(crate::pool::limits(pool).err());
     let services = ["Compression", "ClientCompression", "ClientDeduplication", "Replication", "DHCHAP"];
     for field in services.map(|it| format!("enable{it}")).iter().map(String::as_str).chain([
         "iops",
@@ -279,7 +274,7 @@ pub(crate) fn driver(driver: &SimplyblockDriver, config: &Config) -> Findings {
     }
     review.unsupported(&["pnfs", "sidecarImages.snapshotter", "sidecarImages.csiAddons"]);
     review.meaningless(&["enableServiceAccountAuth"], BY_CERTIFICATE);
-    review.meaningless(&["enableVolumeSnapshots"], "this release of Varve has no snapshots");
+    review.meaningless(&["enableVolumeSnapshots"], "this release of Varve runs no snapshotter sidecar");
     review.warn_if(
         driver.spec.tls.is_some(),
         "tls",

@@ -194,6 +194,7 @@ impl From<&VolumeAssignment> for v1::VolumeAssignment {
             min_copies: volume.spec.min_copies.into(),
             rejournal: volume.rejournal.map(|epoch| epoch.0),
             hosts: volume.hosts.iter().cloned().collect(),
+            plan: Some((&volume.plan).into()),
             controller_ids: Some((&volume.controller_ids).into()),
             paths: volume.paths.iter().map(path).collect(),
         }
@@ -232,6 +233,7 @@ impl TryFrom<v1::VolumeAssignment> for VolumeAssignment {
             role,
             rejournal: volume.rejournal.map(Epoch),
             hosts: volume.hosts.into_iter().collect(),
+            plan: volume.plan.unwrap_or_default().try_into()?,
             controller_ids: required("the controller-id range", volume.controller_ids)?,
             paths: paths.collect::<Result<_, ConvertError>>()?,
         })

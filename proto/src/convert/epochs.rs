@@ -39,6 +39,7 @@ impl From<EpochGrant> for v1::GrantEpochResponse {
     fn from(granted: EpochGrant) -> Self {
         let predecessor = match granted.predecessor {
             Predecessor::None => grant::Predecessor::Blank(grant::Blank {}),
+            Predecessor::Source { image } => grant::Predecessor::Source(image),
             Predecessor::Open { epoch, journal } => {
                 grant::Predecessor::Open(grant::Open { epoch: epoch.0, journal: Some(journal.into()) })
             }
@@ -54,6 +55,7 @@ impl TryFrom<v1::GrantEpochResponse> for EpochGrant {
     fn try_from(granted: v1::GrantEpochResponse) -> Result<Self, ConvertError> {
         let predecessor = match granted.predecessor.ok_or(ConvertError::Missing("the predecessor"))? {
             grant::Predecessor::Blank(_) => Predecessor::None,
+            grant::Predecessor::Source(image) => Predecessor::Source { image },
             grant::Predecessor::Open(open) => Predecessor::Open {
                 epoch: Epoch(open.epoch),
                 journal: required("the predecessor's journal set", open.journal)?,

@@ -2,6 +2,7 @@
 
 mod desired;
 mod epochs;
+mod orders;
 mod report;
 #[cfg(test)]
 mod tests;

@@ -191,7 +191,8 @@ impl From<&HeadReport> for v1::HeadReport {
             HeadState::Closing => head_report::State::Closing(head_report::Closing {}),
             HeadState::Resigned => head_report::State::Resigned(head_report::Resigned {}),
         };
-        Self { volume: head.volume.to_bytes().into(), stats: Some(head.stats.into()), state: Some(state) }
+        let (stats, progress) = (Some(head.stats.into()), head.progress.as_ref().map(Into::into));
+        Self { volume: head.volume.to_bytes().into(), stats, state: Some(state), progress }
     }
 }
 
@@ -210,6 +211,7 @@ impl TryFrom<v1::HeadReport> for HeadReport {
             volume: id_from_wire("a volume id", &head.volume, VolumeId::from_bytes)?,
             state,
             stats: head.stats.unwrap_or_default().into(),
+            progress: head.progress.map(TryInto::try_into).transpose()?,
         })
     }
 }

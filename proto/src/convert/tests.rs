@@ -15,6 +15,10 @@ fn desired() -> DesiredState {
     let layout = Layout { scheme: Scheme::new(1, 1).unwrap(), strip: StripSize::default() };
     let handover = Some(Handover { from: vec![DRAINED], since: Generation(2) });
     let slots = vec![GroupSlot::new(DEVICES[0]), GroupSlot { device: DEVICES[1], handover }];
+    let actions = [Action::Take, Action::Delete, Action::Lend, Action::Recall, Action::Revert];
+    let actions = actions.map(|of| of(SnapshotId::from_bytes([8; 16]))).into_iter().chain([Action::Retire]);
+    let cues = [Some(Cue::Arm), Some(Cue::Cut), Some(Cue::Release(Epoch(2))), Some(Cue::Abort), None, None];
+    let orders = actions.zip(cues).zip(1..).map(|((action, cue), n)| Order { number: OrderNumber(n), action, cue });
     DesiredState {
         revision: 7,
         cluster: ClusterId::from_bytes([5; 16]),
@@ -34,6 +38,7 @@ fn desired() -> DesiredState {
             role: Role::Leaving,
             rejournal: Some(Epoch(4)),
             hosts: ["nqn.2026-01.io.varve:host".into()].into(),
+            plan: Plan { orders: orders.collect(), flatten: true, keep_open: false, barred: true },
             controller_ids: 1..=4096,
             paths: vec![ExportPath { node: NODE, address: "[::1]:2".parse().unwrap() }],
         }],
@@ -105,6 +110,18 @@ fn reports_cross_the_wire() {
         HeadState::Closing,
         HeadState::Resigned,
     ];
+    let outcomes = [Outcome::Taken, Outcome::Lent(vec![1]), Outcome::Missed("why".into())];
+    let progress = Progress {
+        epoch: Epoch(2),
+        orders_done: OrderNumber(3),
+        outcomes: (1..).map(OrderNumber).zip(outcomes).collect(),
+        poise: Some((OrderNumber(4), Poise::Holding)),
+        barred: false,
+        borrows: true,
+        borrowed_bytes: 5,
+        coded_as: "4+2".parse().ok(),
+        miscoded_bytes: 6,
+    };
     let report = NodeReport {
         applied_revision: 9,
         devices: vec![
@@ -112,7 +129,7 @@ fn reports_cross_the_wire() {
             device(DRAINED, DeviceState::Stalled),
             device(DEVICES[1], DeviceState::Failed { reason: String::new() }),
         ],
-        heads: states.map(|state| HeadReport { volume: VOLUME, state, stats }).into(),
+        heads: states.map(|state| HeadReport { volume: VOLUME, state, stats, progress: Some(progress.clone()) }).into(),
         connected_hosts: [(VOLUME, ["nqn.2026-01.io.varve:host".into()].into())].into(),
         stopping: true,
     };
@@ -123,7 +140,8 @@ fn reports_cross_the_wire() {
 fn grants_cross_the_wire_and_never_default_to_a_blank_volume() {
     let journal = JournalSet { members: DEVICES.into(), write_quorum: 2 };
     let open = Predecessor::Open { epoch: Epoch(1), journal: journal.clone() };
-    for predecessor in [Predecessor::None, open, Predecessor::Closed { epoch: Epoch(2), root: vec![1, 2] }] {
+    let source = Predecessor::Source { image: vec![3] };
+    for predecessor in [Predecessor::None, source, open, Predecessor::Closed { epoch: Epoch(2), root: vec![1, 2] }] {
         let grant = EpochGrant { epoch: Epoch(3), journal: journal.clone(), predecessor };
         let message = v1::GrantEpochResponse::from(grant.clone());
         check(message.clone(), &grant);

@@ -30,6 +30,12 @@ fn the_fixed_seeds_keep_every_promise_and_reach_every_mechanism() {
         NarrowSegmentsWritten,
         ShardScrubbedWhole,
         ProgressDemanded,
+        SnapshotTaken,
+        GroupTaken,
+        Cloned,
+        Reverted,
+        Flattened,
+        Recoded,
     ];
     for event in expected {
         assert!(totals.get(&event).is_some_and(|count| *count >= 10), "{event:?} is too rare: {totals:?}");

@@ -210,8 +210,7 @@ impl DeviceStore {
             }
             Request::SuspectShard { id } => shards.suspect(id),
             Request::CreateJournal { id, recovered, members, write_quorum } => {
-                self.check_epoch(id)?;
-                Box::pin(journals.create(id, recovered, members, write_quorum)).await
+                Box::pin(self.create_journal(id, recovered, members, write_quorum)).await
             }
             Request::AppendJournal { id } => Box::pin(journals.append(id, payload)).await,
             Request::TrimJournal { id, below } => Box::pin(journals.trim(id, below)).await,
@@ -237,6 +236,23 @@ impl DeviceStore {
             Some(ended) if *ended >= id.epoch => Err(DeviceError::Fenced(Epoch(ended.0.saturating_add(1)))),
             _ => Ok(()),
         }
+    }
+
+    async fn create_journal(
+        &self,
+        id: JournalId,
+        recovered: Epoch,
+        members: u8,
+        write_quorum: u8,
+    ) -> Result<Response, DeviceError> {
+        self.check_epoch(id)?;
+        let created = self.journals.create(id, recovered, members, write_quorum).await?;
+        // A release that came meanwhile did not see it.
+        if let Err(ended) = self.check_epoch(id) {
+            self.journals.release_through(id).await?;
+            return Err(ended);
+        }
+        Ok(created)
     }
 
     async fn end_epochs(&self, through: JournalId) -> Result<Response, DeviceError> {

@@ -196,7 +196,7 @@ fn a_draft_replaces_a_shard_whole_or_not_at_all() {
             for _ in 0..2 {
                 draft.append(vec![vec![2; STRIP as usize].into()], &[Some(7)]).await.unwrap();
             }
-            draft.install(false).await.unwrap();
+            draft.install(Standing::Sound).await.unwrap();
         });
         bench.sim.block_on(bench.sim.runtime().sleep(Duration::from_micros(seed * seed * 5)));
         bench.restart();

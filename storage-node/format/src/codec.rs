@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 
-use crate::PAGE_BYTES;
+use crate::{FORMAT_VERSION, PAGE_BYTES};
 
 /// The one checksum algorithm: CRC-32 (IEEE).
 pub(crate) const CHECKSUM_CRC32: u8 = 1;
@@ -62,6 +62,26 @@ pub(crate) fn seal_page(mut body: Vec<u8>, seed: &[u8]) -> Vec<u8> {
 pub(crate) fn open_page<'a>(page: &'a [u8], seed: &[u8]) -> Decoded<&'a [u8]> {
     let (body, crc) = page.split_last_chunk().filter(|_| page.len() == PAGE_BYTES).ok_or(FormatError::Truncated)?;
     if checksum([seed, body]) == u32::from_le_bytes(*crc) { Ok(body) } else { Err(FormatError::Checksum) }
+}
+
+/// A document is of any length: a magic, the version, a body, and the checksum of all those.
+pub(crate) fn begin_document(magic: [u8; 8]) -> Vec<u8> {
+    [&magic[..], &FORMAT_VERSION.to_le_bytes()].concat()
+}
+
+pub(crate) fn seal_document(mut out: Vec<u8>) -> Vec<u8> {
+    let crc = checksum([&out[..]]);
+    out.put_u32_le(crc);
+    out
+}
+
+pub(crate) fn open_document(bytes: &Bytes, magic: [u8; 8]) -> Decoded<Bytes> {
+    let (body, crc) = bytes.split_last_chunk().ok_or(FormatError::Truncated)?;
+    let mut input = bytes.slice_ref(body.strip_prefix(&magic).ok_or(FormatError::Invalid("magic"))?);
+    if checksum([body]) != u32::from_le_bytes(*crc) {
+        return Err(FormatError::Checksum);
+    }
+    require_known(input.try_get_u32_le()?, FORMAT_VERSION, "version").map(|()| input)
 }
 
 pub(crate) fn get_array<const N: usize>(input: &mut impl Buf) -> Decoded<[u8; N]> {

@@ -8,6 +8,7 @@ mod address;
 mod codec;
 mod device_table;
 mod journal_frame;
+mod layers;
 mod map_page;
 mod record;
 mod root;
@@ -24,9 +25,10 @@ pub use device_table::{
     Content, ENTRIES_PER_PAGE, EntryBody, JournalEntry, MAX_ENTRY_UNITS, ShardEntry, Standing, TableEntry, TablePage,
 };
 pub use journal_frame::{Batch, FRAME_HEADER_BYTES, FrameHeader, MAX_BATCH_BYTES};
+pub use layers::{Image, Layer, LayerId, Layers, Run, RunId, Stack};
 pub use map_page::{IndexEntry, LeafBuilder, MAX_INDEX_ENTRIES, MapEntry, MapPage, Mapping};
 pub use record::Record;
-pub use root::{Discard, Layer, Root, Run, RunId};
+pub use root::{Discard, Root};
 pub use segment_table::{SegmentEntry, SegmentUse, SummaryRef, TableChunk, TableRoot};
 pub use shard_header::{SHARD_HEADER_BYTES, ShardHeader, max_shard_rows, shard_units};
 pub use summary::{SUMMARY_RECORDS_PER_PAGE, SummaryRecord, decode_summary_page, encode_summary};

@@ -4,10 +4,10 @@ use bytes::{Buf, BufMut, Bytes};
 use varve_types::{BLOCK_BYTES, VolumeId};
 
 use crate::{
-    BlockRange, FORMAT_VERSION, FormatError, PageRef, SegmentEntry, SegmentKey, SegmentNumber, Sequence, TableRoot,
+    BlockRange, Layers, SegmentEntry, SegmentKey, Sequence, TableRoot,
     codec::{
-        Decoded, MUST_UNDERSTAND, checksum, get_array, get_list, get_section, put_list, put_section, require,
-        require_known, skip_unknown,
+        Decoded, MUST_UNDERSTAND, begin_document, get_array, get_list, get_section, open_document, put_list,
+        put_section, require, require_known, seal_document, skip_unknown,
     },
     segment_table::{get_entry, put_entry},
 };
@@ -19,33 +19,6 @@ const LAYERS: u16 = MUST_UNDERSTAND | 2;
 const TABLE: u16 = MUST_UNDERSTAND | 3;
 const REPLAY: u16 = MUST_UNDERSTAND | 4;
 
-const CIPHER_NONE: u32 = 0;
-
-/// Drawn from the owner's segment numbers, so it is never reused either.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct RunId(pub SegmentNumber);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Run {
-    pub id: RunId,
-    pub root: PageRef,
-    /// The levels of index pages above the leaves.
-    pub height: u8,
-    pub data_entries: u64,
-    pub zero_entries: u64,
-    /// At most this many blocks of older runs are hidden by this one and not yet known to be dead.
-    pub hides_blocks: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Layer {
-    pub id: u64,
-    /// Whose segments hold its pages and blocks.
-    pub owner: VolumeId,
-    /// Newest first. The last is the base.
-    pub runs: Vec<Run>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Discard {
     pub sequence: Sequence,
@@ -56,10 +29,9 @@ pub struct Discard {
 pub struct Root {
     pub volume: VolumeId,
     pub size_bytes: u64,
-    /// The format holds a chain of layers, top first. This version writes and reads a chain of one.
-    pub layer: Layer,
+    pub layers: Layers,
     pub table: TableRoot,
-    /// Records before this one are in the layer's runs.
+    /// Records before this one are in the layers' runs.
     pub mapped_before: Sequence,
     /// Records before this one are in the runs, in the summaries of `pinned`, or in `discards`.
     pub replay_from: Sequence,
@@ -68,50 +40,12 @@ pub struct Root {
     pub discards: Vec<Discard>,
 }
 
-impl Run {
-    fn put(&self, out: &mut Vec<u8>) {
-        self.id.0.put(out);
-        self.root.put(out);
-        out.put_u8(self.height);
-        for count in [self.data_entries, self.zero_entries, self.hides_blocks] {
-            out.put_u64_le(count);
-        }
-    }
-
-    fn get(input: &mut Bytes) -> Decoded<Self> {
-        let (id, root, height) = (RunId(SegmentNumber::get(input)?), PageRef::get(input)?, input.try_get_u8()?);
-        let mut count = || {
-            let count = input.try_get_u64_le()?;
-            require(count < 1 << 48, "entry count").map(|()| count)
-        };
-        Ok(Self { id, root, height, data_entries: count()?, zero_entries: count()?, hides_blocks: count()? })
-    }
-}
-
-impl Layer {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.put_u64_le(self.id);
-        out.put_slice(&self.owner.to_bytes());
-        out.put_u32_le(CIPHER_NONE);
-        // The id of the layer's key, of which there is none.
-        out.put_bytes(0, 16);
-        put_list(out, &self.runs, Run::put);
-    }
-
-    fn get(input: &mut Bytes) -> Decoded<Self> {
-        let (id, owner) = (input.try_get_u64_le()?, VolumeId::from_bytes(get_array(input)?));
-        require_known(input.try_get_u32_le()?, CIPHER_NONE, "cipher")?;
-        get_array::<16>(input)?;
-        Ok(Self { id, owner, runs: get_list(input, Run::get)? })
-    }
-}
-
 impl Root {
     pub fn blank(volume: VolumeId, size_bytes: u64) -> Self {
         Self {
             volume,
             size_bytes,
-            layer: Layer { id: 1, owner: volume, runs: Vec::new() },
+            layers: Layers::blank(),
             table: TableRoot::default(),
             mapped_before: Sequence(1),
             replay_from: Sequence(1),
@@ -121,8 +55,7 @@ impl Root {
     }
 
     pub fn encode(&self) -> Bytes {
-        let mut out = MAGIC.to_vec();
-        out.put_u32_le(FORMAT_VERSION);
+        let mut out = begin_document(MAGIC);
         put_section(&mut out, VOLUME, |out| {
             out.put_slice(&self.volume.to_bytes());
             out.put_u64_le(self.size_bytes);
@@ -130,7 +63,7 @@ impl Root {
             out.put_u32_le(BLOCK_BYTES);
             out.put_bytes(0, 16);
         });
-        put_section(&mut out, LAYERS, |out| put_list(out, std::slice::from_ref(&self.layer), Layer::put));
+        put_section(&mut out, LAYERS, |out| self.layers.put(out));
         put_section(&mut out, TABLE, |out| self.table.put(out));
         put_section(&mut out, REPLAY, |out| {
             out.put_u64_le(self.mapped_before.0);
@@ -141,18 +74,11 @@ impl Root {
                 discard.range.put(out);
             });
         });
-        let crc = checksum([&out[..]]);
-        out.put_u32_le(crc);
-        out.into()
+        seal_document(out).into()
     }
 
     pub fn decode(bytes: &Bytes) -> Decoded<Self> {
-        let (body, crc) = bytes.split_last_chunk().ok_or(FormatError::Truncated)?;
-        let mut input = bytes.slice_ref(body.strip_prefix(&MAGIC).ok_or(FormatError::Invalid("magic"))?);
-        if checksum([body]) != u32::from_le_bytes(*crc) {
-            return Err(FormatError::Checksum);
-        }
-        require_known(input.try_get_u32_le()?, FORMAT_VERSION, "version")?;
+        let mut input = open_document(bytes, MAGIC)?;
         let [mut volume, mut layers, mut table, mut replay] = [const { Bytes::new() }; 4];
         while !input.is_empty() {
             match get_section(&mut input)? {
@@ -168,11 +94,10 @@ impl Root {
         require_known(volume.try_get_u32_le()?, BLOCK_BYTES, "sector size")?;
         let (_compatible, incompatible) = (volume.try_get_u64_le()?, volume.try_get_u64_le()?);
         require_known(incompatible, 0u64, "feature set")?;
-        require_known(layers.try_get_u32_le()?, 1u32, "number of layers")?;
         let root = Self {
             volume: id,
             size_bytes,
-            layer: Layer::get(&mut layers)?,
+            layers: Layers::get(&mut layers)?,
             table: TableRoot::get(&mut table)?,
             mapped_before: Sequence::get(&mut replay)?,
             replay_from: Sequence::get(&mut replay)?,

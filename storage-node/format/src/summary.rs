@@ -1,7 +1,7 @@
 //! A segment's list of the blocks in it. Replay rebuilds recent changes from it, and the cleaner asks the map
 //! which of them still live.
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use crate::{
     BlockAddress, BlockMeta, BlockNumber, SegmentKey, Sequence, StoredBlock,
@@ -11,12 +11,24 @@ use crate::{
 /// Records are 28 bytes.
 pub const SUMMARY_RECORDS_PER_PAGE: u32 = 146;
 
+/// No sequence number has this bit.
+const MOVE: u64 = 1 << 63;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SummaryRecord {
     pub block: BlockNumber,
-    /// Of the journal record that wrote it; 0 for a block that the cleaner moved here.
+    /// Of the journal record that wrote it, wherever it has been moved since.
     pub sequence: Sequence,
+    /// It was moved here while its layer was the top, so replay has to move it again.
+    pub is_move: bool,
     pub stored: StoredBlock,
+}
+
+impl SummaryRecord {
+    /// Of a block that a host wrote.
+    pub fn written(block: BlockNumber, sequence: Sequence, stored: StoredBlock) -> Self {
+        Self { block, sequence, is_move: false, stored }
+    }
 }
 
 fn seed(segment: SegmentKey, page: u32) -> Vec<u8> {
@@ -33,7 +45,7 @@ pub fn encode_summary(segment: SegmentKey, records: &[SummaryRecord]) -> Vec<Vec
         put_list(&mut out, records, |record, out| {
             assert_eq!(record.stored.address.segment, segment);
             out.put_u64_le(record.block.0);
-            out.put_u64_le(record.sequence.0);
+            out.put_u64_le(record.sequence.0 | if record.is_move { MOVE } else { 0 });
             out.put_u32_le(record.stored.address.offset);
             record.stored.meta.put(out);
         });
@@ -44,8 +56,9 @@ pub fn encode_summary(segment: SegmentKey, records: &[SummaryRecord]) -> Vec<Vec
 
 pub fn decode_summary_page(segment: SegmentKey, page: u32, bytes: &[u8]) -> Decoded<Vec<SummaryRecord>> {
     get_list(&mut open_page(bytes, &seed(segment, page))?, |input| {
-        let (block, sequence) = (BlockNumber::get(input)?, Sequence::get(input)?);
-        let address = BlockAddress::checked(segment, bytes::Buf::try_get_u32_le(input)?)?;
-        Ok(SummaryRecord { block, sequence, stored: StoredBlock { address, meta: BlockMeta::get(input)? } })
+        let (block, number) = (BlockNumber::get(input)?, input.try_get_u64_le()?);
+        let (sequence, is_move) = (Sequence(number & !MOVE), number & MOVE != 0);
+        let address = BlockAddress::checked(segment, input.try_get_u32_le()?)?;
+        Ok(SummaryRecord { block, sequence, is_move, stored: StoredBlock { address, meta: BlockMeta::get(input)? } })
     })
 }

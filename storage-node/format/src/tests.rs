@@ -67,8 +67,14 @@ fn segment_entries() -> Vec<(SegmentKey, SegmentEntry)> {
 fn root() -> Root {
     let mut root = Root::blank(VOLUME, 10 << 40);
     let id = RunId(key(9).number);
-    root.layer.runs =
+    root.layers.own[0].runs =
         vec![Run { id, root: stored(9, 3), height: 2, data_entries: 50, zero_entries: 1, hides_blocks: 8 }];
+    let layers = &mut root.layers;
+    (layers.own[0].snapshot, layers.own[0].is_lent) = (Some(SnapshotId::from_bytes([5; 16])), true);
+    layers.own.push(Layer::empty(LayerId(2), Some(LayerId(0))));
+    layers.eras.push((Sequence(90), LayerId(2)));
+    layers.borrowed = vec![Stack { owner: VolumeId::from_bytes([6; 16]), runs: layers.own[0].runs.clone() }];
+    layers.orders_done = OrderNumber(3);
     root.table = TableRoot {
         floor: key(20).number,
         snapshot_id: key(11).number,
@@ -105,7 +111,10 @@ fn frame() -> Vec<u8> {
 }
 
 fn summary() -> Vec<SummaryRecord> {
-    let record = |n: u32| SummaryRecord { block: BlockNumber(n.into()), sequence: Sequence(7), stored: stored(2, n) };
+    let record = |n: u32| SummaryRecord {
+        is_move: n % 2 == 1,
+        ..SummaryRecord::written(BlockNumber(n.into()), Sequence(7), stored(2, n))
+    };
     (0..SUMMARY_RECORDS_PER_PAGE).map(record).collect()
 }
 
@@ -141,6 +150,7 @@ fn samples() -> Vec<(&'static str, Vec<u8>)> {
         ("shard header", shard_header().encode()),
         ("frame", frame()),
         ("root", root().encode().to_vec()),
+        ("image", Image(root().layers.borrowed).encode()),
         ("summary", encode_summary(key(2), &summary()).concat()),
         ("leaf", mixed_leaf().0),
         ("index", MapPage::encode_index(&index())),
@@ -154,6 +164,8 @@ fn structures_decode_to_what_was_encoded() {
     assert_eq!(TablePage::decode(&table_page().encode(77, 1), 77, 1), Ok(table_page()));
     assert_eq!(ShardHeader::decode(&shard_header().encode()), Ok(shard_header()));
     assert_eq!(Root::decode(&root().encode()), Ok(root()));
+    let image = Image(root().layers.borrowed);
+    assert_eq!(Image::decode(&image.encode().into()), Ok(image));
     assert_eq!(Batch::decode(batch().encode().concat().into()), Ok(batch()));
     assert_eq!(FrameHeader::decode(&frame(), 9).map(|header| header.index), Ok(3));
     for record in records() {
@@ -167,6 +179,23 @@ fn structures_decode_to_what_was_encoded() {
     assert_eq!(TableChunk::decode_page(key(11).number, 4, &page), Ok(largest));
 }
 
+#[test]
+fn layers_that_make_no_tree_are_refused() {
+    let harms: [fn(&mut Layers); 6] = [
+        |layers| layers.own.clear(),
+        |layers| layers.own[0].parent = Some(LayerId(2)),
+        |layers| layers.own[1].parent = Some(LayerId(1)),
+        |layers| layers.own[1].snapshot = layers.own[0].snapshot,
+        |layers| layers.eras[0].1 = LayerId(1),
+        |layers| layers.orders_done.0 = 1,
+    ];
+    for harm in harms {
+        let mut root = root();
+        harm(&mut root.layers);
+        assert_eq!(Root::decode(&root.encode()), Err(FormatError::Invalid("tree of layers")));
+    }
+}
+
 /// A change here is a change of the format: it needs a version or a feature bit, and a line in docs/format.md.
 #[test]
 fn version_1_keeps_its_bytes() {
@@ -178,12 +207,13 @@ fn version_1_keeps_its_bytes() {
     assert_eq!(
         found,
         [
-            "superblock ed67ef40",
+            "superblock 9d1f0e53",
             "table page ccb2ee15",
             "shard header a9261763",
-            "frame e7412bc1",
-            "root 2b570a67",
-            "summary afef8760",
+            "frame 8833e545",
+            "root 5676e80d",
+            "image 032c1066",
+            "summary 93428586",
             "leaf ce49b23e",
             "index a01f7d9d",
             "segment table 67a73f12"

@@ -6,7 +6,7 @@ use std::{rc::Rc, time::Duration};
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 use varve_device::{JournalId, Request, Response};
-use varve_format::{FormatError, Root, UNIT_BYTES};
+use varve_format::{FormatError, Image, Root, UNIT_BYTES};
 use varve_io::LocalFuture;
 use varve_peer::{CallError, Peers};
 use varve_types::{Activation, AuthorityError, DeviceId, Epoch, EpochGrant, Predecessor, VolumeId, VolumeSpec};
@@ -120,6 +120,11 @@ impl Candidacy {
         let (history, memory, lease_ends) = match &grant.predecessor {
             Predecessor::None => {
                 (History::starting_at(Root::blank(volume, spec.size_bytes)), memory.reserve(0).await, None)
+            }
+            Predecessor::Source { image } => {
+                let mut root = Root::blank(volume, spec.size_bytes);
+                root.layers.borrowed = Image::decode(&image.clone().into())?.0;
+                (History::starting_at(root), memory.reserve(0).await, None)
             }
             Predecessor::Closed { root, .. } => {
                 (History::starting_at(Root::decode(&root.clone().into())?), memory.reserve(0).await, None)

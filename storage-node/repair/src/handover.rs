@@ -20,7 +20,7 @@ use varve_types::{CopyReport, CopyState, DeviceId, Generation, Group, GroupId};
 use crate::{
     Keeper,
     rebuild::{Holder, RebuildError, Search, holders},
-    scrub::Condition,
+    scrub::{Condition, OWNER_PATIENCE},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -35,6 +35,8 @@ enum Hindrance {
     Unheard(DeviceId),
     #[error("a copy cannot be confirmed until device {0} answers, or the volume's head rewrites the segment")]
     Unconfirmed(DeviceId),
+    #[error("a segment that a crash cut short waits for the volume's head to rewrite it")]
+    Unfinished,
     #[error("device {0} refuses: {1}")]
     Refused(DeviceId, CallError),
     #[error(transparent)]
@@ -118,6 +120,8 @@ impl Keeper {
                 copies.insert(id, before.remove(&id).filter(|copy| copy.since == since).unwrap_or(fresh));
             }
         }
+        let is_current = |(group, since): &_| copies.get(group).is_some_and(|copy| copy.since == *since);
+        self.owner_deadlines.borrow_mut().retain(|key, _| is_current(key));
         copies.values().filter(|copy| !is_over(&copy.state)).map(|copy| copy.group).collect()
     }
 
@@ -264,6 +268,21 @@ impl Pass<'_> {
         }
     }
 
+    /// The owner's map has checksums for what an unfinished segment's shards cannot confirm, so it may yet save it.
+    fn wait_for_owner(&self, listed: &Listed) -> Result<(), Hindrance> {
+        let is_finished = |shard: &ShardEntry| shard.sealed && !shard.is_doubtful();
+        if listed
+            .iter()
+            .filter(|(holder, _)| holder.device != self.keeper.device())
+            .all(|(_, shard)| is_finished(shard))
+        {
+            return Ok(());
+        }
+        let (now, mut deadlines) = (self.keeper.runtime().now(), self.keeper.owner_deadlines.borrow_mut());
+        let deadline = *deadlines.entry((self.id, self.since)).or_insert(now + OWNER_PATIENCE);
+        if now < deadline { Err(Hindrance::Unfinished) } else { Ok(()) }
+    }
+
     /// An earlier holder drops its shards when the handover ends, and a guess must not take the place of one.
     fn keep_original(&self, id: ShardId, unheard: &[Holder]) -> Result<(), Hindrance> {
         let is_guess = self.keeper.store.shard(id).is_some_and(|shard| shard.standing == Standing::Guessed);
@@ -280,7 +299,10 @@ impl Pass<'_> {
             Some(held) if held.is_doubtful() => {
                 let finding = self.keeper.check(id).await?;
                 match finding.condition {
-                    Condition::Damaged => self.note_lost(finding.unheard),
+                    Condition::Damaged => {
+                        self.wait_for_owner(&listed)?;
+                        self.note_lost(finding.unheard);
+                    }
                     Condition::Sound | Condition::Repaired => {}
                     Condition::Unconfirmed | Condition::Disputed => self.keep_original(id, &finding.unheard)?,
                 }
@@ -306,7 +328,10 @@ impl Pass<'_> {
         search.unheard.extend(self.unfenced());
         match self.keeper.rebuild(&mut search).await? {
             _ if is_dead => {}
-            rebuilt if rebuilt.damaged => self.note_lost(search.unheard),
+            rebuilt if rebuilt.damaged => {
+                self.wait_for_owner(&listed)?;
+                self.note_lost(search.unheard);
+            }
             _ => self.keep_original(id, &search.unheard)?,
         }
         self.report(|copy| {

@@ -17,9 +17,9 @@ use std::{
 };
 
 use varve_device::DeviceStore;
-use varve_io::{Runtime, Signal};
+use varve_io::{Runtime, Signal, Time};
 use varve_peer::Peers;
-use varve_types::{CopyReport, DeviceId, GroupId, ScrubReport};
+use varve_types::{CopyReport, DeviceId, Generation, GroupId, ScrubReport};
 
 use crate::throttle::Throttle;
 
@@ -29,6 +29,8 @@ pub struct Keeper {
     store: Rc<DeviceStore>,
     throttle: Throttle,
     copies: RefCell<BTreeMap<GroupId, CopyReport>>,
+    /// For each of `copies` that has met a shard which only its owner can save, when it stops waiting for that.
+    owner_deadlines: RefCell<BTreeMap<(GroupId, Generation), Time>>,
     scrub_order: Cell<Option<u64>>,
     scrub_ordered: Signal,
     scrub: Cell<Option<ScrubReport>>,
@@ -39,8 +41,9 @@ pub struct Keeper {
 impl Keeper {
     pub fn start(peers: Rc<Peers>, store: Rc<DeviceStore>, memory_bytes: u64, news: Rc<dyn Fn()>) -> Rc<Self> {
         let throttle = Throttle::new(peers.runtime().clone(), memory_bytes);
-        let (copies, scrub_order, scrub_ordered, scrub) = Default::default();
-        let keeper = Rc::new(Self { peers, store, throttle, copies, scrub_order, scrub_ordered, scrub, news });
+        let (copies, owner_deadlines, scrub_order, scrub_ordered, scrub) = Default::default();
+        let keeper =
+            Rc::new(Self { peers, store, throttle, copies, owner_deadlines, scrub_order, scrub_ordered, scrub, news });
         keeper.runtime().spawn(keeper.clone().follow_map());
         keeper.runtime().spawn(keeper.clone().mend_suspects());
         keeper.runtime().spawn(keeper.clone().scrub_when_ordered());

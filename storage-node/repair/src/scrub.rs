@@ -16,9 +16,9 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// Only its owner can replace a damaged journal, or rewrite a segment that a crash cut short. A scrub waits this long
-/// for that, and for devices that are away, before it counts anything as lost.
-const OWNER_PATIENCE: Duration = Duration::from_secs(30);
+/// Only its owner can replace a damaged journal, or rewrite a segment that a crash cut short. A scrub or a copy
+/// waits this long for that before it counts anything as lost, and a scrub also for devices that are away.
+pub(crate) const OWNER_PATIENCE: Duration = Duration::from_secs(30);
 /// Further ones wait for the next scrub.
 const MAX_RETRIED_SHARDS: usize = 4096;
 

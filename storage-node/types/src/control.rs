@@ -7,7 +7,7 @@ use std::{
     ops::RangeInclusive,
 };
 
-use crate::{ClusterId, ClusterMap, DeviceId, Epoch, Layout, NodeId, VolumeId};
+use crate::{ClusterId, ClusterMap, DeviceId, Epoch, Layout, NodeId, Plan, VolumeId};
 
 /// The secret with which the nodes of one cluster authenticate each other.
 #[derive(Clone, PartialEq, Eq)]
@@ -70,8 +70,10 @@ pub struct VolumeAssignment {
     pub role: Role,
     /// A head that serves this epoch takes a new one, for the sake of a better journal set. Hosts stay connected.
     pub rejournal: Option<Epoch>,
-    /// The allow-list. When it is empty the head closes the volume, and the assignment then ends.
+    /// The allow-list. When it is empty the head closes the volume, unless the plan keeps it open.
     pub hosts: BTreeSet<String>,
+    /// Empty for a standby.
+    pub plan: Plan,
     /// Belongs to this node's export: no other export of the volume overlaps it.
     pub controller_ids: RangeInclusive<u16>,
     /// Every export of the volume, for the discovery log.
@@ -114,6 +116,8 @@ pub struct EpochGrant {
 pub enum Predecessor {
     /// No epoch was ever activated: the volume is blank.
     None,
+    /// No epoch was ever activated, and the volume is a clone of the snapshot with this image.
+    Source { image: Vec<u8> },
     /// In the journal of the last activated epoch, whose head may still be running.
     Open { epoch: Epoch, journal: JournalSet },
     /// In the root that the last activated epoch published when it closed the volume.
@@ -124,7 +128,7 @@ impl Predecessor {
     /// The last activated epoch, or 0.
     pub fn epoch(&self) -> Epoch {
         match self {
-            Self::None => Epoch(0),
+            Self::None | Self::Source { .. } => Epoch(0),
             Self::Open { epoch, .. } | Self::Closed { epoch, .. } => *epoch,
         }
     }

@@ -69,6 +69,7 @@ uuid_id!(
     DeviceId
 );
 uuid_id!(PoolId);
+uuid_id!(SnapshotId);
 uuid_id!(VolumeId);
 
 number_id!(

@@ -5,6 +5,7 @@
 mod cluster_map;
 mod control;
 mod ids;
+mod orders;
 mod packed_map;
 mod report;
 mod scheme;
@@ -15,7 +16,8 @@ pub use control::{
     Activation, AuthorityError, DesiredState, EpochGrant, ExportPath, JournalSet, PeerKey, Predecessor, Role,
     VolumeAssignment, VolumeSpec,
 };
-pub use ids::{ClusterId, DeviceId, Epoch, Generation, GroupId, NodeId, PoolId, VolumeId};
+pub use ids::{ClusterId, DeviceId, Epoch, Generation, GroupId, NodeId, PoolId, SnapshotId, VolumeId};
+pub use orders::{Action, Cue, Order, OrderNumber, Outcome, Plan, Poise, Progress};
 pub use packed_map::PackedMap;
 pub use report::{
     CopyReport, CopyState, DeviceReport, DeviceState, HeadReport, HeadState, NodeReport, ScrubReport, VolumeStats,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{DeviceId, Epoch, Generation, GroupId, VolumeId};
+use crate::{DeviceId, Epoch, Generation, GroupId, Progress, VolumeId};
 
 /// All that one node is doing. Each one replaces the one before.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -111,6 +111,8 @@ pub struct HeadReport {
     pub volume: VolumeId,
     pub state: HeadState,
     pub stats: VolumeStats,
+    /// Set while it has the volume open.
+    pub progress: Option<Progress>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,7 +136,7 @@ pub enum HeadState {
 /// Counters run from when the volume was opened. Sizes leave out parity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VolumeStats {
-    /// Blocks in use. An upper bound, which is within about 2% once the volume is `settled`.
+    /// Blocks in use, by its snapshots too. An upper bound, which is within about 2% once the volume is `settled`.
     pub live_bytes: u64,
     /// The room that its segments take.
     pub allocated_bytes: u64,

@@ -17,7 +17,7 @@ use varve_types::{Layout, VolumeId, VolumeSpec};
 
 use crate::{
     Resources,
-    chores::ChoreState,
+    chores::{Agenda, ChoreState},
     ledger::Ledger,
     map::Map,
     resources::Share,
@@ -74,6 +74,7 @@ pub(crate) struct Head {
     /// Segments that were given up lately for a device that did not answer.
     pub(crate) setbacks: Cell<u8>,
     pub(crate) chores: ChoreState,
+    pub(crate) agenda: Agenda,
     pub(crate) counters: Counters,
     pub(crate) signals: Signals,
     /// No more commands are taken.

@@ -2,7 +2,8 @@
 //!
 //! - A write is numbered by the journal, and is acknowledged and shown to reads, in that order of numbers, once
 //!   it is durable there. It never waits for the map to be read.
-//! - A block's newest state is in the memtable, else in the newest run that mentions it, else it is zero.
+//! - A block's newest state is in the memtable, else in the newest run that mentions it, else it is zero. The
+//!   runs are those of the top layer, then of its ancestors, then of the volumes that it was cloned from.
 //! - The newest checkpoint and the records from its replay point rebuild the memtable exactly.
 //! - A segment is deleted only after a checkpoint that does not list it is durable.
 

@@ -1,16 +1,18 @@
 //! Serving a read: the newest acknowledged data, or an error, or a wait. Never a guess.
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
-use varve_format::{BlockNumber, BlockRange, PAGE_BYTES};
+use futures_util::future::join_all;
+use varve_format::{BlockNumber, BlockRange, PAGE_BYTES, StoredBlock};
 use varve_io::{BlockError, Issuer};
 use varve_segment::ReadError;
+use varve_types::VolumeId;
 
 use crate::{
     StorageError,
     head::{BLOCKED_AFTER, Head},
-    map::Found,
+    map::{Found, Located},
 };
 
 static ZERO_BLOCK: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
@@ -63,39 +65,49 @@ impl Head {
         if range.blocks() != 1 {
             return Box::pin(self.read_many(range)).await;
         }
-        let (recent, runs) = {
+        let (recent, view) = {
             let map = self.map.borrow();
-            (map.recent(range.start), map.runs.clone())
+            (map.recent(range.start), map.tree.view().clone())
         };
-        let found = match recent {
-            Some(found) => found,
-            None => self.look_up_one(&runs, range.start).await?.map_or(Found::Zero, Found::Stored),
+        let located = match recent {
+            Some(Found::Buffered(data)) => return Ok(vec![data]),
+            Some(Found::Stored(stored)) => Some(Located { owner: self.id, stored }),
+            Some(Found::Zero) => None,
+            None => self.look_up_one(&view, range.start).await?,
         };
-        Ok(match found {
-            Found::Buffered(data) => vec![data],
-            Found::Stored(stored) => self.resources.segments.read_blocks(self.id, &[stored]).await?,
-            Found::Zero => vec![Bytes::from_static(&ZERO_BLOCK)],
+        Ok(match located {
+            Some(Located { owner, stored }) => self.resources.segments.read_blocks(owner, &[stored]).await?,
+            None => vec![Bytes::from_static(&ZERO_BLOCK)],
         })
     }
 
     async fn read_many(&self, range: BlockRange) -> Result<Vec<Bytes>, StorageError> {
         let blocks = (range.start.0..range.end.0).map(BlockNumber);
-        let (recent, runs) = {
+        let (recent, view) = {
             let map = self.map.borrow();
-            (blocks.clone().map(|block| map.recent(block)).collect::<Vec<_>>(), map.runs.clone())
+            (blocks.clone().map(|block| map.recent(block)).collect::<Vec<_>>(), map.tree.view().clone())
         };
         let older: Vec<_> = blocks.zip(&recent).filter(|(_, found)| found.is_none()).map(|(block, _)| block).collect();
-        let mut older =
-            self.look_up(&runs, &older).await?.into_iter().map(|found| found.map_or(Found::Zero, Found::Stored));
-        let found: Vec<Found> = recent.into_iter().filter_map(|found| found.or_else(|| older.next())).collect();
+        let mut older = self.look_up(&view, &older).await?.into_iter();
 
-        let stored: Vec<_> = found.iter().filter_map(Found::stored).collect();
-        let mut fetched = self.resources.segments.read_blocks(self.id, &stored).await?.into_iter();
-        let bytes = found.into_iter().map(|found| match found {
-            Found::Buffered(data) => data,
-            Found::Stored(_) => fetched.next().expect("each stored block was read"),
-            Found::Zero => Bytes::from_static(&ZERO_BLOCK),
-        });
-        Ok(bytes.collect())
+        let mut pages = vec![Bytes::from_static(&ZERO_BLOCK); recent.len()];
+        let mut wanted = BTreeMap::<VolumeId, (Vec<usize>, Vec<StoredBlock>)>::new();
+        for (index, found) in recent.into_iter().enumerate() {
+            let located = match found {
+                Some(Found::Buffered(data)) => {
+                    pages[index] = data;
+                    None
+                }
+                Some(Found::Stored(stored)) => Some(Located { owner: self.id, stored }),
+                Some(Found::Zero) => None,
+                None => older.next().flatten(),
+            };
+            located.inspect(|located| wanted.entry(located.owner).or_default().extend([(index, located.stored)]));
+        }
+        let reads = wanted.iter().map(|(owner, (_, stored))| self.resources.segments.read_blocks(*owner, stored));
+        for (read, (indices, _)) in join_all(reads).await.into_iter().zip(wanted.values()) {
+            read?.into_iter().zip(indices).for_each(|(page, index)| pages[*index] = page);
+        }
+        Ok(pages)
     }
 }

@@ -16,6 +16,7 @@ use varve_types::{MAX_VOLUME_BYTES, VolumeSpec};
 
 use crate::{
     Resources, StorageError,
+    chores::Agenda,
     head::{Head, Signals},
     ledger::Ledger,
     map::Map,
@@ -56,7 +57,10 @@ impl Changes {
                 for (nth, meta) in (0..).zip(blocks) {
                     let (block, stored) = (start + nth.into(), StoredBlock { address: address.skip(nth), meta });
                     self.changes.push((sequence, Change::Stored(block, stored)));
-                    self.placed.entry(address.segment).or_default().push(SummaryRecord { block, sequence, stored });
+                    self.placed
+                        .entry(address.segment)
+                        .or_default()
+                        .push(SummaryRecord::written(block, sequence, stored));
                 }
             }
             Record::Zero(range) => self.add_discard(Discard { sequence, range }),
@@ -84,9 +88,10 @@ pub(crate) async fn replay(
     while let (Some(records), Some((key, _))) = (summaries.try_next().await?, keys.next()) {
         ledger.restore_pin(*key, &records);
         found.placed.remove(key);
-        // The cleaner's moves have number 0, so they come first and every other change to their blocks wins.
-        let recent = records.iter().filter(|record| record.sequence >= root.mapped_before || record.sequence.0 == 0);
-        found.changes.extend(recent.map(|record| (record.sequence, Change::Stored(record.block, record.stored))));
+        // Moves get number 0, so they come first and every other change to their blocks wins.
+        let number = |record: &SummaryRecord| if record.is_move { Sequence(0) } else { record.sequence };
+        let recent = records.iter().filter(|record| record.is_move || record.sequence >= root.mapped_before);
+        found.changes.extend(recent.map(|record| (number(record), Change::Stored(record.block, record.stored))));
     }
 
     // The sort is stable: where the journal and a summary both have a write, the summary's address comes last.
@@ -121,6 +126,7 @@ pub(crate) async fn replay(
         blocked_reads: Cell::new(0),
         setbacks: Cell::new(0),
         chores: Default::default(),
+        agenda: Agenda::new(&root),
         counters: Default::default(),
         signals,
         closing: Cell::new(false),

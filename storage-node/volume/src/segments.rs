@@ -187,11 +187,21 @@ impl Head {
         &self,
         content: Content,
         max_pages: usize,
+        build: impl FnMut(SegmentKey) -> Vec<Bytes>,
+    ) -> Result<Written, StorageError> {
+        self.write_segment_with(Priority::Maintenance, content, max_pages, build).await
+    }
+
+    pub(crate) async fn write_segment_with(
+        &self,
+        priority: Priority,
+        content: Content,
+        max_pages: usize,
         mut build: impl FnMut(SegmentKey) -> Vec<Bytes>,
     ) -> Result<Written, StorageError> {
         let mut attempts = 1;
         loop {
-            let (mut segment, claim) = self.create_segment(content, Priority::Maintenance, max_pages).await?;
+            let (mut segment, claim) = self.create_segment(content, priority, max_pages).await?;
             let (key, pages) = (segment.key(), build(segment.key()));
             assert!((1..=max_pages).contains(&pages.len()));
             let chunks = pages.chunks(segment.max_append_pages() as usize);

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use varve_format::{BlockNumber, BlockRange, Content, PAGE_BYTES, UNIT_BYTES};
 use varve_io::{AlignedBuf, BlockDevice, BlockError, Issuer, LocalFuture};
 use varve_journal::{Authority, Candidacy, Stop};
-use varve_types::{AuthorityError, BLOCK_BYTES, Epoch, MAX_VOLUME_BYTES, VolumeSpec, VolumeStats};
+use varve_types::{
+    AuthorityError, BLOCK_BYTES, Epoch, Layout, MAX_VOLUME_BYTES, Plan, Progress, VolumeSpec, VolumeStats,
+};
 
 use crate::{OpenError, Resources, chores::Chore, head::Head, replay::replay};
 
@@ -69,6 +71,25 @@ impl Volume {
     /// A volume never shrinks.
     pub fn grow(&self, size_bytes: u64) {
         self.head.size_bytes.update(|old| old.max(size_bytes.min(MAX_VOLUME_BYTES)));
+    }
+
+    /// A new one takes effect when the volume is next opened.
+    pub fn layout(&self) -> Layout {
+        self.head.layout
+    }
+
+    /// Each plan replaces the one before.
+    pub fn follow(&self, plan: &Plan) {
+        self.head.follow(plan);
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.head.progress()
+    }
+
+    /// Waits until [`Volume::progress`] says something that the control plane waits for. It is for one caller.
+    pub async fn news(&self) {
+        self.head.agenda.news().await;
     }
 
     pub fn stats(&self) -> VolumeStats {
@@ -170,7 +191,8 @@ impl Volume {
 impl Drop for Volume {
     fn drop(&mut self) {
         self.head.halt();
-        let runs: Vec<_> = self.head.map.borrow().runs.iter().map(|run| run.id).collect();
+        let map = self.head.map.borrow();
+        let runs: Vec<_> = map.tree.layers().own.iter().flat_map(|layer| &layer.runs).map(|run| run.id).collect();
         self.head.resources.cache.forget(self.head.id, &runs);
     }
 }

@@ -51,7 +51,7 @@ fn block_count(data: &[u8]) -> u64 {
 
 impl Head {
     pub(crate) fn check_serving(&self, issuer: &Issuer) -> Result<(), BlockError> {
-        match (self.closing.get(), issuer.is_revoked()) {
+        match (self.closing.get() || self.agenda.is_barred(), issuer.is_revoked()) {
             (true, _) => Err(BlockError::NotServing),
             (_, true) => Err(BlockError::Revoked),
             _ => Ok(()),
@@ -189,6 +189,7 @@ impl Head {
     /// Shows records to reads and acknowledges them, in order, as they become durable.
     pub(crate) async fn apply_durable(self: Rc<Self>) {
         while let Ok(durable) = self.journal.durable_before(self.applied.get().next()).await {
+            self.agenda.until_released().await;
             self.journal_bytes.set(self.journal.backlog_bytes());
             let mut has_chores = self.journal_wants_trim() || self.chores.is_idle();
             while let Some(numbered) = self.pop_unapplied(durable) {

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 
 use bytes::Bytes;
-use varve_format::{Content, Layer, Record, Root, SegmentEntry, SegmentKey, SegmentNumber, TableChunk};
+use varve_format::{Content, Record, Root, SegmentEntry, SegmentKey, SegmentNumber, TableChunk};
 use varve_journal::Stop;
 
 use crate::{StorageError, head::Head, ledger::Claim};
 
 /// If no snapshot can be written, as on a full cluster, a root can still carry this many entries.
-const MAX_INLINE_SEGMENTS: usize = 3000;
+const MAX_INLINE_SEGMENTS: usize = 2000;
 /// A journal of this size is copied in about a millisecond.
 const SLIM_BYTES: u64 = 256 << 10;
 const LOAD_PAGES: u32 = 256;
@@ -21,7 +21,7 @@ impl Head {
         Root {
             volume: self.id,
             size_bytes: self.size_bytes.get(),
-            layer: Layer { id: map.layer_id, owner: self.id, runs: map.runs.to_vec() },
+            layers: map.tree.layers().clone(),
             table,
             mapped_before: map.mapped_before,
             replay_from,
@@ -77,12 +77,14 @@ impl Head {
             }
         }
         let (root, revision, dying) = (self.root(), self.ledger.revision(), self.ledger.dying_count());
+        let facts = self.facts();
         let record = self.journal.append(Record::Checkpoint(root.encode()).encode());
         self.journal.durable_before(record.next()).await?;
         self.journal.trim(root.replay_from);
         self.ledger.note_checkpoint(root.table.floor, dying);
         self.journal_bytes.set(self.journal.backlog_bytes());
         self.chores.checkpointed.set((revision, record, root.replay_from));
+        self.agenda.note_durable(facts);
         if widening { outcome } else { Ok(()) }
     }
 

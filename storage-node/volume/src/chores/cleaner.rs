@@ -1,24 +1,24 @@
 //! Copying the live blocks out of mostly dead segments, and out of makeshift ones.
 //!
-//! A victim is never pinned, so only the runs refer to it, and a block is live if they still lead to its address
-//! and the memtable does not mention it. No flush happens during a pass. So whatever changes a block after that
-//! check is still in the memtable when the copy is durable, and the move is then dropped. Replay gets the same
-//! result by applying moves before all other changes.
+//! A victim is never pinned, so only runs refer to it. A block is live if the runs of its own layer still lead to its
+//! address and, for the top layer, the memtable does not mention it.
 
-use bytes::Bytes;
+use std::collections::{BTreeMap, BTreeSet};
+
 use futures_util::{StreamExt, TryStreamExt, stream};
-use varve_format::{
-    BlockAddress, BlockMeta, Content, PAGE_BYTES, SUMMARY_RECORDS_PER_PAGE, SegmentEntry, SegmentKey, SegmentUse,
-    Sequence, StoredBlock, SummaryRecord,
-};
+use varve_device::Priority;
+use varve_format::{LayerId, SegmentEntry, SegmentKey, SegmentUse, SummaryRecord};
 use varve_io::yield_now;
 use varve_segment::{ReadError, pages_per_row};
-use varve_types::BLOCK_BYTES;
 
-use super::policy::{BLOCKS_PER_UNIT, Urgency};
+use super::{
+    policy::{BLOCKS_PER_UNIT, Urgency},
+    relocate::Move,
+};
 use crate::{
     StorageError,
     head::Head,
+    map::Located,
     segments::{Summary, read_summary, shard_space},
 };
 
@@ -29,9 +29,8 @@ const MAX_VICTIMS: usize = 64;
 const SEARCH_ENTRIES: usize = 8192;
 const LOOKUP_BLOCKS: usize = 128;
 const CONCURRENT_LOOKUPS: usize = 16;
-/// Live blocks within one window of this size are read together with the dead ones between them.
-const READ_WINDOW_BYTES: u32 = 512 << 10;
-const CONCURRENT_READS: usize = 2;
+/// Each frozen layer gets a run for each segment that a pass writes, so a pass takes no further victim beyond this many.
+const MAX_FROZEN_LAYERS: usize = 8;
 
 struct Victim {
     key: SegmentKey,
@@ -46,25 +45,38 @@ impl Head {
     pub(super) async fn clean(&self) -> Result<(), StorageError> {
         let _turn = self.resources.cleanings.acquire().await;
         let circumstances = self.circumstances();
-        let pages = self.whole_segment_pages();
-        let capacity = pages - pages.div_ceil(SUMMARY_RECORDS_PER_PAGE as usize + 1);
+        let capacity = self.moves_per_segment();
         let victims = self.choose_victims(capacity * SEGMENTS_PER_PASS, circumstances.1).await;
 
-        let (mut moves, mut ends) = (Vec::new(), Vec::new());
+        let (top, mut frozen) = (self.map.borrow().tree.layers().top().id, BTreeSet::new());
+        let (mut moves, mut ends, mut taken, mut found_lent) = (Vec::new(), Vec::new(), Vec::new(), false);
         for victim in &victims {
-            moves.extend(self.spare_if_lost(self.live_blocks(victim).await)?);
+            let live = self.spare_if_lost(self.live_blocks(victim).await)?;
+            if live.iter().any(|it| self.map.borrow().tree.is_fixed(it.layer)) {
+                found_lent = self.chores.lent.borrow_mut().insert(victim.key);
+                continue;
+            }
+            frozen.extend(live.iter().map(|it| it.layer).filter(|layer| *layer != top));
+            if frozen.len() > MAX_FROZEN_LAYERS && !taken.is_empty() {
+                break;
+            }
+            moves.extend(live);
             ends.push((moves.len(), victim.key));
+            taken.push(victim);
         }
-        let units_needed: u64 = moves.chunks(capacity).map(|chunk| self.units_for(chunk.len())).sum();
-        let frees_room = units_needed < victims.iter().map(|victim| victim.units).sum();
-        if !frees_room && !victims.iter().any(|victim| victim.is_makeshift) {
-            self.chores.futile.set(Some(circumstances));
+        // The new runs are soon merged, so their room matters only where there is none to spare.
+        let new_runs = if self.chores.short_of_room.get() { frozen.len() as u64 * self.units_for(1) } else { 0 };
+        let units_needed: u64 = moves.chunks(capacity).map(|chunk| self.units_for(chunk.len()) + new_runs).sum();
+        let frees_room = units_needed < taken.iter().map(|victim| victim.units).sum();
+        if !frees_room && !taken.iter().any(|victim| victim.is_makeshift) {
+            self.chores.futile.set((!found_lent).then_some(circumstances));
             return Ok(());
         }
 
         let (mut ends, mut moved) = (ends.into_iter().peekable(), 0);
         for chunk in moves.chunks(capacity) {
-            self.move_blocks(chunk).await?;
+            let blocks = self.spare_if_lost(self.read_moves(chunk).await)?;
+            self.store_moves(blocks, Priority::Maintenance).await?;
             moved += chunk.len();
             while let Some((_, emptied)) = ends.next_if(|(end, _)| *end <= moved) {
                 self.ledger.remove_cleaned(emptied);
@@ -109,8 +121,15 @@ impl Head {
             let units = u64::from(entry.data_units) + holder.map_or(0, |holder| holder.data_units.into());
             let worthwhile = u64::from(references) * 100 < units * BLOCKS_PER_UNIT * (100 - urgency.dead_percent());
             let is_makeshift = may_rewrite && self.is_makeshift(key, &entry);
-            ((needs_room && worthwhile || is_makeshift) && !self.chores.unreadable.borrow().contains(&key))
-                .then_some(Victim { key, entry, references: references.into(), units, is_makeshift })
+            let is_spared =
+                || [&self.chores.unreadable, &self.chores.lent].iter().any(|set| set.borrow().contains(&key));
+            ((needs_room && worthwhile || is_makeshift) && !is_spared()).then_some(Victim {
+                key,
+                entry,
+                references: references.into(),
+                units,
+                is_makeshift,
+            })
         };
         let (mut victims, mut from) = (Vec::new(), SegmentKey::default());
         loop {
@@ -131,74 +150,33 @@ impl Head {
     }
 
     /// In the order of their addresses.
-    async fn live_blocks(&self, victim: &Victim) -> Result<Vec<SummaryRecord>, (SegmentKey, StorageError)> {
+    async fn live_blocks(&self, victim: &Victim) -> Result<Vec<Move>, (SegmentKey, StorageError)> {
         let blame = |error| (victim.key, error);
         let mut records =
             read_summary(&self.resources.segments, self.id, (victim.key, victim.entry)).await.map_err(blame)?;
-        records.retain(|record| self.map.borrow().recent(record.block).is_none());
         records.sort_by_key(|record| record.block);
-        let keep_live = async |records: &[SummaryRecord]| {
-            let blocks: Vec<_> = records.iter().map(|record| record.block).collect();
-            let runs = self.map.borrow().runs.clone();
-            let found = self.look_up(&runs, &blocks).await?;
-            let still_there = |(record, found): &(&SummaryRecord, Option<StoredBlock>)| *found == Some(record.stored);
-            Ok(records.iter().zip(found).filter(still_there).map(|(record, _)| *record).collect::<Vec<_>>())
-        };
-        let lookups = stream::iter(records.chunks(LOOKUP_BLOCKS)).map(keep_live).buffered(CONCURRENT_LOOKUPS);
-        let mut live = lookups.try_concat().await.map_err(blame)?;
-        live.sort_by_key(|record| record.stored.address);
-        Ok(live)
-    }
-
-    /// `records` are of one window of one segment.
-    async fn read_window(
-        &self,
-        records: &[SummaryRecord],
-    ) -> Result<Vec<(SummaryRecord, Bytes)>, (SegmentKey, StorageError)> {
-        let start = records[0].stored.address;
-        let position = |record: &SummaryRecord| ((record.stored.address.offset - start.offset) / BLOCK_BYTES) as usize;
-        let mut expected = vec![None; records.last().map_or(0, position) + 1];
-        records.iter().for_each(|record| expected[position(record)] = Some(record.stored.meta));
-        let check = |nth: usize, page: &[u8]| expected[nth].is_none_or(|meta| meta == BlockMeta::of(page));
-        let pages = self.resources.segments.read(self.id, start, expected.len(), &check).await;
-        let pages = pages.map_err(|error| (start.segment, error.into()))?;
-        // A copy, so that the dead blocks between them are not held too.
-        let mut live =
-            Bytes::from(records.iter().map(|record| &pages[position(record)][..]).collect::<Vec<_>>().concat());
-        Ok(records.iter().map(|record| (*record, live.split_to(PAGE_BYTES))).collect())
-    }
-
-    async fn move_blocks(&self, moves: &[SummaryRecord]) -> Result<(), StorageError> {
-        let window =
-            |record: &SummaryRecord| (record.stored.address.segment, record.stored.address.offset / READ_WINDOW_BYTES);
-        let reads =
-            stream::iter(moves.chunk_by(|a, b| window(a) == window(b))).map(|records| self.read_window(records));
-        let mut blocks = self.spare_if_lost(reads.buffered(CONCURRENT_READS).try_concat().await)?;
-        // Neighbours in the volume become neighbours in the segment again.
-        blocks.sort_by_key(|(record, _)| record.block);
-
-        let mut records = Vec::new();
-        let build = |segment| {
-            let start = BlockAddress { segment, offset: 0 };
-            let place = |((old, _), nth): (&(SummaryRecord, Bytes), u32)| SummaryRecord {
-                block: old.block,
-                sequence: Sequence(0),
-                stored: StoredBlock { address: start.skip(nth), meta: old.stored.meta },
-            };
-            records = blocks.iter().zip(0..).map(place).collect();
-            blocks.iter().map(|(_, data)| data.clone()).chain(Summary::new(&records).pages(segment)).collect()
-        };
-        let written =
-            self.write_segment(Content::Blocks, blocks.len() + Summary::pages_for(blocks.len()), build).await?;
-
-        let after_blocks = records.last().map_or(written.start(), |last| last.stored.address.skip(1));
-        let entry =
-            written.entry(SegmentUse::Blocks { references: 0, summary: Summary::new(&records).at(after_blocks) });
-        written.claim.file_pinned(entry, &records);
+        let mut by_layer = BTreeMap::<LayerId, Vec<SummaryRecord>>::new();
         for record in records {
-            self.map.borrow_mut().active.move_unless_changed(record.block, record.stored);
+            let map = self.map.borrow();
+            let is_changed =
+                |layer: &LayerId| *layer == map.tree.layers().top().id && map.recent(record.block).is_some();
+            let layer = map.tree.layer_of(record.sequence).map(|layer| layer.id).filter(|layer| !is_changed(layer));
+            layer.inspect(|layer| by_layer.entry(*layer).or_default().push(record));
         }
-        self.account_for_memtables();
-        Ok(())
+        let keep_live = async |(layer, records): (LayerId, &[SummaryRecord])| {
+            let blocks: Vec<_> = records.iter().map(|record| record.block).collect();
+            let runs = self.map.borrow().tree.layers().find(layer).map(|layer| layer.runs.clone()).unwrap_or_default();
+            let found = self.look_up_in(&runs, &blocks).await?;
+            let if_still_there = |(&SummaryRecord { block, sequence, stored, .. }, found): (_, Option<Located>)| {
+                let is_there = found?.stored == stored;
+                is_there.then_some(Move { layer, block, sequence, from: Located { owner: self.id, stored } })
+            };
+            Ok(records.iter().zip(found).filter_map(if_still_there).collect::<Vec<_>>())
+        };
+        let batches = by_layer.iter().flat_map(|(layer, all)| all.chunks(LOOKUP_BLOCKS).map(|batch| (*layer, batch)));
+        let mut live =
+            stream::iter(batches).map(keep_live).buffered(CONCURRENT_LOOKUPS).try_concat().await.map_err(blame)?;
+        live.sort_by_key(Move::address);
+        Ok(live)
     }
 }

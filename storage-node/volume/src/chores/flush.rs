@@ -5,20 +5,12 @@ use std::collections::BTreeMap;
 use tokio::sync::Semaphore;
 use varve_format::{Mapping, Run, SegmentKey};
 
-use crate::{
-    StorageError,
-    head::Head,
-    map::{Frozen, RunBuilder},
-};
+use crate::{StorageError, head::Head, map::RunBuilder};
 
 impl Head {
     /// After a failure the memtable stays frozen, and the next call goes on with it.
     pub(super) async fn flush(&self) -> Result<(), StorageError> {
-        let before = {
-            let map = &mut *self.map.borrow_mut();
-            let freeze = || Frozen { memtable: std::mem::take(&mut map.active), before: self.applied.get() };
-            map.frozen.get_or_insert_with(freeze).before
-        };
+        let before = self.map.borrow_mut().freeze(self.applied.get()).before;
         // A run may only refer to segments that the table lists.
         self.drain();
         self.signals.chores.wait_until(|| self.replay_point() >= before).await;
@@ -27,7 +19,11 @@ impl Head {
         let (entries, changes, is_base) = {
             let map = self.map.borrow();
             let memtable = &map.frozen.as_ref().expect("only this chore thaws it").memtable;
-            (memtable.entries(), memtable.changes(), map.runs.is_empty())
+            (
+                memtable.entries(),
+                memtable.changes(),
+                map.runs().is_empty() && map.tree.has_nothing_below(map.tree.layers().top()),
+            )
         };
         let mut builder = RunBuilder::new(self, is_base)?;
         let mut references: BTreeMap<SegmentKey, u16> = BTreeMap::new();
@@ -41,9 +37,15 @@ impl Head {
 
         {
             let mut map = self.map.borrow_mut();
-            let run = built.map(|built| built.file(changes, &map.runs));
-            map.runs = run.into_iter().chain(map.runs.iter().copied()).collect();
-            (map.frozen, map.mapped_before) = (None, before);
+            map.tree.change(|layers| {
+                let runs = &mut layers.own.last_mut().expect("there is always a top").runs;
+                let run = built.map(|built| built.file(changes, runs));
+                runs.splice(..0, run);
+            });
+            if let Some(cut) = map.frozen.take().and_then(|frozen| frozen.cut) {
+                map.tree.cut(cut, before);
+            }
+            map.mapped_before = before;
             map.discards.retain(|discard| discard.sequence >= before);
         }
         self.ledger.note_flush(&references, before);

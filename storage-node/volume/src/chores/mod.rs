@@ -2,9 +2,12 @@
 
 mod checkpoint;
 mod cleaner;
+mod flatten;
 mod flush;
 mod makeshift;
+mod orders;
 mod policy;
+mod relocate;
 mod sweep;
 
 use std::{
@@ -14,10 +17,11 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use orders::Agenda;
 use varve_format::{SegmentKey, Sequence};
 use varve_io::Signal;
 use varve_peer::Stamp;
-use varve_types::DeviceId;
+use varve_types::{DeviceId, Group};
 
 use crate::{StorageError, head::Head};
 
@@ -29,17 +33,18 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Chore {
     Checkpoint,
-    /// Flushing and cleaning. They are one chore because they must not overlap: see [`cleaner`].
+    /// Flushing, orders, folding, cleaning and flattening. They must not overlap: see [`relocate`].
     Tidy,
     MinorMerge,
     MajorMerge,
+    DropLayer,
     Delete,
     Sweep,
 }
 
 impl Chore {
-    const ALL: [Self; 6] =
-        [Self::Checkpoint, Self::Tidy, Self::MinorMerge, Self::MajorMerge, Self::Delete, Self::Sweep];
+    const ALL: [Self; 7] =
+        [Self::Checkpoint, Self::Tidy, Self::MinorMerge, Self::MajorMerge, Self::DropLayer, Self::Delete, Self::Sweep];
 
     /// Nothing waits for a sweep.
     fn longest_retry(self) -> Duration {
@@ -63,11 +68,15 @@ pub(crate) struct ChoreState {
     slimming: Cell<bool>,
     /// Devices that may hold what they should not. Each is swept as soon as it answers.
     unswept: RefCell<BTreeSet<DeviceId>>,
+    /// A handover is under way. It may copy a segment that dies meanwhile, so its end calls for a sweep.
+    sees_handover: Cell<bool>,
     makeshift: Cell<makeshift::Makeshift>,
     /// The circumstances in which the cleaner last found nothing worth doing.
     futile: Cell<Option<(u64, policy::Urgency, Stamp)>>,
     /// Segments with blocks that are beyond repair. They stay where they are.
     unreadable: RefCell<BTreeSet<SegmentKey>>,
+    /// Segments in which the cleaner has found blocks that clones read. They stay too, until the loans change.
+    lent: RefCell<BTreeSet<SegmentKey>>,
 }
 
 impl ChoreState {
@@ -90,7 +99,7 @@ impl Head {
         let state = &self.chores;
         state.commands.update(|commands| commands + 1);
         state.touched.set(true);
-        if !self.closing.get() && state.idle.replace(false) {
+        if !self.closing.get() && !self.agenda.is_barred() && state.idle.replace(false) {
             state.woken.notify();
         }
         Activity(state)
@@ -121,6 +130,7 @@ impl Head {
         self.chores.is_idle()
             && self.stream.borrow().is_empty()
             && Chore::ALL.into_iter().all(|chore| self.is_done(chore))
+            && !self.awaits_sweep()
     }
 
     /// Reads and writes do not need the segment table, so it is loaded after the volume has opened.
@@ -148,6 +158,8 @@ impl Head {
     async fn watch_cluster(self: Rc<Self>) {
         let (peers, mut seen) = (&self.resources.peers, self.resources.peers.stamp());
         loop {
+            let has_handover = |group: &Group| group.slots.iter().any(|slot| slot.handover.is_some());
+            self.chores.sees_handover.set(peers.map().groups.values().any(has_handover));
             peers.changed_since(seen).await;
             self.request_sweep(peers.filled_since(std::mem::replace(&mut seen, peers.stamp())));
             self.signals.chores.notify();
@@ -175,7 +187,14 @@ impl Head {
             Chore::Checkpoint => self.wants_checkpoint(),
             Chore::Delete => self.ledger.has_dead(),
             _ if self.closing.get() => false,
-            Chore::Tidy => self.wants_flush() || self.wants_cleaning(),
+            Chore::Tidy => {
+                self.due_order().is_some()
+                    || self.map.borrow().tree.foldable().is_some()
+                    || self.wants_flush()
+                    || self.wants_cleaning()
+                    || self.wants_flattening()
+            }
+            Chore::DropLayer => self.droppable_layer().is_some(),
             Chore::MinorMerge => self.minor_merge().is_some(),
             Chore::MajorMerge => self.major_merge().is_some(),
             Chore::Sweep => self.chores.checkpointed.get().0 > 0 && !self.sweepable().is_empty(),
@@ -185,12 +204,33 @@ impl Head {
     async fn perform(&self, chore: Chore) -> Result<(), StorageError> {
         match chore {
             Chore::Checkpoint => self.checkpoint().await,
-            Chore::Tidy if self.wants_flush() => self.flush().await,
-            Chore::Tidy => self.clean().await,
+            Chore::Tidy => self.tidy().await,
+            Chore::DropLayer => self.drop_layer().await,
             Chore::MinorMerge => self.merge_in_turn(&self.resources.minor_merges, Self::minor_merge).await,
             Chore::MajorMerge => self.merge_in_turn(&self.resources.major_merges, Self::major_merge).await,
             Chore::Delete => self.delete_dead().await,
             Chore::Sweep => self.sweep().await,
+        }
+    }
+
+    async fn tidy(&self) -> Result<(), StorageError> {
+        // A cut that waits for its flush names a layer, which therefore must not be folded away.
+        if self.map.borrow().frozen.is_some() {
+            return self.flush().await;
+        }
+        let foldable = self.map.borrow().tree.foldable();
+        if let Some(order) = self.due_order() {
+            self.carry_out(order).await
+        } else if let Some(pair) = foldable {
+            self.map.borrow_mut().tree.fold(pair);
+            self.ledger.ask_for_checkpoint();
+            Ok(())
+        } else if self.wants_flush() {
+            self.flush().await
+        } else if self.wants_cleaning() {
+            self.clean().await
+        } else {
+            self.flatten().await
         }
     }
 

@@ -4,11 +4,11 @@
 //! when the blocks that may have died unnoticed reach a fixed *share* of the volume, which costs the same for
 //! each client write at any size.
 
-use varve_format::{Run, UNIT_BYTES};
+use varve_format::{Layer, Run, UNIT_BYTES};
 use varve_peer::Stamp;
 use varve_types::BLOCK_BYTES;
 
-use crate::head::Head;
+use crate::{head::Head, map::Map};
 
 pub(super) const BLOCKS_PER_UNIT: u64 = (UNIT_BYTES / BLOCK_BYTES) as u64;
 
@@ -17,7 +17,10 @@ const MIN_MERGE_RUNS: usize = 4;
 /// Each run is one more place for a read to look, so past this many they are merged whatever their sizes.
 const MANY_RUNS: usize = 16;
 /// Flushes wait at this many, which bounds the root and the memory of a merge.
-const MAX_RUNS: usize = 48;
+pub(super) const MAX_RUNS: usize = 48;
+/// With more in all layers together, each frozen layer is merged into one. At the second, the cleaner waits for that.
+const MANY_RUNS_IN_ALL: usize = 384;
+const MAX_RUNS_IN_ALL: usize = 960;
 /// A volume at rest merges a map of up to this many entries into one run, as each run takes whole units.
 const SMALL_MAP_ENTRIES: u64 = 64 << 10;
 /// Each trim seals a segment, and smaller ones would waste too much of their room.
@@ -98,10 +101,14 @@ impl Head {
     }
 
     fn hidden_limit(&self) -> u64 {
+        self.hidden_limit_among(self.ledger.totals().references)
+    }
+
+    fn hidden_limit_among(&self, blocks: u64) -> u64 {
         let least = if self.is_at_a_standstill() { 1 } else { self.resources.tuning.min_hidden_blocks };
         let one_in =
             self.urgency().hidden_one_in().max(if self.chores.is_idle() { Urgency::Idle.hidden_one_in() } else { 0 });
-        (self.ledger.totals().references / one_in).max(least)
+        (blocks / one_in).max(least)
     }
 
     /// Whether what replay would have to redo has reached `times` its bound.
@@ -124,12 +131,12 @@ impl Head {
         }
         // A flush that changes nothing waits for nothing either, so asking for one would never let the reactor go on.
         let applied = self.applied.get();
-        if map.runs.len() >= MAX_RUNS || map.mapped_before == applied && !self.ledger.has_pin_before(applied) {
+        if map.runs().len() >= MAX_RUNS || map.mapped_before == applied && !self.ledger.has_pin_before(applied) {
             return false;
         }
         let (changes, base_is_merging) =
-            (map.active.changes(), map.runs.last().is_some_and(|base| map.merging.contains(&base.id)));
-        let hides_much = changes > 0 && !base_is_merging && changes + hidden(&map.runs) >= self.hidden_limit();
+            (map.active.changes(), map.runs().last().is_some_and(|base| map.is_merging(base)));
+        let hides_much = changes > 0 && !base_is_merging && changes + hidden(map.runs()) >= self.hidden_limit();
         // Pinned segments cannot be cleaned.
         let pins_waste = totals.pinned_segments > 0 && self.is_at_a_standstill() && self.has_work_for_cleaner();
         // What is makeshift may be less safe, so it does not wait for a standstill.
@@ -156,7 +163,14 @@ impl Head {
     }
 
     pub(super) fn wants_cleaning(&self) -> bool {
-        self.has_work_for_cleaner() && self.chores.futile.get() != Some(self.circumstances())
+        self.has_work_for_cleaner()
+            && self.chores.futile.get() != Some(self.circumstances())
+            && self.has_room_for_runs()
+    }
+
+    pub(super) fn has_room_for_runs(&self) -> bool {
+        let tree = &self.map.borrow().tree;
+        tree.run_count() < MAX_RUNS_IN_ALL && tree.changeable().all(|layer| layer.runs.len() < MAX_RUNS)
     }
 
     /// Beside its own limit, a journal keeps to its share of what all the node's volumes may have.
@@ -165,40 +179,46 @@ impl Head {
         self.journal.is_half_full() || is_over_its_share || self.chores.slimming.get()
     }
 
-    /// The newest runs, as long as each is not much larger than those before it together. Never the base.
+    /// A layer's newest runs, as long as each is not much larger than those before it together. Never the base.
     pub(super) fn minor_merge(&self) -> Option<Vec<Run>> {
         let map = self.map.borrow();
-        let (_base, above) = map.runs.split_last()?;
-        let (mut chosen, mut sum) = (Vec::new(), 0);
-        for run in above.iter().take_while(|run| !map.merging.contains(&run.id)) {
-            let forced = map.runs.len() > MANY_RUNS && chosen.len() < MIN_MERGE_RUNS;
-            if sum > 0 && entries(run) * 2 > sum * 3 && !forced {
-                break;
+        map.tree.changeable().filter(|layer| layer.runs.len() > MIN_MERGE_RUNS).find_map(|Layer { runs, .. }| {
+            let (mut chosen, mut sum) = (Vec::new(), 0);
+            for run in runs[..runs.len() - 1].iter().take_while(|run| !map.is_merging(run)) {
+                let forced = runs.len() > MANY_RUNS && chosen.len() < MIN_MERGE_RUNS;
+                if sum > 0 && entries(run) * 2 > sum * 3 && !forced {
+                    break;
+                }
+                chosen.push(*run);
+                sum += entries(run);
             }
-            chosen.push(*run);
-            sum += entries(run);
-        }
-        (chosen.len() >= MIN_MERGE_RUNS).then_some(chosen)
+            (chosen.len() >= MIN_MERGE_RUNS).then_some(chosen)
+        })
     }
 
-    /// A merge with the base if one is due, or else the rewriting of one makeshift run.
+    /// A merge with a layer's base if one is due, or else the rewriting of one makeshift run.
     pub(super) fn major_merge(&self) -> Option<Vec<Run>> {
-        self.base_merge().or_else(|| {
-            let (id, map) = (self.makeshift().run.filter(|_| self.may_rewrite())?, self.map.borrow());
-            map.runs.iter().find(|run| run.id == id && !map.merging.contains(&id)).map(|run| vec![*run])
+        let map = self.map.borrow();
+        map.tree.changeable().find_map(|layer| self.base_merge(&map, layer)).or_else(|| {
+            let id = self.makeshift().run.filter(|_| self.may_rewrite())?;
+            let mut runs = map.tree.changeable().flat_map(|layer| &layer.runs);
+            runs.find(|run| run.id == id && !map.is_merging(run)).map(|run| vec![*run])
         })
     }
 
     /// The base, and all the runs above it that no other merge is reading.
-    fn base_merge(&self) -> Option<Vec<Run>> {
-        let map = self.map.borrow();
-        let free = map.runs.iter().rev().take_while(|run| !map.merging.contains(&run.id)).count();
-        let runs = &map.runs[map.runs.len() - free..];
+    fn base_merge(&self, map: &Map, layer: &Layer) -> Option<Vec<Run>> {
+        let free = layer.runs.iter().rev().take_while(|run| !map.is_merging(run)).count();
+        let runs = &layer.runs[layer.runs.len() - free..];
         let (base, above) = runs.split_last().filter(|(_, above)| !above.is_empty())?;
         let above_entries: u64 = above.iter().map(entries).sum();
-        let due = hidden(runs) >= self.hidden_limit()
+        // The top may hide a share of the whole volume. There are many frozen layers, so each gets a share of itself.
+        let is_top = layer.id == map.tree.layers().top().id;
+        let limit = if is_top { self.hidden_limit() } else { self.hidden_limit_among(above_entries + entries(base)) };
+        let due = hidden(runs) >= limit
             || above_entries * 2 >= entries(base)
-            || self.chores.is_idle() && above_entries + entries(base) <= SMALL_MAP_ENTRIES;
+            || self.chores.is_idle() && above_entries + entries(base) <= SMALL_MAP_ENTRIES
+            || !is_top && map.tree.run_count() > MANY_RUNS_IN_ALL;
         due.then(|| runs.to_vec())
     }
 }

@@ -24,6 +24,13 @@ impl Head {
         unswept.iter().copied().filter(|device| !peers.is_suspect(*device)).collect()
     }
 
+    /// Whether a sweep is expected: of a device that is being filled, or that is silent here but online in the map.
+    pub(super) fn awaits_sweep(&self) -> bool {
+        let map = self.resources.peers.map();
+        let is_online = |device| map.devices.get(device).is_some_and(|entry| entry.online);
+        self.chores.sees_handover.get() || self.chores.unswept.borrow().iter().any(is_online)
+    }
+
     /// The usual way: the segments that this head saw die.
     pub(super) async fn delete_dead(&self) -> Result<(), StorageError> {
         self.request_sweep(self.resources.segments.delete(self.id, &self.ledger.take_dead()).await);

@@ -7,12 +7,23 @@ use std::{
 
 use hashlink::LinkedHashMap;
 use varve_format::{BlockAddress, IndexEntry, MapEntry, MapPage, RunId};
-use varve_types::VolumeId;
+use varve_types::{Epoch, VolumeId};
 
 /// The key, the list node and the allocator's own share.
 const ENTRY_OVERHEAD_BYTES: usize = 192;
 
-type Pages = LinkedHashMap<(VolumeId, BlockAddress), (RunId, Rc<MapPage>)>;
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum PageKey {
+    Stored(BlockAddress),
+    /// A leaf that was worked out from all the runs of one stack of a [`super::View`].
+    Region {
+        epoch: Epoch,
+        stack: u32,
+        region: u64,
+    },
+}
+
+type Pages = LinkedHashMap<(VolumeId, PageKey), (RunId, Rc<MapPage>)>;
 
 pub(crate) struct PageCache {
     pages: RefCell<Pages>,
@@ -34,15 +45,15 @@ impl PageCache {
         Self { pages: RefCell::new(Pages::new()), limit_bytes, used_bytes: Cell::new(0), was_used: Cell::new(false) }
     }
 
-    pub(crate) fn get(&self, volume: VolumeId, address: BlockAddress) -> Option<Rc<MapPage>> {
+    pub(crate) fn get(&self, volume: VolumeId, key: PageKey) -> Option<Rc<MapPage>> {
         self.was_used.set(true);
-        self.pages.borrow_mut().to_back(&(volume, address)).map(|(_, page)| page.clone())
+        self.pages.borrow_mut().to_back(&(volume, key)).map(|(_, page)| page.clone())
     }
 
-    pub(crate) fn insert(&self, volume: VolumeId, run: RunId, address: BlockAddress, page: Rc<MapPage>) {
+    pub(crate) fn insert(&self, volume: VolumeId, run: RunId, key: PageKey, page: Rc<MapPage>) {
         let mut pages = self.pages.borrow_mut();
         let mut used = self.used_bytes.get() + weight(&page);
-        used -= pages.insert((volume, address), (run, page)).map_or(0, |(_, twin)| weight(&twin));
+        used -= pages.insert((volume, key), (run, page)).map_or(0, |(_, twin)| weight(&twin));
         while used > self.limit_bytes
             && let Some((_, (_, oldest))) = pages.pop_front()
         {

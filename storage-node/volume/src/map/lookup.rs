@@ -2,19 +2,32 @@
 
 use std::rc::Rc;
 
-use varve_format::{BlockNumber, FormatError, MapEntry, MapPage, Mapping, PageRef, Run, StoredBlock};
+use varve_format::{BlockNumber, FormatError, MapEntry, MapPage, Mapping, PageRef, Run, Stack, StoredBlock};
+use varve_types::VolumeId;
 
+use super::{View, cache::PageKey};
 use crate::{StorageError, head::Head};
 
+/// A block, and the volume whose segment has it.
+#[derive(Clone, Copy)]
+pub(crate) struct Located {
+    pub(crate) owner: VolumeId,
+    pub(crate) stored: StoredBlock,
+}
+
 /// The page that would hold a block, and the first block that a later page would hold instead.
-struct Leaf {
-    page: Option<Rc<MapPage>>,
-    until: BlockNumber,
+pub(super) struct Leaf {
+    pub(super) page: Option<Rc<MapPage>>,
+    pub(super) until: BlockNumber,
 }
 
 impl Leaf {
+    pub(super) fn entries(&self) -> &[MapEntry] {
+        if let Some(MapPage::Leaf(entries)) = self.page.as_deref() { entries } else { &[] }
+    }
+
     fn mapping(&self, block: BlockNumber) -> Option<Mapping> {
-        let MapPage::Leaf(entries) = self.page.as_deref()? else { return None };
+        let entries = self.entries();
         // Where a volume is fully written, the entry's place is known, which spares a search its cache misses.
         let place = usize::try_from(block.0.checked_sub(entries.first()?.start.0)?).ok();
         let in_place = place.and_then(|place| entries.get(place)).filter(|entry| entry.start == block);
@@ -24,50 +37,90 @@ impl Leaf {
     }
 }
 
-fn stored(mapping: Mapping) -> Option<StoredBlock> {
-    if let Mapping::Data(stored) = mapping { Some(stored) } else { None }
+/// Something that has leaves.
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Run(VolumeId, &'a Run),
+    Stack(u32, &'a Stack),
+}
+
+impl Source<'_> {
+    fn locate(self, mapping: Mapping) -> Option<Located> {
+        let (Self::Run(owner, _) | Self::Stack(_, &Stack { owner, .. })) = self;
+        if let Mapping::Data(stored) = mapping { Some(Located { owner, stored }) } else { None }
+    }
 }
 
 impl Head {
-    /// Where each of `blocks`, which ascend, is stored according to `runs`. `None` means zeros.
+    /// Newest first. However many layers lie below the top, a block takes one look for each owner.
+    fn sources<'a>(&self, view: &'a View) -> impl Iterator<Item = Source<'a>> + use<'a> {
+        let below = view.below.iter().map(|(number, stack)| match &stack.runs[..] {
+            [run] => Source::Run(stack.owner, run),
+            _ => Source::Stack(*number, stack),
+        });
+        let owner = self.id;
+        view.top.iter().map(move |run| Source::Run(owner, run)).chain(below)
+    }
+
+    /// Where each of `blocks`, which ascend, is stored. `None` means zeros.
     pub(crate) async fn look_up(
+        &self,
+        view: &View,
+        blocks: &[BlockNumber],
+    ) -> Result<Vec<Option<Located>>, StorageError> {
+        self.look_through(self.sources(view), blocks).await
+    }
+
+    /// [`Head::look_up`] in some of the volume's own runs alone.
+    pub(crate) async fn look_up_in(
         &self,
         runs: &[Run],
         blocks: &[BlockNumber],
-    ) -> Result<Vec<Option<StoredBlock>>, StorageError> {
-        let mut found: Vec<Option<Mapping>> = vec![None; blocks.len()];
-        for run in runs {
+    ) -> Result<Vec<Option<Located>>, StorageError> {
+        self.look_through(runs.iter().map(|run| Source::Run(self.id, run)), blocks).await
+    }
+
+    async fn look_through(
+        &self,
+        sources: impl Iterator<Item = Source<'_>>,
+        blocks: &[BlockNumber],
+    ) -> Result<Vec<Option<Located>>, StorageError> {
+        let mut found: Vec<Option<Option<Located>>> = vec![None; blocks.len()];
+        for source in sources {
             let mut leaf = Leaf { page: None, until: BlockNumber(0) };
             for (block, found) in blocks.iter().zip(&mut found).filter(|(_, found)| found.is_none()) {
                 if *block >= leaf.until {
-                    leaf = self.descend(run, *block).await?;
+                    leaf = self.leaf(source, *block).await?;
                 }
-                *found = leaf.mapping(*block);
+                *found = leaf.mapping(*block).map(|mapping| source.locate(mapping));
             }
         }
-        Ok(found.into_iter().map(|mapping| mapping.and_then(stored)).collect())
+        Ok(found.into_iter().map(Option::flatten).collect())
     }
 
     /// [`Head::look_up`] for one block, without its lists.
-    pub(crate) async fn look_up_one(
-        &self,
-        runs: &[Run],
-        block: BlockNumber,
-    ) -> Result<Option<StoredBlock>, StorageError> {
-        for run in runs {
-            if let Some(mapping) = self.descend(run, block).await?.mapping(block) {
-                return Ok(stored(mapping));
+    pub(crate) async fn look_up_one(&self, view: &View, block: BlockNumber) -> Result<Option<Located>, StorageError> {
+        for source in self.sources(view) {
+            if let Some(mapping) = self.leaf(source, block).await?.mapping(block) {
+                return Ok(source.locate(mapping));
             }
         }
         Ok(None)
     }
 
-    async fn descend(&self, run: &Run, block: BlockNumber) -> Result<Leaf, StorageError> {
+    async fn leaf(&self, source: Source<'_>, block: BlockNumber) -> Result<Leaf, StorageError> {
+        match source {
+            Source::Run(owner, run) => self.descend(owner, run, block).await,
+            Source::Stack(number, stack) => self.region(number, stack, block).await,
+        }
+    }
+
+    pub(super) async fn descend(&self, owner: VolumeId, run: &Run, block: BlockNumber) -> Result<Leaf, StorageError> {
         let (mut reference, mut until) = (run.root, BlockNumber::END);
         for level in (0..=run.height).rev() {
-            let page = match self.resources.cache.get(self.id, reference.address) {
+            let page = match self.resources.cache.get(owner, PageKey::Stored(reference.address)) {
                 Some(page) => page,
-                None => Box::pin(self.load_page(run, reference)).await?,
+                None => Box::pin(self.load_page(owner, run, reference)).await?,
             };
             match &*page {
                 MapPage::Leaf(_) if level == 0 => return Ok(Leaf { page: Some(page), until }),
@@ -83,10 +136,10 @@ impl Head {
         Err(FormatError::Invalid("place in the map").into())
     }
 
-    async fn load_page(&self, run: &Run, reference: PageRef) -> Result<Rc<MapPage>, StorageError> {
-        let bytes = self.resources.segments.read_blocks(self.id, &[reference]).await?;
+    async fn load_page(&self, owner: VolumeId, run: &Run, reference: PageRef) -> Result<Rc<MapPage>, StorageError> {
+        let bytes = self.resources.segments.read_blocks(owner, &[reference]).await?;
         let page = Rc::new(MapPage::decode(&bytes[0])?);
-        self.resources.cache.insert(self.id, run.id, reference.address, page.clone());
+        self.resources.cache.insert(owner, run.id, PageKey::Stored(reference.address), page.clone());
         Ok(page)
     }
 }

@@ -14,7 +14,7 @@ pub(crate) enum Found {
 }
 
 impl Found {
-    pub(crate) fn stored(&self) -> Option<StoredBlock> {
+    fn stored(&self) -> Option<StoredBlock> {
         match self {
             Self::Stored(stored) => Some(*stored),
             Self::Buffered(_) | Self::Zero => None,
@@ -62,7 +62,7 @@ impl Memtable {
         }
     }
 
-    /// The cleaner has copied what the runs say the block holds.
+    /// What the runs say the block holds has been copied.
     pub(crate) fn move_unless_changed(&mut self, block: BlockNumber, stored: StoredBlock) {
         if self.get(block).is_none() {
             self.blocks.insert(block, (Sequence(0), Found::Stored(stored)));

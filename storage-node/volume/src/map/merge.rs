@@ -1,120 +1,91 @@
-//! Merging neighbouring runs into one. It streams, so its memory does not depend on their size.
+//! Merging neighbouring runs into one, and dropping those of a layer that nothing needs.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
-use bytes::Bytes;
-use varve_format::{BlockNumber, FormatError, MapEntry, MapPage, Mapping, PageRef, Run, SegmentKey};
+use varve_format::{BlockNumber, Layer, Mapping, Run, RunId, SegmentKey, StoredBlock};
+use varve_io::yield_now;
 
-use super::RunBuilder;
+use super::{RunBuilder, Scan};
 use crate::{StorageError, head::Head};
 
-/// How many leaves a cursor reads at once.
-const READ_AHEAD: usize = 32;
+/// Counting never waits by itself, and clients share this thread.
+const ENTRIES_PER_TURN: u64 = 4096;
 
-/// Walks a run in order. It bypasses the cache, as it needs each page once.
-struct Cursor {
-    /// Pages still to visit with their levels, the next one last.
-    pending: Vec<(u8, PageRef)>,
-    leaves: VecDeque<Bytes>,
-    entries: std::vec::IntoIter<MapEntry>,
-    current: Option<MapEntry>,
-}
+/// How many references to each segment are gone.
+#[derive(Default)]
+struct Dropped(BTreeMap<SegmentKey, u16>);
 
-impl Cursor {
-    async fn start(head: &Head, run: &Run) -> Result<Self, StorageError> {
-        let pending = vec![(run.height, run.root)];
-        let mut cursor = Self { pending, leaves: VecDeque::new(), entries: Vec::new().into_iter(), current: None };
-        cursor.refill(head).await?;
-        Ok(cursor)
+impl Dropped {
+    fn note(&mut self, stored: StoredBlock) {
+        *self.0.entry(stored.address.segment).or_default() += 1;
     }
-
-    /// Moves to the first entry of the next leaf, if there is one.
-    async fn refill(&mut self, head: &Head) -> Result<(), StorageError> {
-        let misplaced = FormatError::Invalid("place in the map");
-        while self.leaves.is_empty() {
-            let Some(&(level, _)) = self.pending.last() else { return Ok(()) };
-            let next = std::iter::from_fn(|| self.pending.pop_if(|(other, _)| *other == level));
-            let references: Vec<_> = next.take(if level == 0 { READ_AHEAD } else { 1 }).map(|(_, page)| page).collect();
-            let pages = head.resources.segments.read_blocks(head.id, &references).await?;
-            if level == 0 {
-                self.leaves = pages.into();
-            } else {
-                let MapPage::Index(children) = MapPage::decode(&pages[0])? else { return Err(misplaced.into()) };
-                self.pending.extend(children.iter().rev().map(|child| (level - 1, child.page)));
-            }
-        }
-        let leaf = self.leaves.pop_front().unwrap_or_default();
-        let MapPage::Leaf(entries) = MapPage::decode(&leaf)? else { return Err(misplaced.into()) };
-        self.entries = entries.into_iter();
-        self.current = self.entries.next();
-        Ok(())
-    }
-
-    /// Skips what lies before `end`, and shows `passed` each entry that it leaves wholly behind.
-    async fn skip_to(
-        &mut self,
-        head: &Head,
-        end: BlockNumber,
-        mut passed: impl FnMut(MapEntry),
-    ) -> Result<(), StorageError> {
-        while let Some(entry) = self.current.filter(|entry| entry.start < end) {
-            if entry.end() > end {
-                self.current = Some(MapEntry { start: end, mapping: Mapping::Zeros { blocks: entry.end().0 - end.0 } });
-                break;
-            }
-            passed(entry);
-            self.current = self.entries.next();
-            if self.current.is_none() {
-                Box::pin(self.refill(head)).await?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The entry that starts first, from the newest run that has one there, cut short where a newer run has its next.
-fn winner(cursors: &[Cursor]) -> Option<(usize, MapEntry)> {
-    let entries = cursors.iter().enumerate().filter_map(|(age, cursor)| Some((age, cursor.current?)));
-    let (age, mut entry) = entries.min_by_key(|(_, entry)| entry.start)?;
-    if let Mapping::Zeros { .. } = entry.mapping {
-        let end = cursors[..age].iter().filter_map(|newer| Some(newer.current?.start)).fold(entry.end(), Ord::min);
-        entry.mapping = Mapping::Zeros { blocks: end.0 - entry.start.0 };
-    }
-    Some((age, entry))
 }
 
 impl Head {
-    /// `runs` are neighbours in the map, and no other merge is reading them.
+    async fn scan_own(&self, runs: &[Run]) -> Result<Scan<'_>, StorageError> {
+        Scan::start(self, &runs.iter().map(|run| (self.id, *run)).collect::<Vec<_>>(), BlockNumber(0)).await
+    }
+
+    fn forget_runs(&self, runs: &[Run], dropped: &Dropped) {
+        let ids: Vec<RunId> = runs.iter().map(|run| run.id).collect();
+        self.ledger.note_merge(&dropped.0, &ids);
+        self.resources.cache.forget(self.id, &ids);
+    }
+
+    /// `runs` are neighbours in a layer, and no other merge is reading them. A fold may move them to another meanwhile.
     pub(crate) async fn merge(&self, runs: &[Run]) -> Result<(), StorageError> {
-        let ids: Vec<_> = runs.iter().map(|run| run.id).collect();
-        let is_base = self.map.borrow().runs.last() == runs.last();
-        let mut builder = RunBuilder::new(self, is_base)?;
-        let mut cursors = Vec::new();
-        for run in runs {
-            cursors.push(Cursor::start(self, run).await?);
-        }
-        let mut dropped: BTreeMap<SegmentKey, u16> = BTreeMap::new();
-        while let Some((newest, entry)) = winner(&cursors) {
+        let is_base = {
+            let tree = &self.map.borrow().tree;
+            let is_last = |layer: &Layer| layer.runs.last() == runs.last() && tree.has_nothing_below(layer);
+            tree.layer_with(runs[0].id).is_some_and(is_last)
+        };
+        let (mut builder, mut dropped) = (RunBuilder::new(self, is_base)?, Dropped::default());
+        let mut scan = self.scan_own(runs).await?;
+        while let Some((_, entry)) = scan.next(|hidden| dropped.note(hidden)).await? {
             builder.push(entry).await?;
-            for (age, cursor) in cursors.iter_mut().enumerate() {
-                let note_hidden = |hidden: MapEntry| match hidden.mapping {
-                    Mapping::Data(stored) if age != newest => *dropped.entry(stored.address.segment).or_default() += 1,
-                    _ => {}
-                };
-                cursor.skip_to(self, entry.end(), note_hidden).await?;
-            }
         }
         let built = builder.finish().await?;
 
-        let mut map = self.map.borrow_mut();
-        let mut list = map.runs.to_vec();
-        let first = list.iter().position(|run| run.id == ids[0]).expect("only this merge replaces its runs");
-        let hides = runs.iter().map(|run| run.hides_blocks).sum();
-        let merged = built.map(|built| built.file(hides, &list[first + ids.len()..]));
-        list.splice(first..first + ids.len(), merged);
-        map.runs = list.into();
-        self.ledger.note_merge(&dropped, &ids);
-        self.resources.cache.forget(self.id, &ids);
+        let tree = &mut self.map.borrow_mut().tree;
+        let layer = tree.layer_with(runs[0].id).expect("only this merge replaces its runs").id;
+        if tree.is_fixed(layer) {
+            // It was lent meanwhile, and clones read the runs as they are.
+            return Ok(());
+        }
+        tree.change(|layers| {
+            let list = &mut layers.find_mut(layer).expect("it was just found").runs;
+            let first = list.iter().position(|run| run.id == runs[0].id).expect("it was just found");
+            let (replaced, older) = list[first..].split_at(runs.len());
+            let merged = built.map(|built| built.file(replaced.iter().map(|run| run.hides_blocks).sum(), older));
+            list.splice(first..first + runs.len(), merged);
+        });
+        self.forget_runs(runs, &dropped);
+        Ok(())
+    }
+
+    /// A layer that is garbage, and whose runs no merge is reading.
+    pub(crate) fn droppable_layer(&self) -> Option<Layer> {
+        let map = self.map.borrow();
+        let is_free = |layer: &&Layer| map.tree.is_garbage(layer) && !layer.runs.iter().any(|run| map.is_merging(run));
+        map.tree.layers().own.iter().find(is_free).cloned()
+    }
+
+    /// Garbage stays garbage, and nothing else changes its runs.
+    pub(crate) async fn drop_layer(&self) -> Result<(), StorageError> {
+        let _turn = self.resources.major_merges.acquire().await;
+        let Some(Layer { id, runs, .. }) = self.droppable_layer() else { return Ok(()) };
+        let (mut scan, mut dropped, mut count) = (self.scan_own(&runs).await?, Dropped::default(), 0u64);
+        while let Some((_, entry)) = scan.next(|hidden| dropped.note(hidden)).await? {
+            if let Mapping::Data(stored) = entry.mapping {
+                dropped.note(stored);
+            }
+            count += 1;
+            if count.is_multiple_of(ENTRIES_PER_TURN) {
+                yield_now().await;
+            }
+        }
+        self.map.borrow_mut().tree.remove(id);
+        self.forget_runs(&runs, &dropped);
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
 //! The block map: a memtable of recent changes over immutable, sorted runs, which are merged by size ratio.
+//! Runs belong to layers, and only the top layer has a memtable.
 //!
 //! Nothing looks up what a write replaces. A block is found to be dead when a merge meets the newer entry.
 
@@ -7,12 +8,16 @@ mod cache;
 mod lookup;
 mod memtable;
 mod merge;
+mod region;
+mod scan;
+mod tree;
 
-use std::rc::Rc;
-
-pub(crate) use builder::RunBuilder;
+pub(crate) use builder::{BuiltRun, RunBuilder};
 pub(crate) use cache::PageCache;
+pub(crate) use lookup::Located;
 pub(crate) use memtable::{Found, Memtable};
+pub(crate) use scan::Scan;
+pub(crate) use tree::{Cut, CutKind, Tree, View};
 use varve_format::{BlockNumber, Discard, Root, Run, RunId, Sequence, StoredBlock};
 
 /// The memtable that a flush is writing.
@@ -20,14 +25,13 @@ pub(crate) struct Frozen {
     pub(crate) memtable: Memtable,
     /// It has the records before this one.
     pub(crate) before: Sequence,
+    pub(crate) cut: Option<Cut>,
 }
 
 pub(crate) struct Map {
-    pub(crate) layer_id: u64,
     pub(crate) active: Memtable,
     pub(crate) frozen: Option<Frozen>,
-    /// Newest first. A lookup works on the list as it was when it began.
-    pub(crate) runs: Rc<[Run]>,
+    pub(crate) tree: Tree,
     /// The runs that merges are reading.
     pub(crate) merging: Vec<RunId>,
     /// Records before this one are in the runs.
@@ -39,14 +43,28 @@ pub(crate) struct Map {
 impl Map {
     pub(crate) fn new(root: &Root, discards: Vec<Discard>) -> Self {
         Self {
-            layer_id: root.layer.id,
             active: Memtable::default(),
             frozen: None,
-            runs: root.layer.runs.as_slice().into(),
+            tree: Tree::new(root.volume, root.layers.clone()),
             merging: Vec::new(),
             mapped_before: root.mapped_before,
             discards,
         }
+    }
+
+    /// Those of the top layer, newest first.
+    pub(crate) fn runs(&self) -> &[Run] {
+        &self.tree.layers().top().runs
+    }
+
+    /// Sets the records before `before` aside for a flush, unless a flush is unfinished.
+    pub(crate) fn freeze(&mut self, before: Sequence) -> &mut Frozen {
+        let active = &mut self.active;
+        self.frozen.get_or_insert_with(|| Frozen { memtable: std::mem::take(active), before, cut: None })
+    }
+
+    pub(crate) fn is_merging(&self, run: &Run) -> bool {
+        self.merging.contains(&run.id)
     }
 
     fn memtables(&self) -> impl Iterator<Item = &Memtable> {

@@ -177,7 +177,7 @@ impl Head {
             };
             for QueuedBlock { block, meta, .. } in run {
                 let stored = StoredBlock { address, meta: *meta };
-                records.extend(sequence.map(|sequence| SummaryRecord { block: *block, sequence, stored }));
+                records.extend(sequence.map(|sequence| SummaryRecord::written(*block, sequence, stored)));
                 address = address.skip(1);
             }
             sequence.inspect(|sequence| filling.note(*sequence));
@@ -193,7 +193,11 @@ impl Head {
         let (head, filling, claim) = (self.clone(), Filling::new(None, 1, 0), self.ledger.adopt(key));
         records.iter().for_each(|record| filling.note(record.sequence));
         self.stream.borrow_mut().segments.push(filling.clone());
-        self.spawn(async move { head.retire(&filling, claim, records, None).await });
+        self.stream.borrow_mut().adopted += 1;
+        self.spawn(async move {
+            head.retire(&filling, claim, records, None).await;
+            head.stream.borrow_mut().adopted -= 1;
+        });
     }
 
     /// Stores the summary, seals the segment and hands it to the ledger. Until then the journal keeps its records.

@@ -47,6 +47,8 @@ pub(crate) struct Stream {
     journaled: VecDeque<QueuedBlock>,
     /// Every segment that is not yet in the ledger, oldest first. Rows go to the first that has room.
     segments: Vec<Rc<Filling>>,
+    /// How many of those an earlier head began.
+    pub(crate) adopted: usize,
     /// Blocks that were admitted and have no row yet.
     pub(crate) promised: u64,
     /// Records before this one are wanted out of the journal, even at the price of padding.

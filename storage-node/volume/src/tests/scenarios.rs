@@ -265,7 +265,7 @@ fn a_map_far_larger_than_its_cache_still_reads_right() {
     write_stamps(&cluster, &volume, &stamps);
     assert!(volume.head.map.borrow().memtable_entries() < 2500, "the memtable ignores its budget");
     cluster.settle(&volume);
-    assert!(volume.head.map.borrow().runs.last().unwrap().height >= 2);
+    assert!(volume.head.map.borrow().runs().last().unwrap().height >= 2);
     for _ in 0..3000 {
         let (block, value) = stamps[random.usize(..stamps.len())];
         assert_eq!(cluster.read(&volume, block * BLOCK, BLOCK).unwrap(), stamp(value));

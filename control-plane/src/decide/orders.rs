@@ -1,0 +1,159 @@
+//! The orders that follow from snapshots and clones, and what heads report of them.
+//!
+//! - A snapshot is lent before a clone of it opens, and is recalled or deleted only once no clone reads it.
+//! - A deleted volume stays, hidden, for as long as it has snapshots. Only then does it get its tombstone.
+
+use std::collections::BTreeMap;
+
+use varve_proto::limits::MAX_ORDERS;
+use varve_types::{Action, HeadState, Order, OrderNumber, Outcome, Plan, VolumeId};
+
+use super::{batch::Batch, snapshot_groups};
+use crate::model::{Change, Cluster, Loan, Record, Snapshot, SnapshotState, Volume, Work};
+
+/// How many volumes may be open for tidying before a scrub has to wait to open one more.
+const MAX_TIDYING: usize = 8;
+
+pub(super) fn plan(cluster: &Cluster, volume: &Volume) -> Plan {
+    let agenda = &volume.agenda;
+    let order = |&(number, action): &(OrderNumber, Action)| {
+        let cue = if let Action::Take(id) = action { snapshot_groups::cue(cluster.snapshots.get(&id)) } else { None };
+        Order { number, action, cue }
+    };
+    Plan {
+        orders: agenda.orders.iter().map(order).collect(),
+        flatten: agenda.is_flattening,
+        keep_open: !agenda.is_empty(),
+        barred: volume.hosts.is_empty() || agenda.is_reverting(),
+    }
+}
+
+/// Strikes off the orders that heads have carried out.
+pub(super) fn collect(cluster: &Cluster, batch: &mut Batch) {
+    for volume in cluster.volumes.values() {
+        let Some(progress) = cluster.progress_of(volume) else { continue };
+        let mut collected = 0;
+        for (number, action) in volume.agenda.orders.iter().take_while(|(number, _)| *number <= progress.orders_done) {
+            if batch.is_full() {
+                break;
+            }
+            if let Some(snapshot) = awaiting(cluster, *number, *action) {
+                let Some(outcome) = progress.outcomes.get(number) else { break };
+                batch.put(Record::Snapshot(concluded(snapshot, volume, *action, outcome)));
+            }
+            collected += 1;
+        }
+        // A store that was restored from a backup is behind the head, which would skip the numbers that it has seen.
+        if collected > 0 || volume.agenda.last_order < progress.orders_done && !batch.is_full() {
+            let mut volume = volume.clone();
+            volume.agenda.orders.drain(..collected);
+            volume.agenda.last_order = volume.agenda.last_order.max(progress.orders_done);
+            batch.put(Record::Volume(volume));
+        }
+    }
+}
+
+/// The snapshot that waits for the order's outcome.
+fn awaiting(cluster: &Cluster, number: OrderNumber, action: Action) -> Option<&Snapshot> {
+    match action {
+        Action::Take(id) => cluster.snapshots.get(&id).filter(|snapshot| snapshot.state == SnapshotState::Taking),
+        Action::Lend(id) => cluster.snapshots.get(&id).filter(|snapshot| snapshot.loan == Loan::Asked(number)),
+        _ => None,
+    }
+}
+
+fn concluded(snapshot: &Snapshot, volume: &Volume, action: Action, outcome: &Outcome) -> Snapshot {
+    let mut snapshot = snapshot.clone();
+    match (action, outcome) {
+        (Action::Take(_), Outcome::Taken) => {
+            snapshot.state = if snapshot.group.is_some() { SnapshotState::Cut } else { SnapshotState::Ready };
+            (snapshot.size_bytes, snapshot.format) = (volume.size_bytes, volume.format);
+        }
+        (Action::Lend(_), Outcome::Lent(image)) => snapshot.loan = Loan::Granted(image.clone()),
+        (_, outcome) => {
+            let why =
+                if let Outcome::Missed(why) = outcome { why } else { "its head gave an answer that does not fit" };
+            let why = format!("volume {}: {why}", volume.name);
+            match action {
+                Action::Take(_) => snapshot.state = SnapshotState::Failed(why),
+                _ => snapshot.loan = Loan::Refused(why),
+            }
+        }
+    }
+    snapshot
+}
+
+/// Lends, recalls and deletes snapshots as their clones come and go, and buries hidden volumes that have none left.
+pub(super) fn issue(cluster: &Cluster, batch: &mut Batch) {
+    let (clones, mut by_volume) = (cluster.clone_counts(), BTreeMap::<VolumeId, Vec<&Snapshot>>::new());
+    cluster.snapshots.values().for_each(|snapshot| by_volume.entry(snapshot.volume).or_default().push(snapshot));
+    for stored in cluster.volumes.values() {
+        if batch.is_full() {
+            return;
+        }
+        let Some(snapshots) = by_volume.get(&stored.id) else {
+            if stored.is_hidden {
+                batch.push(Change::RemoveVolume(stored.id));
+                batch.put(Record::Tombstone(stored.id));
+            }
+            continue;
+        };
+        let mut agenda = stored.agenda.clone();
+        // The whole of a hidden volume goes with its last snapshot, whether or not its head can be reached.
+        let is_last = stored.is_hidden && snapshots.iter().all(|it| it.name.is_none() && !clones.contains_key(&it.id));
+        for &snapshot in snapshots {
+            if batch.is_full() || agenda.orders.len() >= MAX_ORDERS && !is_last {
+                break;
+            }
+            let with_loan = |loan| Record::Snapshot(Snapshot { loan, ..snapshot.clone() });
+            match (clones.contains_key(&snapshot.id), &snapshot.loan) {
+                (true, Loan::None) if snapshot.state == SnapshotState::Ready => {
+                    batch.put(with_loan(Loan::Asked(agenda.push(Action::Lend(snapshot.id)))));
+                }
+                (false, _) if snapshot.name.is_none() => {
+                    if !is_last {
+                        agenda.push(Action::Delete(snapshot.id));
+                    }
+                    batch.push(Change::RemoveSnapshot(snapshot.id));
+                }
+                (false, Loan::Granted(_) | Loan::Refused(_)) => {
+                    agenda.push(Action::Recall(snapshot.id));
+                    batch.put(with_loan(Loan::None));
+                }
+                _ => {}
+            }
+        }
+        if agenda != stored.agenda {
+            batch.put(Record::Volume(Volume { agenda, ..stored.clone() }));
+        }
+    }
+}
+
+/// Lets volumes close once they have given their space back. No host ever opens a hidden one, so each scrub does.
+pub(super) fn tidy(cluster: &Cluster, batch: &mut Batch) {
+    let scrub = cluster.tasks.values().rev().find(|task| matches!(task.work, Work::Scrub { .. })).map(|task| task.id);
+    let is_idle_work = |volume: &&Volume| volume.agenda.is_tidying && volume.is_hidden;
+    let mut tidying = cluster.volumes.values().filter(is_idle_work).count();
+    for volume in cluster.volumes.values() {
+        if batch.is_full() {
+            return;
+        }
+        let is_done = volume.agenda.is_tidying && has_settled(cluster, volume);
+        let is_due =
+            volume.is_hidden && volume.agenda.tidied_for != scrub && !volume.is_assigned() && tidying < MAX_TIDYING;
+        if is_done || is_due {
+            let mut volume = volume.clone();
+            volume.agenda.is_tidying = is_due;
+            volume.agenda.tidied_for = if is_due { scrub } else { volume.agenda.tidied_for };
+            tidying += usize::from(is_due);
+            batch.put(Record::Volume(volume));
+        }
+    }
+}
+
+fn has_settled(cluster: &Cluster, volume: &Volume) -> bool {
+    let Some((report, progress)) = cluster.head_report(volume).zip(cluster.progress_of(volume)) else { return false };
+    let is_current =
+        volume.open_tenure().is_some_and(|tenure| report.state == HeadState::Serving { epoch: tenure.epoch });
+    is_current && report.stats.settled && progress.orders_done == volume.agenda.last_order
+}

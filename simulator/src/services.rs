@@ -1,0 +1,66 @@
+//! The data services that a seed uses between its faults.
+
+use std::rc::Rc;
+
+use fastrand::Rng;
+use varve_types::Scheme;
+
+use crate::{Shape, Volume, World};
+
+/// These keep the drives from filling.
+const MAX_SNAPSHOTS: usize = 6;
+const MAX_VOLUMES: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Service {
+    Snapshot,
+    Group,
+    DeleteSnapshot,
+    CloneSnapshot,
+    CloneVolume,
+    Revert,
+    Flatten,
+    Recode,
+    DeleteVolume,
+}
+
+impl Service {
+    /// Half of the seeds use none. On drives that fill, only those are used that cannot hold hosts up for want of room.
+    pub(crate) fn choose(shape: &Shape, rng: &mut Rng) -> Vec<Self> {
+        use Service::*;
+        let others =
+            [Group, DeleteSnapshot, CloneSnapshot, CloneVolume, Revert, Flatten, Flatten, Recode, DeleteVolume];
+        match rng.usize(..2 * others.len()).checked_sub(others.len()) {
+            None => Vec::new(),
+            Some(_) if shape.room_units.is_some() => vec![Snapshot, Group, DeleteSnapshot],
+            Some(count) => [vec![Snapshot], rng.choose_multiple(others, count + 1)].concat(),
+        }
+    }
+
+    /// Returns a volume that it has created.
+    pub(crate) fn apply(self, world: &World, rng: &mut Rng) -> Option<Rc<Volume>> {
+        let (volumes, snapshots) = (world.volumes(), world.snapshots());
+        let (volume, snapshot) = (rng.choice(&volumes)?, rng.choice(&snapshots));
+        let has_room = volumes.len() < MAX_VOLUMES;
+        match self {
+            Self::Snapshot if snapshots.len() < MAX_SNAPSHOTS => _ = world.take_snapshot(volume),
+            Self::Group if snapshots.len() + volumes.len() <= MAX_SNAPSHOTS => _ = world.take_group(&volumes),
+            Self::Snapshot | Self::Group | Self::DeleteSnapshot => _ = world.delete_snapshot(snapshot?),
+            // Data that was written with less parity cannot be cloned until it has been widened.
+            Self::CloneSnapshot | Self::CloneVolume if world.shape.tolerance() < world.shape.parity() => {}
+            Self::CloneSnapshot if has_room => return world.clone_snapshot(snapshot?),
+            Self::CloneVolume if has_room => return world.clone_volume(volume),
+            Self::CloneSnapshot | Self::CloneVolume | Self::DeleteVolume => {
+                _ = volumes.len() > 1 && world.delete(volume)
+            }
+            Self::Revert => _ = world.revert(snapshot?),
+            Self::Flatten => _ = volumes.iter().rev().any(|volume| world.flatten(volume)),
+            // The same parity and no more width, so that the budget of faults still holds.
+            Self::Recode => {
+                let full = world.shape.layout.scheme;
+                world.recode(volume, Scheme::new(rng.u32(1..=full.data().into()), full.parity().into()).ok()?);
+            }
+        }
+        None
+    }
+}
