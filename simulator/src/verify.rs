@@ -118,6 +118,8 @@ impl World {
     pub async fn clear(&self) {
         self.snapshots().iter().for_each(|snapshot| assert!(self.delete_snapshot(snapshot)));
         self.volumes().iter().for_each(|volume| assert!(self.delete(volume)));
+        let hidden = |cluster: &Cluster| cluster.volumes.values().next().map_or(Ok(()), |it| Err(it.name.clone()));
+        self.eventually("a deleted volume stays", HEALING_LIMIT, || self.inspect(hidden)).await;
         self.wait_for_rest().await;
         let units: usize = self.inventories().expect("they were just read").iter().map(Inventory::units).sum();
         assert_eq!(units, 0, "space leaks");

@@ -3,15 +3,15 @@
 //! - A snapshot is lent before a clone of it opens, and is recalled or deleted only once no clone reads it.
 //! - A deleted volume stays, hidden, for as long as it has snapshots. Only then does it get its tombstone.
 
-use std::collections::BTreeMap;
+use std::{cell::LazyCell, collections::BTreeMap};
 
 use varve_proto::limits::MAX_ORDERS;
 use varve_types::{Action, HeadState, Order, OrderNumber, Outcome, Plan, VolumeId};
 
 use super::{batch::Batch, snapshot_groups};
-use crate::model::{Change, Cluster, Loan, Record, Snapshot, SnapshotState, Volume, Work};
+use crate::model::{Agenda, Change, Cluster, Loan, Occasion, Record, Snapshot, SnapshotState, Volume, Work};
 
-/// How many volumes may be open for tidying before a scrub has to wait to open one more.
+/// How many volumes may be open for tidying before a further hidden one has to wait.
 const MAX_TIDYING: usize = 8;
 
 pub(super) fn plan(cluster: &Cluster, volume: &Volume) -> Plan {
@@ -129,24 +129,35 @@ pub(super) fn issue(cluster: &Cluster, batch: &mut Batch) {
     }
 }
 
-/// Lets volumes close once they have given their space back. No host ever opens a hidden one, so each scrub does.
-pub(super) fn tidy(cluster: &Cluster, batch: &mut Batch) {
+fn occasion(cluster: &Cluster) -> Occasion {
     let scrub = cluster.tasks.values().rev().find(|task| matches!(task.work, Work::Scrub { .. })).map(|task| task.id);
+    let is_calm = cluster.groups.values().all(|group| group.handovers.is_empty())
+        && cluster.devices.values().all(|device| device.removed || cluster.is_device_online(device.id));
+    let generations = || cluster.groups.values().map(|group| u64::from(group.generation.0)).sum();
+    Occasion { scrub, calm: is_calm.then(generations) }
+}
+
+/// Lets volumes close once they have given their space back. No host ever opens a hidden one, so this does: for each
+/// scrub, after handovers, which may have copied dead segments, and after an outage in which it wrote narrow ones.
+pub(super) fn tidy(cluster: &Cluster, batch: &mut Batch) {
+    let now = LazyCell::new(|| occasion(cluster));
     let is_idle_work = |volume: &&Volume| volume.agenda.is_tidying && volume.is_hidden;
     let mut tidying = cluster.volumes.values().filter(is_idle_work).count();
-    for volume in cluster.volumes.values() {
+    for volume in cluster.volumes.values().filter(|volume| volume.is_hidden || volume.agenda.is_tidying) {
         if batch.is_full() {
             return;
         }
-        let is_done = volume.agenda.is_tidying && has_settled(cluster, volume);
-        let is_due =
-            volume.is_hidden && volume.agenda.tidied_for != scrub && !volume.is_assigned() && tidying < MAX_TIDYING;
-        if is_done || is_due {
-            let mut volume = volume.clone();
-            volume.agenda.is_tidying = is_due;
-            volume.agenda.tidied_for = if is_due { scrub } else { volume.agenda.tidied_for };
-            tidying += usize::from(is_due);
-            batch.put(Record::Volume(volume));
+        let (mut is_tidying, mut last) = (volume.agenda.is_tidying, volume.agenda.tidied_for);
+        if volume.is_assigned() {
+            is_tidying &= !has_settled(cluster, volume);
+            last.calm = last.calm.filter(|_| now.calm.is_some());
+        } else if tidying < MAX_TIDYING && (last.scrub != now.scrub || now.calm.is_some() && last.calm != now.calm) {
+            (is_tidying, last) = (true, *now);
+            tidying += 1;
+        }
+        if (is_tidying, last) != (volume.agenda.is_tidying, volume.agenda.tidied_for) {
+            let agenda = Agenda { is_tidying, tidied_for: last, ..volume.agenda.clone() };
+            batch.put(Record::Volume(Volume { agenda, ..volume.clone() }));
         }
     }
 }

@@ -28,7 +28,7 @@ pub use records::{
     Volume,
 };
 pub use settings::Settings;
-pub use snapshots::{Agenda, Loan, Membership, Snapshot, SnapshotState, Source};
+pub use snapshots::{Agenda, Loan, Membership, Occasion, Snapshot, SnapshotState, Source};
 pub use tasks::{End, Outcome, Tally, Task, TaskId, Work};
 use varve_types::{ClusterId, CopyReport, DeviceId, GroupId, NodeId, PoolId, ScrubReport, SnapshotId, VolumeId};
 pub use volume_watch::{BackOff, VolumeWatch};

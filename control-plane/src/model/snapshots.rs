@@ -65,8 +65,16 @@ pub struct Agenda {
     pub former_scheme: Option<Scheme>,
     /// It may have space to give back, and stays open until it has settled.
     pub is_tidying: bool,
-    /// The last scrub for which it was opened although it is deleted.
-    pub tidied_for: Option<TaskId>,
+    /// When it was last opened although it is deleted.
+    pub tidied_for: Occasion,
+}
+
+/// What a hidden volume is opened for, whenever it is new.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Occasion {
+    pub scrub: Option<TaskId>,
+    /// The sum of the groups' generations, at a time when no device was away and no slot was being handed over.
+    pub calm: Option<u64>,
 }
 
 impl Agenda {

@@ -21,7 +21,7 @@ pub(crate) use orders::Agenda;
 use varve_format::{SegmentKey, Sequence};
 use varve_io::Signal;
 use varve_peer::Stamp;
-use varve_types::{DeviceId, Group};
+use varve_types::DeviceId;
 
 use crate::{StorageError, head::Head};
 
@@ -68,8 +68,6 @@ pub(crate) struct ChoreState {
     slimming: Cell<bool>,
     /// Devices that may hold what they should not. Each is swept as soon as it answers.
     unswept: RefCell<BTreeSet<DeviceId>>,
-    /// A handover is under way. It may copy a segment that dies meanwhile, so its end calls for a sweep.
-    sees_handover: Cell<bool>,
     makeshift: Cell<makeshift::Makeshift>,
     /// The circumstances in which the cleaner last found nothing worth doing.
     futile: Cell<Option<(u64, policy::Urgency, Stamp)>>,
@@ -130,7 +128,7 @@ impl Head {
         self.chores.is_idle()
             && self.stream.borrow().is_empty()
             && Chore::ALL.into_iter().all(|chore| self.is_done(chore))
-            && !self.awaits_sweep()
+            && !self.awaits_device()
     }
 
     /// Reads and writes do not need the segment table, so it is loaded after the volume has opened.
@@ -158,8 +156,6 @@ impl Head {
     async fn watch_cluster(self: Rc<Self>) {
         let (peers, mut seen) = (&self.resources.peers, self.resources.peers.stamp());
         loop {
-            let has_handover = |group: &Group| group.slots.iter().any(|slot| slot.handover.is_some());
-            self.chores.sees_handover.set(peers.map().groups.values().any(has_handover));
             peers.changed_since(seen).await;
             self.request_sweep(peers.filled_since(std::mem::replace(&mut seen, peers.stamp())));
             self.signals.chores.notify();

@@ -24,11 +24,13 @@ impl Head {
         unswept.iter().copied().filter(|device| !peers.is_suspect(*device)).collect()
     }
 
-    /// Whether a sweep is expected: of a device that is being filled, or that is silent here but online in the map.
-    pub(super) fn awaits_sweep(&self) -> bool {
-        let map = self.resources.peers.map();
-        let is_online = |device| map.devices.get(device).is_some_and(|entry| entry.online);
-        self.chores.sees_handover.get() || self.chores.unswept.borrow().iter().any(is_online)
+    /// Whether sweeping or widening waits for a device that is silent here, and that the control plane hears from.
+    pub(super) fn awaits_device(&self) -> bool {
+        let (peers, unswept) = (&self.resources.peers, self.chores.unswept.borrow());
+        let map = peers.map();
+        let is_due =
+            |device: &DeviceId| map.devices.get(device).is_some_and(|it| it.online) && peers.is_suspect(*device);
+        unswept.iter().any(is_due) || self.narrow_units() > 0 && map.devices.keys().any(is_due)
     }
 
     /// The usual way: the segments that this head saw die.
