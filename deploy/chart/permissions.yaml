@@ -49,6 +49,12 @@ varve-operator:
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
     - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch, create, delete]}
     - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get, list, watch, create, patch, delete]}
+    - apiGroups: [apiextensions.k8s.io]
+      resources: [customresourcedefinitions]
+      resourceNames: [volumesnapshotclasses.snapshot.storage.k8s.io, volumegroupsnapshotclasses.groupsnapshot.storage.k8s.io]
+      verbs: [list, watch]
+    - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, create, delete]}
+    - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, create, delete]}
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingwebhookconfigurations]
       resourceNames: [varve-operator]
@@ -64,7 +70,7 @@ varve-operator:
         {{- end }}
       verbs: [get, patch]
 
-# Shared with the provisioner, the attacher and the resizer.
+# Shared with the provisioner, the attacher, the resizer and the snapshotter.
 varve-csi-controller:
   namespaced:
     - {apiGroups: [storage.simplyblock.io], resources: [storagenodes], verbs: [list, watch]}
@@ -80,6 +86,16 @@ varve-csi-controller:
     - {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses, volumeattributesclasses], verbs: [get, list, watch]}
     - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
     - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
+    - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+    # The provisioner puts a finalizer on a snapshot while it restores it.
+    - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, watch, update]}
+    - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch]}
+    - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch]}
+    - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, list, watch]}
+    - apiGroups: [groupsnapshot.storage.k8s.io]
+      resources: [volumegroupsnapshotcontents]
+      verbs: [get, list, watch, update, patch]
+    - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [update, patch]}
 
 varve-csi-node:
   namespaced:

@@ -36,4 +36,5 @@ driver:
     provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.3.0
     attacher: registry.k8s.io/sig-storage/csi-attacher:v4.12.0
     resizer: registry.k8s.io/sig-storage/csi-resizer:v2.2.1
+    snapshotter: registry.k8s.io/sig-storage/csi-snapshotter:v8.6.0
     registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0

@@ -3,9 +3,12 @@
 use std::{collections::HashMap, fmt::Debug, hash::Hash, sync::Arc};
 
 use futures_util::{StreamExt, future::ready};
-use k8s_openapi::api::{
-    core::v1::{ConfigMap, Node, Pod, Secret},
-    storage::v1::StorageClass,
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, Node, Pod, Secret},
+        storage::v1::StorageClass,
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -20,7 +23,10 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use varve_crds::{ControlPlane, ShardGroup, StorageCluster, StorageDevice, StorageNode, StoragePool};
 
-use crate::children::{Kind, MANAGED_BY};
+use crate::{
+    children::{Kind, MANAGED_BY},
+    snapshot_api::SnapshotApi,
+};
 
 /// OpenShift puts it in every namespace.
 pub(crate) const SERVICE_CA_BUNDLE: &str = "openshift-service-ca.crt";
@@ -80,6 +86,7 @@ pub(crate) struct Caches {
     pub(crate) classes: Cache<StorageClass>,
     pub(crate) workers: Cache<PartialObjectMeta<Node>>,
     pub(crate) children: HashMap<Kind, Cache<DynamicObject>>,
+    pub(crate) snapshot_apis: HashMap<SnapshotApi, Cache<CustomResourceDefinition>>,
 }
 
 impl Caches {
@@ -92,6 +99,10 @@ impl Caches {
             };
         }
         let child = |kind: Kind| (kind, Cache::start(kind.api(client, namespace), kind.resource(), ours(), changes));
+        let definition = |api: SnapshotApi| {
+            let named = all().fields(&format!("metadata.name={}", api.definition()));
+            (api, Cache::start(Api::all(client.clone()), (), named, changes))
+        };
         Self {
             control_planes: here!(all()),
             clusters: here!(all()),
@@ -105,6 +116,7 @@ impl Caches {
             classes: Cache::start(Api::all(client.clone()), (), all(), changes),
             workers: Cache::start(Api::all(client.clone()), (), all(), changes),
             children: Kind::WATCHED.map(child).into(),
+            snapshot_apis: SnapshotApi::ALL.map(definition).into(),
         }
     }
 
@@ -114,6 +126,9 @@ impl Caches {
         tokio::join!(self.pools.filled(), self.shard_groups.filled(), self.secrets.filled(), self.pods.filled());
         tokio::join!(self.classes.filled(), self.workers.filled(), self.service_ca.filled());
         for cache in self.children.values() {
+            cache.filled().await;
+        }
+        for cache in self.snapshot_apis.values() {
             cache.filled().await;
         }
     }

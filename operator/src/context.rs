@@ -24,7 +24,9 @@ use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use varve_crds::common::Time;
 
-use crate::{Config, Result, backend::Backend, caches::Caches, children::Applied, cluster::Absences};
+use crate::{
+    Config, Result, backend::Backend, caches::Caches, children::Applied, cluster::Absences, snapshot_api::Offered,
+};
 
 pub(crate) const MANAGER: &str = "varve-operator";
 const FINALIZER: &str = "varve.io/operator";
@@ -75,6 +77,7 @@ pub(crate) struct Context {
     pub(crate) caches: Caches,
     pub(crate) backend: Backend,
     pub(crate) applied: Applied,
+    pub(crate) offered: Offered,
     pub(crate) absences: Absences,
     changes: watch::Sender<()>,
     recorder: Recorder,
@@ -88,6 +91,7 @@ impl Context {
             caches: Caches::start(&client, &config.namespace, &changes),
             backend: Backend::new(changes.clone()),
             applied: Applied::default(),
+            offered: Offered::default(),
             absences: Absences::new(changes.clone()),
             recorder: Recorder::new(client.clone(), reporter),
             client,

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use varve_crds::{
     SimplyblockDriver,
-    driver::{Origin, Phase, SidecarImages, SimplyblockDriverStatus},
+    driver::{Origin, Phase, SidecarImages, SimplyblockDriverStatus, SnapshotSupport},
     names::CONTROL_PLANE,
 };
 use varve_pki::{Holder, Identity};
@@ -18,9 +18,11 @@ use crate::{
     children::{Kind, Owner, count, pods, with},
     context::{Context, Custom},
     pods::{arguments, container, from_field, secret_volume, trouble, unprivileged},
+    snapshot_api::SnapshotApi,
 };
 
 const SOCKET: &str = "/csi/csi.sock";
+const NO_SNAPSHOT_API: &str = "VolumeSnapshots need the snapshot CRDs and their controller, which this cluster lacks";
 
 pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Context>) -> Result<()> {
     let name = &driver.spec.driver_name;
@@ -28,6 +30,9 @@ pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Conte
         return Ok(());
     }
     if driver.is_deleted() {
+        for api in SnapshotApi::ALL {
+            api.offer(&context, name, false).await?;
+        }
         if context.child(Kind::CsiDriver, name).is_some() {
             context.remove(Kind::CsiDriver, name).await?;
         }
@@ -53,7 +58,9 @@ pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Conte
     let registration = json!({"attachRequired": true, "fsGroupPolicy": "File", "volumeLifecycleModes": ["Persistent"]});
     // What is not in a namespace cannot be owned by what is.
     context.apply(Owner::NONE, Kind::CsiDriver, name, registration).await?;
-    let plugins = Plugins { driver: &driver, link: &link, context: &context };
+    let snapshots = SnapshotApi::Volumes.offer(&context, name, driver.spec.enable_volume_snapshots).await?;
+    let groups = SnapshotApi::Groups.offer(&context, name, snapshots).await?;
+    let plugins = Plugins { driver: &driver, link: &link, context: &context, snapshots, groups };
     let [controller, node] = ["controller", "node"].map(|plugin| format!("{}-csi-{plugin}", driver.name_any()));
     let apply = |kind, name, spec| context.apply(Owner::of(&*driver), kind, name, spec);
     let deployment = apply(Kind::Deployment, &controller, plugins.controller(&controller).await?).await;
@@ -72,7 +79,9 @@ pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Conte
         context.pods_of(workload).iter().find_map(|pod| trouble(pod)).or(Some(format!("{workload} lacks a pod")))
     };
     let (phase, message) = match (controller_ready, nodes_total > 0 && nodes_ready == nodes_total) {
-        (true, true) => (Phase::Ready, None),
+        (true, true) => {
+            (Phase::Ready, (driver.spec.enable_volume_snapshots && !snapshots).then(|| NO_SNAPSHOT_API.into()))
+        }
         (true, false) => (Phase::Degraded, why(&node)),
         (false, _) => (Phase::Unavailable, why(&controller)),
     };
@@ -83,6 +92,7 @@ pub(crate) async fn reconcile(driver: Arc<SimplyblockDriver>, context: Arc<Conte
             phase
         }),
         version: (plugins.image() == context.config.image).then(|| env!("CARGO_PKG_VERSION").into()),
+        snapshot_support: snapshots.then_some(SnapshotSupport::Detected),
         nodes_ready,
         nodes_total,
         controller_ready: Some(controller_ready),
@@ -96,6 +106,9 @@ struct Plugins<'a> {
     driver: &'a SimplyblockDriver,
     link: &'a Link,
     context: &'a Context,
+    /// Whether those kinds are served and wanted. The sidecar hangs if it looks for one that is not.
+    snapshots: bool,
+    groups: bool,
 }
 
 fn mount(name: &str, path: &str) -> Value {
@@ -151,6 +164,7 @@ impl Plugins<'_> {
         // A volume is thin and opens in a moment, so a failed call is worth repeating soon.
         let usual = "--leader-election --timeout=60s --retry-interval-max=15s";
         let provisioner = format!("{usual} --extra-create-metadata --default-fstype=ext4");
+        let snapshotter = format!("{usual} --feature-gates=CSIVolumeGroupSnapshot={}", self.groups);
         let pod = json!({
             "serviceAccountName": "varve-csi-controller",
             "priorityClassName": "system-cluster-critical",
@@ -161,6 +175,7 @@ impl Plugins<'_> {
                 self.sidecar("provisioner", |images| &images.provisioner, &provisioner),
                 self.sidecar("attacher", |images| &images.attacher, usual),
                 self.sidecar("resizer", |images| &images.resizer, &format!("{usual} --handle-volume-inuse-error=false")),
+                self.sidecar("snapshotter", |images| &images.snapshotter, &snapshotter).filter(|_| self.snapshots),
                 self.sidecar("health-monitor", |images| &images.health_monitor, "--leader-election"),
             ],
             "volumes": [{"name": "socket", "emptyDir": {}}, tls],

@@ -20,6 +20,7 @@ mod node;
 mod pods;
 mod pool;
 mod shard_groups;
+mod snapshot_api;
 
 use std::{io, net::SocketAddr, sync::Arc};
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{
     lab::{Lab, PROGRAMS, ROOT, example, text},
     operator::Operator,
+    snapshot_api::define_snapshots,
 };
 use crate::{can_run, harness::wait_until, site::Network};
 
@@ -203,6 +204,7 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     let lab = Lab::without_workers(&network);
     lab.install_chart(&json!({"controlPlane": {"create": false}, "allowedImagePrefixes": ["localhost/"]}));
     let _operator = Operator::start(&lab, "only");
+    define_snapshots(&lab);
     for entry in fs::read_dir(format!("{ROOT}/deploy/examples")).unwrap() {
         let name = entry.unwrap().file_name().into_string().unwrap();
         assert_eq!(lab.offer("apply -f -", &example(&name)), Ok(String::new()), "{name}");

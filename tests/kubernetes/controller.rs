@@ -208,5 +208,6 @@ fn the_controller_keeps_its_records_through_retries_and_successors() {
     only_an_abandoned_volume_that_was_never_used_is_cleaned_up(&rig, &controller.csi);
     a_group_restores_after_its_volumes_are_gone(&rig, &controller.csi);
     a_pools_limits_hold_until_they_are_lifted(&rig, &controller.csi);
+    super::snapshot_api::the_driver_follows_the_snapshot_api(&rig.lab);
     parallel_claims_outlast_their_controller_and_the_control_plane(&mut rig);
 }

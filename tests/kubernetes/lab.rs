@@ -79,6 +79,9 @@ fn url(resource: &str) -> String {
         "daemonsets" | "deployments" | "statefulsets" => ("apis/apps/v1", true),
         "leases" => ("apis/coordination.k8s.io/v1", true),
         "csidrivers" | "storageclasses" => ("apis/storage.k8s.io/v1", false),
+        "volumesnapshots" => ("apis/snapshot.storage.k8s.io/v1", true),
+        "volumesnapshotclasses" => ("apis/snapshot.storage.k8s.io/v1", false),
+        "volumegroupsnapshots" => ("apis/groupsnapshot.storage.k8s.io/v1", true),
         "shardgroups" => ("apis/varve.io/v1alpha1", true),
         "volumestates" => ("apis/varve.io/v1alpha1", false),
         _ => ("apis/storage.simplyblock.io/v1alpha2", true),
@@ -172,7 +175,7 @@ impl Lab {
 
     /// The image is `localhost/varve:lab`, and there are no sidecars unless `values` names them.
     pub(crate) fn install_chart(&self, values: &Value) {
-        let sidecars = json!({"provisioner": "", "attacher": "", "resizer": "", "registrar": ""});
+        let sidecars = json!({"provisioner": "", "attacher": "", "resizer": "", "snapshotter": "", "registrar": ""});
         let usual = json!({"image": "localhost/varve:lab", "driver": {"sidecars": sidecars}});
         let mut command = self.client("helm", "install varve --create-namespace");
         for (name, values) in [("usual.json", &usual), ("values.json", values)] {

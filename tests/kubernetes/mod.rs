@@ -11,5 +11,6 @@ mod node_plugin;
 mod operator;
 mod restarts;
 mod rig;
+mod snapshot_api;
 mod upstream;
 mod workers;

@@ -1,6 +1,10 @@
 //! The real sidecars and csi-sanity, from the folder that VARVE_CSI_TOOLS names. `make e2e` runs these.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::Command,
+};
 
 use nix::{
     sys::signal::{Signal, kill},
@@ -10,19 +14,20 @@ use serde_json::json;
 
 use super::{
     guest_worker::GuestWorker,
-    lab::{example, text},
+    lab::{Lab, example, text},
     rig::Rig,
     workers::Workers,
 };
 use crate::{
     guest::can_boot,
     harness::{stdout, wait_until},
+    site::Daemon,
 };
 
 fn program(name: &str) -> PathBuf {
     let folder = std::env::var_os("VARVE_CSI_TOOLS").expect("VARVE_CSI_TOOLS names no folder: see docs/testing.md");
     let path = std::path::absolute(folder).unwrap().join(name);
-    assert!(path.is_file(), "there is no {}", path.display());
+    assert!(path.exists(), "there is no {}", path.display());
     path
 }
 
@@ -47,6 +52,30 @@ fn load_sidecar(workers: &Workers, name: &str, file: &str) -> String {
     format!("localhost/{name}:lab")
 }
 
+fn install_snapshot_api(lab: &Lab) -> Daemon {
+    let definitions = format!("-f {}", program("snapshot-crds").display());
+    lab.kubectl(&format!("create {definitions}"));
+    lab.kubectl(&format!("wait --for condition=Established {definitions}"));
+    let mut command = Command::new(program("snapshot-controller"));
+    command
+        .arg("--feature-gates=CSIVolumeGroupSnapshot=true")
+        .arg("--kubeconfig")
+        .arg(lab.file("lab/admin.kubeconfig"));
+    Daemon(command.stderr(File::create(lab.file("snapshot-controller.log")).unwrap()).spawn().unwrap())
+}
+
+/// Of the claims `data` and `restored`. Neither kind of snapshot names its class.
+fn take_a_group(workers: &Workers) {
+    let lab = &workers.lab;
+    lab.kubectl("label pvc/data pvc/restored set=both");
+    let spec = json!({"source": {"selector": {"matchLabels": {"set": "both"}}}});
+    let (version, kind) = ("groupsnapshot.storage.k8s.io/v1", "VolumeGroupSnapshot");
+    lab.apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": "both"}, "spec": spec}).to_string());
+    lab.await_object("volumegroupsnapshots/both", "is ready", |it| it["status"]["readyToUse"] == true);
+    let snapshots = workers.varve("snapshot list");
+    assert_eq!(snapshots.as_array().unwrap().iter().filter(|it| !text(&it["group"]).is_empty()).count(), 2);
+}
+
 #[test]
 #[ignore = "needs VARVE_CSI_TOOLS"]
 fn a_claim_outlasts_its_head_and_its_pod() {
@@ -57,9 +86,10 @@ fn a_claim_outlasts_its_head_and_its_pod() {
     // The guest gets the images that there are so far, and is slow to load them.
     stdout(&mut lab.script("kube-guest-up", "up"));
     let mut sidecars = json!({"registrar": registrar});
-    for name in ["provisioner", "attacher", "resizer"] {
+    for name in ["provisioner", "attacher", "resizer", "snapshotter"] {
         sidecars[name] = load_sidecar(&workers, name, &format!("csi-{name}")).into();
     }
+    let _snapshot_controller = install_snapshot_api(lab);
     let [steady, guest] = ["node1", "guest1"].map(|name| json!({"kubernetes.io/hostname": name}));
     lab.install_chart(&json!({
         "operator": {"nodeSelector": steady},
@@ -100,7 +130,17 @@ fn a_claim_outlasts_its_head_and_its_pod() {
     await_pod("second");
     assert!(log("second").starts_with(&written));
 
-    lab.kubectl("delete pod/second pvc/data");
+    // Its last line may not be durable yet.
+    let written = log("second");
+    let written = written.trim_end().rsplit_once('\n').unwrap().0;
+    lab.apply(&example("snapshot.yaml"));
+    let pod = manifest.split("---").nth(1).unwrap();
+    lab.apply(&pod.replace("writer", "third").replace("claimName: data", "claimName: restored"));
+    await_pod("third");
+    assert!(log("third").starts_with(written));
+    take_a_group(&workers);
+
+    lab.kubectl("delete pod/second pod/third pvc/data pvc/restored volumesnapshot/monday volumegroupsnapshot/both");
     lab.await_gone(&format!("persistentvolumes/{volume}"));
-    assert_eq!(workers.varve("volume list"), json!([]));
+    wait_until("nothing is left", || ["volume list", "snapshot list"].iter().all(|it| workers.varve(it) == json!([])));
 }

@@ -26,6 +26,8 @@ pub(super) struct Operator {
     #[arg(long, value_name = "IMAGE", help_heading = "CSI sidecars")]
     resizer: Option<String>,
     #[arg(long, value_name = "IMAGE", help_heading = "CSI sidecars")]
+    snapshotter: Option<String>,
+    #[arg(long, value_name = "IMAGE", help_heading = "CSI sidecars")]
     registrar: Option<String>,
     /// The kubelet's folder on the workers
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
@@ -46,7 +48,7 @@ pub(super) struct Operator {
 
 impl From<Operator> for varve_operator::Config {
     fn from(flags: Operator) -> Self {
-        let Operator { provisioner, attacher, resizer, registrar, .. } = flags;
+        let Operator { provisioner, attacher, resizer, snapshotter, registrar, .. } = flags;
         Self {
             namespace: flags.namespace,
             identity: flags.identity,
@@ -56,6 +58,7 @@ impl From<Operator> for varve_operator::Config {
                 provisioner,
                 attacher,
                 resizer,
+                snapshotter,
                 node_driver_registrar: registrar,
                 ..Default::default()
             },

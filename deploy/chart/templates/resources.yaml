@@ -20,5 +20,5 @@ metadata:
   name: varve
   namespace: {{ .Release.Namespace | quote }}
   annotations: {helm.sh/resource-policy: keep}
-spec: {{ mergeOverwrite (dict "enableVolumeSnapshots" false) $common (.Values.driver.spec | default dict) | toJson }}
+spec: {{ mergeOverwrite (deepCopy $common) (.Values.driver.spec | default dict) | toJson }}
 {{- end }}

@@ -269,12 +269,11 @@ pub(crate) fn pool(pool: &StoragePool) -> Findings {
 pub(crate) fn driver(driver: &SimplyblockDriver, config: &Config) -> Findings {
     let mut review = Review::of(&driver.spec);
     review.images(&["image"], config);
-    for sidecar in ["provisioner", "attacher", "resizer", "healthMonitor", "nodeDriverRegistrar"] {
+    for sidecar in ["provisioner", "attacher", "resizer", "snapshotter", "healthMonitor", "nodeDriverRegistrar"] {
         review.images(&[&format!("sidecarImages.{sidecar}")], config);
     }
-    review.unsupported(&["pnfs", "sidecarImages.snapshotter", "sidecarImages.csiAddons"]);
+    review.unsupported(&["pnfs", "sidecarImages.csiAddons"]);
     review.meaningless(&["enableServiceAccountAuth"], BY_CERTIFICATE);
-    review.meaningless(&["enableVolumeSnapshots"], "this release of Varve runs no snapshotter sidecar");
     review.warn_if(
         driver.spec.tls.is_some(),
         "tls",

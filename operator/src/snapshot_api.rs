@@ -1,0 +1,81 @@
+//! Kubernetes's API for snapshots, which is an add-on, and the driver's classes in it.
+
+use std::{collections::HashMap, sync::Mutex};
+
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams},
+};
+use serde_json::json;
+
+use crate::{Result, children::MANAGED_BY, context::Context};
+
+const VERSION: &str = "v1";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum SnapshotApi {
+    Volumes,
+    Groups,
+}
+
+/// For each class, the definition under which it was last made or removed, and which of the two that was.
+#[derive(Default)]
+pub(crate) struct Offered(Mutex<HashMap<(SnapshotApi, String), (String, bool)>>);
+
+impl SnapshotApi {
+    pub(crate) const ALL: [Self; 2] = [Self::Volumes, Self::Groups];
+
+    fn class(self) -> ApiResource {
+        let (group, kind) = match self {
+            Self::Volumes => ("snapshot.storage.k8s.io", "VolumeSnapshotClass"),
+            Self::Groups => ("groupsnapshot.storage.k8s.io", "VolumeGroupSnapshotClass"),
+        };
+        ApiResource::from_gvk(&GroupVersionKind::gvk(group, VERSION, kind))
+    }
+
+    /// The name of the CRD that stands for all of it.
+    pub(crate) fn definition(self) -> String {
+        let ApiResource { plural, group, .. } = self.class();
+        format!("{plural}.{group}")
+    }
+
+    /// The UID of its CRD, if the cluster serves it.
+    fn served(self, context: &Context) -> Option<String> {
+        let definition = context.caches.snapshot_apis[&self].get(&self.definition())?;
+        let mut conditions = definition.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let is_served = conditions.any(|condition| condition.type_ == "Established" && condition.status == "True")
+            && definition.spec.versions.iter().any(|version| version.name == VERSION && version.served)
+            && definition.metadata.deletion_timestamp.is_none();
+        definition.uid().filter(|_| is_served)
+    }
+
+    /// Makes or removes the class that has the driver's name, and says whether snapshots can be had. A class that
+    /// exists is never changed, so that an administrator can edit it, and only the operator's own is removed.
+    pub(crate) async fn offer(self, context: &Context, driver: &str, is_wanted: bool) -> Result<bool> {
+        let Some(definition) = self.served(context) else { return Ok(false) };
+        let offered = || context.offered.0.lock().expect("nothing panics while it holds the map");
+        let (key, state) = ((self, driver.to_owned()), (definition, is_wanted));
+        if offered().get(&key) == Some(&state) {
+            return Ok(is_wanted);
+        }
+        let resource = self.class();
+        let classes = Api::<DynamicObject>::all_with(context.client.clone(), &resource);
+        match classes.get_opt(driver).await? {
+            None if is_wanted => {
+                let mut class =
+                    DynamicObject::new(driver, &resource).data(json!({"driver": driver, "deletionPolicy": "Delete"}));
+                class.labels_mut().insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
+                // A default counts only among the classes of one driver.
+                let default = resource.group.replace("k8s.io", "kubernetes.io/is-default-class");
+                class.annotations_mut().insert(default, "true".into());
+                classes.create(&PostParams::default(), &class).await?;
+            }
+            Some(class) if !is_wanted && class.labels().get(MANAGED_BY.0).is_some_and(|by| by == MANAGED_BY.1) => {
+                classes.delete_opt(driver, &DeleteParams::background()).await?;
+            }
+            _ => {}
+        }
+        offered().insert(key, state);
+        Ok(is_wanted)
+    }
+}
