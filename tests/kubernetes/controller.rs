@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use varve_csi::host_nqn;
 
 use super::{
-    csi::{BLOCK, Csi, Volume, creation, restoration, retry},
+    csi::{BLOCK, Csi, Volume, cloning, creation, restoration, retry},
     lab::{example, text},
     operator::Operator,
     rig::{Rig, WORKERS},
@@ -83,18 +83,21 @@ fn a_publication_is_on_record_for_as_long_as_it_gives_access(rig: &mut Rig, csi:
 
 fn only_an_abandoned_volume_that_was_never_used_is_cleaned_up(rig: &Rig, csi: &Csi) {
     rig.lab.apply(example("claim.yaml").split("---").next().unwrap());
-    let claimed = |name: &str, claim| {
-        let claim = [("csi.storage.k8s.io/pvc/namespace", "varve"), ("csi.storage.k8s.io/pvc/name", claim)];
-        csi.create(creation(name, BLOCK, MIB, &claim)).unwrap()
-    };
+    let claim = |name| [("csi.storage.k8s.io/pvc/namespace", "varve"), ("csi.storage.k8s.io/pvc/name", name)];
+    let claimed = |name: &str, by| csi.create(creation(name, BLOCK, MIB, &claim(by))).unwrap();
     // In the order in which the sweep meets them.
     let (wanted, used) = (claimed("pvc-a-wanted", "data"), claimed("pvc-b-used", "gone"));
+    // It has never been opened either, and may be the only copy of its data.
+    let mut request = cloning("pvc-b-with-a-source", MIB, &used);
+    request.parameters = claim("gone").map(|(key, value)| (key.into(), value.into())).into();
+    let clone = csi.create(request).unwrap();
     claimed("pvc-c-abandoned", "gone");
     csi.attach(&used, "worker-1").and_then(|()| csi.detach(&used, "worker-1")).unwrap();
     let _successor = rig.controller("successor");
     rig.lab.await_gone("volumestates/pvc-c-abandoned");
     let names: Vec<_> = rig.site.list("volume").iter().map(|volume| text(&volume["name"]).to_owned()).collect();
-    assert_eq!(names, ["pvc-a-wanted", "pvc-b-used"]);
+    assert_eq!(names, ["pvc-a-wanted", "pvc-b-used", "pvc-b-with-a-source"]);
+    csi.delete(&clone).unwrap();
     csi.delete(&wanted).and_then(|()| csi.delete(&used)).unwrap();
 }
 

@@ -4,7 +4,7 @@ use varve_proto::limits::MAX_CLONE_DEPTH;
 use varve_types::{SnapshotId, VolumeId};
 
 use super::{Decision, Refusal, batch::Batch, check_room, snapshots, unfit, volumes};
-use crate::model::{Change, Cluster, Record, Snapshot, Source, Volume};
+use crate::model::{Change, Cluster, Loan, Record, Snapshot, Source, Volume};
 
 /// By name.
 #[derive(Clone, Debug)]
@@ -43,7 +43,10 @@ pub(super) fn origin<'a>(cluster: &'a Cluster, asked: &CloneOf) -> Result<Origin
         CloneOf::Snapshot(name) => {
             let snapshot = snapshots::find_ready(cluster, name)?.clone();
             let (source, owner) = (Source::Snapshot(snapshot.id), &cluster.volumes[&snapshot.volume]);
-            Origin { source, owner, snapshot, changes: Vec::new() }
+            // What stood in the way may have passed, while a clone that nobody waited for keeps the refusal on record.
+            let asked_again = matches!(snapshot.loan, Loan::Refused(_))
+                .then(|| Change::Put(Record::Snapshot(Snapshot { loan: Loan::None, ..snapshot.clone() })));
+            Origin { source, owner, snapshot, changes: asked_again.into_iter().collect() }
         }
         CloneOf::Volume(name, id) => {
             let owner = volumes::find(cluster, name)?;
@@ -74,10 +77,9 @@ pub fn discard_failed(cluster: &Cluster, id: VolumeId) -> Decision<()> {
 pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
     for volume in cluster.volumes.values() {
         let Some(origin) = cluster.origin_of(volume).filter(|_| !batch.is_full()) else { continue };
-        // Its source may have grown or been formatted between the request and the cut.
-        if volume.size_bytes < origin.size_bytes || volume.format < origin.format {
-            let (size_bytes, format) = (volume.size_bytes.max(origin.size_bytes), volume.format.max(origin.format));
-            batch.put(Record::Volume(Volume { size_bytes, format, ..volume.clone() }));
+        // Its source may have been formatted between the request and the cut.
+        if volume.format < origin.format {
+            batch.put(Record::Volume(Volume { format: origin.format, ..volume.clone() }));
         } else if cluster.progress_of(volume).is_some_and(|progress| !progress.borrows) {
             batch.put(Record::Volume(Volume { origin: None, ..volume.clone() }));
         }

@@ -78,7 +78,11 @@ fn grant_under(
         None => match cluster.origin_of(volume).map(Snapshot::image) {
             None => Predecessor::None,
             Some(Some(image)) => Predecessor::Source { image: image.into() },
-            Some(None) => return Err(unfit(volume, "is still being cloned")),
+            Some(None) => {
+                let failure = cluster.origin_of(volume).and_then(Snapshot::failure);
+                let why = failure.map_or("is still being cloned".into(), |why| format!("could not be cloned: {why}"));
+                return Err(unfit(volume, why));
+            }
         },
         Some(Activated { tenure, root: None, .. }) => {
             Predecessor::Open { epoch: tenure.epoch, journal: tenure.journal }

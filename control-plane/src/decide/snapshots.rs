@@ -163,10 +163,11 @@ pub fn delete_group(cluster: &Cluster, name: &str) -> Result<Decision<bool>, Ref
     Ok(batch.decide(cluster, found))
 }
 
-/// Deletes those of the snapshots that have failed.
+/// Deletes the snapshots if one of them has failed, so that no group is left with a part of its members.
 pub fn discard_failed(cluster: &Cluster, ids: &[SnapshotId]) -> Decision<()> {
-    let failed = ids.iter().filter_map(|id| cluster.snapshots.get(id)).filter(|it| has_failed(it) && it.name.is_some());
-    Decision::new(cluster, failed.map(deleted).collect(), ())
+    let named: Vec<_> = ids.iter().filter_map(|id| cluster.snapshots.get(id)).filter(|it| it.name.is_some()).collect();
+    let any_failed = named.iter().any(|snapshot| has_failed(snapshot));
+    Decision::new(cluster, named.into_iter().filter(|_| any_failed).map(deleted).collect(), ())
 }
 
 /// The outcome is the order, which is over when its volume no longer lists it.

@@ -13,9 +13,9 @@ use super::{
     clones::{self, CloneOf},
     clusters::{DEFAULT_POOL, check_same_layout, find_pool},
     exports::Placer,
-    total,
+    total, unfit,
 };
-use crate::model::{Agenda, Change, Cluster, Format, Pool, Record, Volume};
+use crate::model::{Agenda, Change, Cluster, Format, Pool, Record, SnapshotState, Volume};
 
 #[derive(Clone, Debug)]
 pub struct NewVolume {
@@ -166,6 +166,10 @@ pub fn resize(cluster: &Cluster, name: &str, size_bytes: u64) -> Result<Decision
         return Err(Refusal::Shrink { name: name.into(), present: volume.size_bytes, asked: size_bytes });
     }
     if size_bytes > volume.size_bytes {
+        // The clone has its size already, and has to hold all that is cut.
+        if cluster.snapshots_of(volume.id).any(|it| it.name.is_none() && it.state == SnapshotState::Taking) {
+            return Err(unfit(volume, "is being cloned: try again in a moment"));
+        }
         check_limits(cluster, &cluster.pools[&volume.pool], size_bytes, size_bytes - volume.size_bytes)?;
     }
     Ok(update(cluster, Volume { size_bytes, ..volume.clone() }, volume.id))

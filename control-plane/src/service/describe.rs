@@ -198,7 +198,10 @@ pub(super) fn volume(cluster: &Cluster, volume: &Volume) -> v1::Volume {
 
 pub(super) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'_>) -> v1::Volume {
     let (state, waiting_for) = match health::activity(cluster, volume) {
-        Activity::Closed => (v1::VolumeState::Closed, ""),
+        Activity::Closed => {
+            let origin = cluster.awaited_origin(volume);
+            (v1::VolumeState::Closed, origin.map_or("", |it| it.failure().unwrap_or("its source's head")))
+        }
         Activity::Opening { waiting_for } => (v1::VolumeState::Opening, waiting_for),
         Activity::Serving => (v1::VolumeState::Serving, ""),
         Activity::Blocked => (v1::VolumeState::Blocked, ""),

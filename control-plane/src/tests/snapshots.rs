@@ -91,11 +91,31 @@ fn a_clone_that_fails_leaves_nothing_and_can_be_asked_for_again() {
     let id = SnapshotId::from_bytes(model.id());
     let new = model.new_clone("c", CloneOf::Volume("v".into(), id));
     model.decide(|cluster| volumes::create(cluster, &new)).unwrap();
+    let growth = model.decide(|cluster| volumes::resize(cluster, "v", source.size_bytes + GIB));
+    assert!(growth.unwrap_err().to_string().contains("is being cloned"));
     model.obey(&source, false);
     model.decide(|cluster| Ok(clones::discard_failed(cluster, new.id))).unwrap();
     assert_eq!(model.obey(&source, true), [Action::Delete(id)]);
     assert!(model.cluster().snapshots.is_empty());
     assert!(model.decide(|cluster| volumes::create(cluster, &new)).unwrap().created);
+}
+
+#[test]
+fn a_failed_clone_that_nobody_waits_for_says_why_and_does_not_block_its_snapshot() {
+    let (mut model, _) = Model::with_nodes("2+1", 4);
+    let source = model.create("v", None).unwrap();
+    let id = model.snapshot(&source, "s");
+    model.obey(&source, true);
+    let [first, second] = ["first", "second"].map(|name| model.new_clone(name, CloneOf::Snapshot("s".into())));
+    model.decide(|cluster| volumes::create(cluster, &first)).unwrap();
+    model.obey(&source, false);
+    let clone = model.publish("first");
+    let grant = |model: &mut Model| model.decide(|cluster| epochs::grant(cluster, clone.head, clone.id, &[]));
+    assert!(grant(&mut model).unwrap_err().to_string().contains("could not be cloned: volume v: no"));
+
+    model.decide(|cluster| volumes::create(cluster, &second)).unwrap();
+    assert_eq!(model.obey(&source, true), [Action::Lend(id)]);
+    assert_eq!(grant(&mut model).unwrap().predecessor, Predecessor::Source { image: IMAGE.into() });
 }
 
 #[test]

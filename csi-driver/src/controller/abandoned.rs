@@ -1,6 +1,7 @@
 //! Cleaning up after a claim that was deleted before it had a PersistentVolume.
 //!
-//! Only a volume that has never been opened counts as abandoned, so this cannot destroy data.
+//! Only a volume that has never been opened counts as abandoned, and a clone only if it was never reported as made.
+//! So this cannot destroy data.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -51,6 +52,7 @@ impl Controller {
             return Ok(false);
         }
         let volume = unless_gone(self.client.get_volume(Handle::parse(&state.spec.volume_id)?.request()).await)?;
-        Ok(volume.is_none_or(|volume| volume.epoch == 0 && volume.hosts.is_empty()))
+        let was_made = status(state).phase.is_some();
+        Ok(volume.is_none_or(|it| it.epoch == 0 && it.hosts.is_empty() && !(it.source.is_some() && was_made)))
     }
 }

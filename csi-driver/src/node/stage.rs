@@ -82,12 +82,11 @@ impl Worker {
         let added = [(access.is_read_only(), "ro"), (is_twin, "nouuid")].into_iter().filter(|(is_due, _)| *is_due);
         let options: Vec<_> = options.iter().cloned().chain(added.map(|(_, option)| option.into())).collect();
         filesystem::mount(filesystem, &namespace.path, point, &options).await?;
-        // It may be larger than its source, and nothing in Kubernetes would ask for the filesystem to follow.
-        if volume.source.is_some()
-            && !options.iter().any(|option| option == "ro")
+        // A clone or a reverted volume may be larger than its filesystem, and Kubernetes would not ask for growth.
+        if !options.iter().any(|option| option == "ro")
             && let Err(status) = filesystem::grow(filesystem, &namespace.path, point).await
         {
-            tracing::warn!(volume = volume.name, "its filesystem keeps the size of its source: {}", status.message());
+            tracing::warn!(volume = volume.name, "its filesystem may be smaller than it: {}", status.message());
         }
         Ok(())
     }

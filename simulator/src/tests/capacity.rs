@@ -21,6 +21,24 @@ async fn overfill(world: &World, volume: &Rc<Volume>) -> usize {
 }
 
 #[test]
+fn an_idle_volume_takes_snapshots_again_once_others_have_made_room() {
+    scenario(3, Shape { room_units: Some(16), ..Shape::plain("2+1", 4) }, async |world, volume| {
+        let is_taken = async || {
+            let snapshot = world.take_snapshot(volume).unwrap();
+            world.eventually("no outcome", MINUTE, || world.is_ready(&snapshot).ok_or_else(String::new)).await
+        };
+        let hog = world.create_volume(8192).unwrap();
+        overfill(world, &hog).await;
+        world.host(volume).complete(Command::Write(0..STEP), MINUTE).await;
+        assert!(!is_taken().await);
+        world.sleep(MINUTE).await;
+        assert!(world.delete(&hog));
+        world.wait_for_rest().await;
+        assert!(is_taken().await);
+    });
+}
+
+#[test]
 fn a_full_cluster_refuses_writes_and_goes_on_with_reads_failovers_discards_and_deletions() {
     for (seed, (scheme, domains)) in (0..).zip([("1+1", 3), ("2+1", 4), ("4+2", 6)]) {
         scenario(seed, Shape { room_units: Some(16), ..Shape::plain(scheme, domains) }, async |world, volume| {

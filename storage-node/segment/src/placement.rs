@@ -85,6 +85,13 @@ impl SegmentStore {
             })
     }
 
+    /// Devices say what room they have only in answer to a change, so an idle node has to ask.
+    pub async fn ask_for_room(&self, spec: &VolumeSpec) {
+        let map = self.peers.map();
+        let ask: BTreeSet<_> = self.candidates(&map, spec).iter().flat_map(|(_, group)| devices(group)).collect();
+        self.try_changes(ask.into_iter().map(|device| (device, Request::Room))).await;
+    }
+
     pub(crate) async fn choose_group(&self, plan: &SegmentPlan) -> Result<(GroupId, Group), CreateError> {
         let map = self.peers.map();
         let mut groups = self.candidates(&map, &plan.volume);

@@ -168,6 +168,10 @@ impl Head {
     pub(super) async fn carry_out(&self, Order { number, action, cue }: Order) -> Result<(), StorageError> {
         let kind = match action {
             Action::Take(id) => {
+                if self.resources.segments.is_short_of_room(&self.spec()) {
+                    self.resources.segments.ask_for_room(&self.spec()).await;
+                }
+                self.note_room();
                 let too_full = self.chores.short_of_room.get().then_some("the cluster is too full");
                 let mut obstacle = too_full.or_else(|| self.size_obstacle());
                 if obstacle.is_none() && cue.is_some() {
