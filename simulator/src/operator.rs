@@ -100,12 +100,16 @@ impl World {
     /// Closes every volume and opens it again.
     pub async fn reopen_volumes(&self) {
         self.volumes().iter().for_each(|volume| assert!(self.unpublish(volume)));
+        self.wait_until_closed().await;
+        self.volumes().iter().for_each(|volume| assert!(self.publish(volume)));
+    }
+
+    pub async fn wait_until_closed(&self) {
         let closed = |cluster: &Cluster| match cluster.volumes.values().find(|volume| volume.is_assigned()) {
             Some(open) => Err(format!("{} is open: {:?}", open.name, cluster.head_report(open))),
             None => Ok(()),
         };
         self.eventually("a volume does not close", PATIENCE, || self.inspect(closed)).await;
-        self.volumes().iter().for_each(|volume| assert!(self.publish(volume)));
     }
 
     pub fn head(&self, volume: &Volume) -> Option<Rc<Machine>> {

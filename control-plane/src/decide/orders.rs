@@ -6,12 +6,12 @@
 use std::{cell::LazyCell, collections::BTreeMap};
 
 use varve_proto::limits::MAX_ORDERS;
-use varve_types::{Action, HeadState, Order, OrderNumber, Outcome, Plan, VolumeId};
+use varve_types::{Action, CopyState, HeadState, Order, OrderNumber, Outcome, Plan, VolumeId};
 
 use super::{batch::Batch, snapshot_groups};
 use crate::model::{Agenda, Change, Cluster, Loan, Occasion, Record, Snapshot, SnapshotState, Volume, Work};
 
-/// How many volumes may be open for tidying before a further hidden one has to wait.
+/// How many volumes may be open for tidying before a further closed one has to wait.
 const MAX_TIDYING: usize = 8;
 
 pub(super) fn plan(cluster: &Cluster, volume: &Volume) -> Plan {
@@ -129,29 +129,42 @@ pub(super) fn issue(cluster: &Cluster, batch: &mut Batch) {
     }
 }
 
-fn occasion(cluster: &Cluster) -> Occasion {
+/// Whether a handover has met a segment that only its volume can confirm. Nothing says which volume that is.
+fn awaits_a_head(cluster: &Cluster) -> bool {
+    let copies = cluster.groups.values().flat_map(|group| group.handovers.keys().map(move |slot| (group, *slot)));
+    copies
+        .filter_map(|(group, slot)| cluster.copy_report(group, slot))
+        .any(|copy| matches!(&copy.state, CopyState::Waiting { reason } if reason.contains("the volume's head")))
+}
+
+fn occasion(cluster: &Cluster, is_awaited: bool) -> Occasion {
     let scrub = cluster.tasks.values().rev().find(|task| matches!(task.work, Work::Scrub { .. })).map(|task| task.id);
     let is_calm = cluster.groups.values().all(|group| group.handovers.is_empty())
         && cluster.devices.values().all(|device| device.removed || cluster.is_device_online(device.id));
     let generations = || cluster.groups.values().map(|group| u64::from(group.generation.0)).sum();
-    Occasion { scrub, calm: is_calm.then(generations) }
+    Occasion { scrub, generations: (is_calm || is_awaited).then(generations) }
 }
 
-/// Lets volumes close once they have given their space back. No host ever opens a hidden one, so this does: for each
-/// scrub, after handovers, which may have copied dead segments, and after an outage in which it wrote narrow ones.
+/// Lets volumes close once they have given their space back, and opens all closed ones for a handover that needs one.
+///
+/// No host ever opens a hidden one, so this also does: for each scrub, after handovers, which may have copied dead
+/// segments, and after an outage in which it wrote narrow ones.
 pub(super) fn tidy(cluster: &Cluster, batch: &mut Batch) {
-    let now = LazyCell::new(|| occasion(cluster));
-    let is_idle_work = |volume: &&Volume| volume.agenda.is_tidying && volume.is_hidden;
+    let is_awaited = awaits_a_head(cluster);
+    let now = LazyCell::new(|| occasion(cluster, is_awaited));
+    let is_idle_work = |volume: &&Volume| volume.agenda.is_tidying && volume.hosts.is_empty();
     let mut tidying = cluster.volumes.values().filter(is_idle_work).count();
-    for volume in cluster.volumes.values().filter(|volume| volume.is_hidden || volume.agenda.is_tidying) {
+    let may_be_due = |volume: &&Volume| volume.is_hidden || is_awaited && volume.activated.is_some();
+    for volume in cluster.volumes.values().filter(|volume| volume.agenda.is_tidying || may_be_due(volume)) {
         if batch.is_full() {
             return;
         }
         let (mut is_tidying, mut last) = (volume.agenda.is_tidying, volume.agenda.tidied_for);
+        let is_new = last.scrub != now.scrub || now.generations.is_some() && last.generations != now.generations;
         if volume.is_assigned() {
             is_tidying &= !has_settled(cluster, volume);
-            last.calm = last.calm.filter(|_| now.calm.is_some());
-        } else if tidying < MAX_TIDYING && (last.scrub != now.scrub || now.calm.is_some() && last.calm != now.calm) {
+            last.generations = last.generations.filter(|_| !volume.is_hidden || now.generations.is_some());
+        } else if is_new && tidying < MAX_TIDYING {
             (is_tidying, last) = (true, *now);
             tidying += 1;
         }

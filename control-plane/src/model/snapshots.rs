@@ -65,16 +65,17 @@ pub struct Agenda {
     pub former_scheme: Option<Scheme>,
     /// It may have space to give back, and stays open until it has settled.
     pub is_tidying: bool,
-    /// When it was last opened although it is deleted.
+    /// What it was last opened for without a host or an order.
     pub tidied_for: Occasion,
 }
 
-/// What a hidden volume is opened for, whenever it is new.
+/// What a closed volume may be opened for, whenever it is new.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Occasion {
     pub scrub: Option<TaskId>,
-    /// The sum of the groups' generations, at a time when no device was away and no slot was being handed over.
-    pub calm: Option<u64>,
+    /// The sum of the groups' generations, at a time when no device was away and no slot was being handed over, or
+    /// when a handover waited for a head. A handover's start and its end each raise it.
+    pub generations: Option<u64>,
 }
 
 impl Agenda {

@@ -119,7 +119,7 @@ fn records() -> Vec<Record> {
                 is_flattening: true,
                 former_scheme: Some(layout.scheme),
                 is_tidying: true,
-                tidied_for: model::Occasion { scrub: Some(TaskId(6)), calm: Some(7) },
+                tidied_for: model::Occasion { scrub: Some(TaskId(6)), generations: Some(7) },
             },
         }),
     ]

@@ -211,3 +211,23 @@ fn a_copy_decoded_from_unchecked_strips_never_replaces_the_original() {
         });
     }
 }
+
+#[test]
+fn a_repair_ends_though_a_closed_volume_has_left_a_shard_open() {
+    for (away, lost) in (1..4).flat_map(|away| (1..4).map(move |step| (away, (away + step) % 4))) {
+        scenario(9, Shape::plain("2+1", 4), async |world, volume| {
+            let machine = |step: usize| world.machine((world.head(volume).unwrap().index + step) % 4);
+            let (away, lost) = (machine(away), machine(lost));
+            world.demand(volume, Command::Write(0..32)).await;
+            let outage = Outage::PowerCut(vec![away]).begin(world);
+            assert!(world.unpublish(volume));
+            world.wait_until_closed().await;
+            outage.end(world);
+            world.wait_for_health().await;
+            Damage::Wipe.inflict(&lost.drives().remove(0), &mut Rng::with_seed(0));
+            world.tally.next(Event::HandoverBegun).await;
+            world.wait_for_health().await;
+            assert!(world.publish(volume));
+        });
+    }
+}
