@@ -4,6 +4,7 @@
 
 mod claims;
 #[path = "../tests/harness/mod.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
 mod harness;
 #[path = "../tests/kubernetes"]
 #[expect(dead_code, reason = "the tests use the rest")]
@@ -19,6 +20,7 @@ mod pauses;
 mod probe;
 mod repair;
 mod report;
+mod services;
 #[path = "../tests/site/mod.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod site;
@@ -47,6 +49,8 @@ enum Part {
     Repair,
     /// How long snapshots and clones take, and what they cost writes and reads
     Snapshots,
+    /// What encryption costs, and how well ceilings and priorities hold
+    Services,
     /// How fast the CSI controller provides a volume, and the operator's memory
     Claims,
 }
@@ -80,6 +84,7 @@ fn main() {
             Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),
             Part::Snapshots => snapshots::run(&dir),
+            Part::Services => services::run(&dir),
             Part::Claims => claims::run(),
         }
     }

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     harness::{Cluster, MIB},
     probe::{Probe, Shape},
-    report::{Bound, Budgets, real},
+    report::{Bound, Budgets, median, real},
 };
 
 const SIZES: [(&str, u64); 2] = [("small", 16 * MIB), ("large", 1024 * MIB)];
@@ -17,11 +17,6 @@ const TIMED: usize = 15;
 const LAYERS: u64 = 200;
 const DEEP_BYTES: u64 = 256 * MIB;
 const READ_ROUNDS: usize = 5;
-
-fn median(mut figures: Vec<f64>) -> f64 {
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
 
 /// With the start of the process and its handshake.
 fn millis(cluster: &Cluster, line: &str) -> f64 {

@@ -12,10 +12,11 @@ elif ! command -v cargo >/dev/null && [[ -x ${CARGO_HOME:-$HOME/.cargo}/bin/carg
     export PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 fi
 
-# Likewise etcd, which only tests and `varve dev up --control-planes` need.
-if [[ -x $VARVE_CACHE/etcd/bin/etcd ]]; then
-    export PATH=$PATH:$VARVE_CACHE/etcd/bin
-fi
+# Likewise what only tests need, and etcd for `varve dev up --control-planes`.
+for varve_tool in etcd vault vdo; do
+    [[ ! -d $VARVE_CACHE/$varve_tool/bin ]] || export PATH=$PATH:$VARVE_CACHE/$varve_tool/bin
+done
+unset varve_tool
 
 # And what the Kubernetes labs run. These come first, since their versions have to fit together.
 export VARVE_KUBERNETES=$VARVE_CACHE/kubernetes-1.34 VARVE_CONTAINERS=$VARVE_CACHE/containers

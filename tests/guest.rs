@@ -37,8 +37,8 @@ pub(crate) fn can_boot(lab: &str) -> bool {
 }
 
 fn describe(share: &Path, publication: &Value) {
-    let lines = [&publication["nqn"]].into_iter().chain(publication["connect"].as_array().unwrap());
-    let text: String = lines.map(|line| format!("{}\n", line.as_str().unwrap())).collect();
+    let mut text = format!("{} {}\n", publication["nqn"].as_str().unwrap(), publication["namespace"]);
+    text.extend(publication["connect"].as_array().unwrap().iter().map(|line| format!("{}\n", line.as_str().unwrap())));
     fs::write(share.join(publication["name"].as_str().unwrap()), text).unwrap();
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct Guest {
 }
 
 impl Guest {
-    /// The script finds each publication as a file with the volume's name: the NQN, and then the connect lines.
+    /// The script finds each publication as a file with the volume's name: NQN and namespace, then connect lines.
     pub(crate) fn boot(network: &Network, script: &str, publications: &[Value]) -> Self {
         let share = TempDir::new().unwrap();
         publications.iter().for_each(|publication| describe(share.path(), publication));

@@ -110,3 +110,40 @@ fn linux_multipath_carries_xfs_through_every_failure() {
     guest.when_asked("cure", || others.iter().for_each(|node| site.thaw(*node)));
     guest.finish();
 }
+
+/// The guest runs lab/access.
+#[test]
+fn linux_authenticates_reserves_and_shares_subsystems() {
+    const LAB: &str = "the kernel access lab";
+    let Some(mut site) = can_boot(LAB).then(|| Site::start(LAB, Plan::default())).flatten() else { return };
+    let publish =
+        |site: &Site, volume: &str, flags: &str| site.json(&format!("volume publish {volume} --host-nqn {flags}"));
+    let volumes = [
+        ("guarded", "--dhchap"),
+        ("ext4-small", "--sector-size 512 --compress"),
+        ("shared-1", "--max-namespaces 8 --dhchap"),
+        ("shared-2", "--max-namespaces 8 --dhchap"),
+        ("reserved", ""),
+    ];
+    let mut publications = Vec::new();
+    for (name, flags) in volumes {
+        site.json(&format!("volume create {name} --size 64M {flags}"));
+        publications.push(publish(&site, name, HOST));
+    }
+    for (name, flags) in [("rival", ""), ("reader", "--read-only")] {
+        publications.push(publish(&site, "reserved", &format!("{HOST}-{name} {flags}")));
+        publications.last_mut().unwrap()["name"] = name.into();
+    }
+    let mut guest = Guest::boot(&site.network, "access", &publications);
+    for (request, volume) in [("fail-guarded", "guarded"), ("fail-shared", "shared-1"), ("fail-reserved", "reserved")] {
+        guest.when_asked(request, || {
+            let head = site.head(volume);
+            site.kill(head);
+            site.await_head_other_than(volume, &[head]);
+            site.revive(head);
+            site.await_health("ok");
+        });
+    }
+    guest.when_asked("withdraw", || site.json(&format!("volume unpublish shared-1 --host-nqn {HOST}")));
+    guest.finish();
+}

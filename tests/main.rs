@@ -3,6 +3,7 @@
 mod commands;
 mod dev;
 mod devices;
+mod encryption;
 mod endurance;
 mod guest;
 mod harness;
@@ -14,6 +15,7 @@ mod loop_device;
 mod machine;
 mod outages;
 mod replicas;
+mod services;
 mod site;
 mod snapshots;
 mod upkeep;

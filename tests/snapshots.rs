@@ -14,12 +14,6 @@ fn cloned(cluster: &Cluster, ledger: &Ledger, name: &str, source: &str) -> Ledge
     clone
 }
 
-fn refusal(cluster: &Cluster, line: &str) -> String {
-    let output = cluster.command(line).output().unwrap();
-    assert!(!output.status.success(), "{line}");
-    String::from_utf8(output.stderr).unwrap()
-}
-
 #[test]
 fn snapshots_and_clones_keep_their_data_through_kill_9_and_give_their_space_back() {
     let cluster = Cluster::start(&std::env::temp_dir(), None, "--device-size 256Mi");
@@ -43,7 +37,7 @@ fn snapshots_and_clones_keep_their_data_through_kill_9_and_give_their_space_back
         ("volume recode data --stripe 2+2", "has clones"),
         ("volume recode copy --stripe 4+2", "needs 6 failure domain(s)"),
     ] {
-        assert!(refusal(&cluster, line).contains(complaint), "{line}: {}", refusal(&cluster, line));
+        assert!(cluster.refusal(line).contains(complaint), "{line}: {}", cluster.refusal(line));
     }
 
     cluster.json(&format!("volume unpublish data --host-nqn {HOST}"));

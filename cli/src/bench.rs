@@ -87,12 +87,17 @@ pub(crate) fn run(args: &Args, globals: &Globals) -> Result<()> {
     let volume = client.volume(&args.volume)?;
     let host_nqn = args.host_nqn.clone().unwrap_or_else(|| format!("{HOST_NQN_PREFIX}{}", Uuid::new_v4()));
     args.refuse_other_hosts(&volume, &host_nqn)?;
-    let bench = Bench {
+    let mut bench = Bench {
         plan: args.plan(volume.size_bytes)?,
         // A volume that has never been opened is blank.
         scan: args.is_guarded() && volume.epoch != 0,
         access: Access {
-            options: Options { digests: args.digests, depth: args.depth.into(), ..Options::new(&host_nqn) },
+            options: Options {
+                digests: args.digests,
+                depth: args.depth.into(),
+                namespace: volume.namespace,
+                ..Options::new(&host_nqn)
+            },
             patience: args.patience,
         },
         reactor: Reactor::new()?,
@@ -101,14 +106,16 @@ pub(crate) fn run(args: &Args, globals: &Globals) -> Result<()> {
     let name = &volume.name;
     if args.host_nqn.is_some() {
         ensure!(volume.hosts.contains(&host_nqn), "volume {name} is not published to {host_nqn}");
+        bench.access.options.keys = client.host_keys(&volume, &host_nqn)?;
         return print(globals.output, &bench.measure(&volume)?);
     }
 
     bench.interrupt.check()?;
     // A publication that fails may still have been recorded, so it is withdrawn in any case.
-    let outcome = client.publish(name, &host_nqn, HEAD_WAIT).and_then(|published| {
+    let outcome = client.publish(name, &host_nqn, false, HEAD_WAIT).and_then(|published| {
         ensure!(published.id == volume.id, "volume {name} was replaced while bench started");
         args.refuse_other_hosts(&published, &host_nqn)?;
+        bench.access.options.keys = client.host_keys(&published, &host_nqn)?;
         print(globals.output, &bench.measure(&published)?)
     });
     let withdrawn = client.unpublish(name, &host_nqn, HEAD_WAIT).map(drop).with_context(|| {

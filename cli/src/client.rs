@@ -7,6 +7,7 @@ use tokio::runtime::Runtime;
 use tonic::{Response, Status};
 pub(crate) use varve_proto::admin::Admin;
 use varve_proto::{admin, v1};
+use varve_types::ChapKeys;
 
 use crate::{Globals, config::ClientConfig};
 
@@ -85,16 +86,27 @@ impl Client {
     }
 
     /// Returns once the host can connect to the volume's `exports`.
-    pub(crate) fn publish(&self, name: &str, host_nqn: &str, wait: Duration) -> Result<v1::Volume> {
+    pub(crate) fn publish(&self, name: &str, host_nqn: &str, read_only: bool, wait: Duration) -> Result<v1::Volume> {
         let (cluster, timeout_ms) = (self.cluster(), Some(wait.as_millis().try_into()?));
         let request = v1::PublishVolumeRequest {
             cluster,
             name: name.into(),
             host_nqn: host_nqn.into(),
             timeout_ms,
+            read_only,
             ..Default::default()
         };
         present(self.call_waiting(wait, Admin::publish_volume, request)?.volume)
+    }
+
+    /// `None` if the volume asks for none.
+    pub(crate) fn host_keys(&self, volume: &v1::Volume, host_nqn: &str) -> Result<Option<ChapKeys>> {
+        if !volume.options.unwrap_or_default().authenticated() {
+            return Ok(None);
+        }
+        let request =
+            v1::GetHostKeysRequest { cluster: self.cluster(), name: volume.id.clone(), host_nqn: host_nqn.into() };
+        Ok(self.call(Admin::get_host_keys, request)?.try_into()?)
     }
 
     pub(crate) fn unpublish(&self, name: &str, host_nqn: &str, wait: Duration) -> Result<v1::UnpublishVolumeResponse> {

@@ -19,7 +19,7 @@ use clap::{Args, Parser, Subcommand, error::ErrorKind};
 use varve_types::size;
 
 use crate::{
-    commands::{cert, cluster, inventory, parse, pool, replica, run, snapshot, task, volume},
+    commands::{cert, cluster, inventory, key, parse, pool, replica, run, snapshot, task, volume},
     output::Format,
 };
 
@@ -68,6 +68,9 @@ enum Command {
     /// Manage pools, which give volumes their scheme and limits
     #[command(subcommand)]
     Pool(pool::Command),
+    /// Manage the key that wraps the keys of encrypted volumes
+    #[command(subcommand)]
+    Key(key::Command),
     /// Show and drain storage nodes
     #[command(subcommand)]
     Node(inventory::NodeCommand),
@@ -115,6 +118,7 @@ fn main() -> ExitCode {
         Command::Snapshot(command) => snapshot::run(command, &globals),
         Command::Bench(args) => bench::run(&args, &globals),
         Command::Pool(command) => pool::run(command, &globals),
+        Command::Key(command) => key::run(command, &globals),
         Command::Node(command) => inventory::node(command, &globals),
         Command::Device(command) => inventory::device(command, &globals),
         Command::Group(command) => inventory::group(command, &globals),

@@ -88,6 +88,7 @@ fn key(cluster: ClusterId, record: &Record) -> String {
         Record::Tombstone(id) => child_key(cluster, "tombstone", id),
         Record::Drained(id) => child_key(cluster, "drained", id),
         Record::Task(task) => child_key(cluster, "task", &task.id),
+        Record::Keyring(_) => child_key(cluster, "keyring", &"data"),
         Record::ScrubbedAt(_) => child_key(cluster, "schedule", &"scrub"),
     }
 }

@@ -6,6 +6,7 @@
 
 mod codec;
 pub mod decide;
+mod keeper;
 pub mod model;
 mod plane;
 mod port;

@@ -10,6 +10,7 @@ use std::{convert::Infallible, fs, net::SocketAddr, path::PathBuf, sync::Arc, ti
 use tokio::{runtime::Runtime, sync::watch, time::sleep};
 use tonic::{Status, service::Routes};
 use tracing::{info, warn};
+use varve_key_store::KeyStores;
 
 use crate::{
     PlaneError, ServerError,
@@ -28,11 +29,14 @@ pub struct ReplicaConfig {
     /// Holds `ca.crt`, `tls.crt` and `tls.key`.
     pub tls_dir: PathBuf,
     pub etcd: EtcdConfig,
+    /// All replicas need the same ones.
+    pub key_stores: KeyStores,
 }
 
 pub struct Replica {
     port: Arc<Port>,
     etcd: Etcd,
+    key_stores: KeyStores,
     /// What the others call it.
     name: String,
 }
@@ -46,7 +50,7 @@ impl Replica {
             (address, Ok(host)) if address.ip().is_unspecified() => format!("{}:{}", host.trim(), address.port()),
             (address, _) => address.to_string(),
         };
-        Ok(Self { port, etcd, name })
+        Ok(Self { port, etcd, key_stores: config.key_stores.clone(), name })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -92,9 +96,10 @@ impl Replica {
             true => Ok(()),
             false => Err(Status::unavailable("this replica does not lead: its lease has ended")),
         };
+        let key_stores = self.key_stores.clone();
         stint(async move {
             match Plane::open(store).await {
-                Ok(plane) => port.serve(routes(plane), admit).await.map(|never: Infallible| match never {}),
+                Ok(plane) => port.serve(routes(plane, key_stores), admit).await.map(|never: Infallible| match never {}),
                 Err(cause @ PlaneError::Store(StoreError::Damaged { .. } | StoreError::NewerFormat { .. })) => {
                     Err(ServerError::Load(cause))
                 }

@@ -8,6 +8,7 @@ use tokio::{
 };
 use tonic::{Request, Response, Status, service::Routes};
 use tracing::info;
+use varve_key_store::KeyStores;
 use varve_proto::{
     dial::{DialError, root_cause},
     limits::{MAX_ADMIN_REQUEST_BYTES, MAX_NODE_REQUEST_BYTES},
@@ -21,6 +22,7 @@ use varve_proto::{
 
 use crate::{
     PlaneError, Replica, ReplicaConfig,
+    keeper::Keeper,
     plane::Plane,
     port::Port,
     service::{AdminApi, NodeApi},
@@ -34,6 +36,7 @@ pub struct Config {
     pub store_dir: PathBuf,
     /// Holds `ca.crt`, `tls.crt` and `tls.key`.
     pub tls_dir: PathBuf,
+    pub key_stores: KeyStores,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +63,7 @@ pub enum ServerError {
 pub struct Server {
     port: Port,
     plane: Arc<Plane>,
+    key_stores: KeyStores,
 }
 
 impl Server {
@@ -67,7 +71,7 @@ impl Server {
         let port = Port::bind(config.listen, &config.tls_dir)?;
         let open = async { Plane::open(Arc::new(RocksStore::open(&config.store_dir)?)).await };
         let plane = open.await.map_err(|cause| ServerError::Open { dir: config.store_dir.clone(), cause })?;
-        Ok(Self { port, plane })
+        Ok(Self { port, plane, key_stores: config.key_stores.clone() })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -76,14 +80,16 @@ impl Server {
 
     /// Serves until the runtime is dropped. Every answer is durable first, so there is nothing to wind down.
     pub async fn serve(self) -> Result<(), ServerError> {
-        match self.port.serve(routes(self.plane), || Ok(())).await? {}
+        match self.port.serve(routes(self.plane, self.key_stores), || Ok(())).await? {}
     }
 }
 
-/// Also starts to steer, for as long as the runtime lasts.
-pub(crate) fn routes(plane: Arc<Plane>) -> Routes {
+/// Also starts to steer and to keep keys, for as long as the runtime lasts.
+pub(crate) fn routes(plane: Arc<Plane>, key_stores: KeyStores) -> Routes {
     tokio::spawn(steering::run(Arc::clone(&plane)));
-    let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane) });
+    let keeper = Keeper::new(Arc::clone(&plane), key_stores);
+    tokio::spawn(Arc::clone(&keeper).run());
+    let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane), keeper });
     Routes::new(admin.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
         .add_service(NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES))
         .add_service(ReplicaServiceServer::new(Leading).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))

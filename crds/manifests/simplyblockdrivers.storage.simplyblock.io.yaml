@@ -181,6 +181,8 @@ spec:
                     type: string
                   resizer:
                     type: string
+                  snapshotMetadata:
+                    type: string
                   snapshotter:
                     type: string
                 type: object

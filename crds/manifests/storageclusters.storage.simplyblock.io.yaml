@@ -119,12 +119,26 @@ spec:
               enableNodeAffinity:
                 description: Keeps a copy for reads on the node that serves a volume.
                 type: boolean
+              enablePeerTLS:
+                description: The storage nodes use TLS with each other.
+                type: boolean
               enableVolumeAutoPlacement:
                 description: Moves volumes away from nodes that have become slow.
                 type: boolean
               fabricType:
                 description: tcp, the only one.
                 type: string
+              keyRotation:
+                description: Replaces the key that wraps those keys on a schedule. No data is rewritten.
+                properties:
+                  enabled:
+                    default: false
+                    type: boolean
+                  schedule:
+                    description: A cron expression in UTC. Weekly if unset.
+                    maxLength: 128
+                    type: string
+                type: object
               kms:
                 description: Where the keys of encrypted volumes are kept.
                 properties:

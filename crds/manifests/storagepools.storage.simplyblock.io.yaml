@@ -66,7 +66,7 @@ spec:
                   maxVolumeSize:
                     type: string
                   throughput:
-                    description: In megabytes a second. 0 is unlimited.
+                    description: In MiB a second. 0 is unlimited.
                     properties:
                       read:
                         format: int64
@@ -83,7 +83,7 @@ spec:
                     type: object
                 type: object
               volumeDefaults:
-                description: What the parameters of its classes should say.
+                description: What its volumes get where their class says nothing.
                 properties:
                   enableClientCompression:
                     description: On the worker that mounts the volume.
@@ -95,6 +95,9 @@ spec:
                     type: boolean
                   enableDHCHAP:
                     description: Hosts prove who they are when they connect.
+                    type: boolean
+                  enableEncryption:
+                    description: It holds for every volume of the pool, whatever its class says.
                     type: boolean
                   enableReplication:
                     type: boolean
@@ -117,9 +120,10 @@ spec:
                     minimum: 1.0
                     type: integer
                   priorityClass:
+                    description: low, normal or high.
                     type: string
                   throughput:
-                    description: In megabytes a second. 0 is unlimited.
+                    description: In MiB a second. 0 is unlimited.
                     properties:
                       read:
                         format: int64
@@ -178,7 +182,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   throughput:
-                    description: In megabytes a second. 0 is unlimited.
+                    description: In MiB a second. 0 is unlimited.
                     properties:
                       read:
                         format: int64

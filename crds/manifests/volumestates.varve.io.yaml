@@ -90,6 +90,13 @@ spec:
                   selectedStorageNode:
                     description: The StorageNode that the claim asks for as its head.
                     type: string
+                  services:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      The parameters for its services, from its class, its claim and its attributes
+                      class.
+                    type: object
                   sourceSnapshot:
                     description: The handle of the snapshot that it is a clone of.
                     type: string
@@ -103,7 +110,7 @@ spec:
                   topology:
                     additionalProperties:
                       type: string
-                    description: The topology label, and its value, of the workers that reach its cluster.
+                    description: The labels of the workers that can use it.
                     type: object
                 required:
                 - pool
@@ -164,7 +171,9 @@ spec:
                       type: boolean
                     revoking:
                       default: false
-                      description: Its access is being revoked. It keeps other workers out until that is done.
+                      description: >-
+                        Its access is being revoked. It keeps out the workers that it would keep out
+                        otherwise.
                       type: boolean
                   required:
                   - accessMode

@@ -19,7 +19,7 @@ parts! {
     #[kube(printcolumn(name = "Message", type_ = "string", json_path = ".status.message"))]
     #[schemars(transform = immutable(&[
         "stripe", "fabricType", "nvmfBasePort", "rpcBasePort", "snodeApiPort", "enableFailureDomains",
-        "enableNodeAffinity", "enableChecksumValidation", "enableAtomicity4K", "deviceClass", "kms",
+        "enableNodeAffinity", "enableChecksumValidation", "enableAtomicity4K", "deviceClass",
         "storageNodes.enableJournalDevice", "storageNodes.enableFormat4K", "storageNodes.enableBlockFormat",
     ]))]
     pub struct StorageClusterSpec {
@@ -66,6 +66,11 @@ parts! {
         pub device_class: DeviceClass,
         /// Where the keys of encrypted volumes are kept.
         pub kms: Option<Kms>,
+        /// Replaces the key that wraps those keys on a schedule. No data is rewritten.
+        pub key_rotation: Option<KeyRotation>,
+        /// The storage nodes use TLS with each other.
+        #[serde(rename = "enablePeerTLS")]
+        pub enable_peer_tls: Option<bool>,
         /// When the cluster warns that it is filling up.
         pub warning_threshold: Option<Threshold>,
         /// When it raises the alarm.
@@ -101,6 +106,14 @@ parts! {
 
     pub struct Kms {
         pub vault: Option<Vault>,
+    }
+
+    pub struct KeyRotation {
+        #[serde(default)]
+        pub enabled: bool,
+        /// A cron expression in UTC. Weekly if unset.
+        #[schemars(length(max = 128))]
+        pub schedule: Option<String>,
     }
 
     pub struct Vault {

@@ -56,6 +56,7 @@ parts! {
         pub attacher: Option<String>,
         pub resizer: Option<String>,
         pub snapshotter: Option<String>,
+        pub snapshot_metadata: Option<String>,
         /// It runs only if it has an image.
         pub health_monitor: Option<String>,
         pub node_driver_registrar: Option<String>,

@@ -14,6 +14,16 @@ pub const CLAIM_PREFIX: &str = "storage.simplyblock.io/";
 
 pub const VOLUME_ID_LABEL: &str = "varve.io/volume-id";
 
+/// What the NQN of a worker begins with. Its name follows.
+pub const HOST_PREFIX: &str = "nqn.2026-01.io.varve:worker:";
+/// The value of [`allowed_label`].
+pub const ALLOWED: &str = "allowed";
+
+/// The key of the label that a pool's allowed workers have.
+pub fn allowed_label(pool: &str) -> String {
+    format!("allowed.varve.io/{pool}")
+}
+
 pub fn default_pool(cluster: &str) -> String {
     format!("{cluster}-default")
 }

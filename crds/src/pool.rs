@@ -27,7 +27,7 @@ parts! {
         pub allowed_nodes: Option<Vec<String>>,
         /// For all its volumes together.
         pub limits: Option<Limits>,
-        /// What the parameters of its classes should say.
+        /// What its volumes get where their class says nothing.
         pub volume_defaults: Option<VolumeDefaults>,
     }
 
@@ -40,7 +40,7 @@ parts! {
         pub throughput: Option<Throughput>,
     }
 
-    /// In megabytes a second. 0 is unlimited.
+    /// In MiB a second. 0 is unlimited.
     pub struct Throughput {
         pub read: Option<u64>,
         pub write: Option<u64>,
@@ -53,6 +53,8 @@ parts! {
         pub throughput: Option<Throughput>,
         #[serde(default)]
         pub filesystem: Filesystem,
+        /// It holds for every volume of the pool, whatever its class says.
+        pub enable_encryption: Option<bool>,
         pub enable_compression: Option<bool>,
         /// On the worker that mounts the volume.
         pub enable_client_compression: Option<bool>,
@@ -62,6 +64,7 @@ parts! {
         /// Hosts prove who they are when they connect.
         #[serde(rename = "enableDHCHAP")]
         pub enable_dhchap: Option<bool>,
+        /// low, normal or high.
         pub priority_class: Option<String>,
         /// tcp, the only one.
         pub fabric: Option<String>,

@@ -45,9 +45,11 @@ parts! {
         pub max_size_bytes: Option<u64>,
         /// The StorageNode that the claim asks for as its head.
         pub selected_storage_node: Option<String>,
+        /// The parameters for its services, from its class, its claim and its attributes class.
+        pub services: Option<crate::common::Labels>,
         /// The arguments for mkfs, separated by spaces.
         pub mkfs_options: Option<String>,
-        /// The topology label, and its value, of the workers that reach its cluster.
+        /// The labels of the workers that can use it.
         pub topology: Option<crate::common::Labels>,
         /// The handle of the snapshot that it is a clone of.
         pub source_snapshot: Option<String>,
@@ -80,7 +82,7 @@ parts! {
         pub access_mode: String,
         #[serde(default)]
         pub readonly: bool,
-        /// Its access is being revoked. It keeps other workers out until that is done.
+        /// Its access is being revoked. It keeps out the workers that it would keep out otherwise.
         #[serde(default)]
         pub revoking: bool,
     }

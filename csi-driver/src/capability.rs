@@ -73,17 +73,22 @@ impl Access {
         };
         match capability.access_mode.unwrap_or_default().mode() {
             Mode::Unknown => Err(Status::invalid_argument("volume_capability has no access_mode")),
-            Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter => {
+            Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter if form != Form::Block => {
                 Err(Status::invalid_argument(
-                    "accessModes: a volume serves one worker, as ReadWriteOnce or ReadWriteOncePod",
+                    "accessModes: ReadWriteMany takes volumeMode Block, since ext4 and xfs serve one worker",
                 ))
             }
+            Mode::MultiNodeSingleWriter => Err(Status::invalid_argument("access_mode: all workers write, or none")),
             mode => Ok(Self { form, mode }),
         }
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
-        self.mode == Mode::SingleNodeReaderOnly
+        matches!(self.mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly)
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.mode, Mode::MultiNodeReaderOnly | Mode::MultiNodeMultiWriter)
     }
 
     /// What it would be formatted with.

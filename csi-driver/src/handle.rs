@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tonic::Status;
-use varve_crds::names::object_name;
+use varve_crds::names::{HOST_PREFIX, object_name};
 use varve_proto::{
     limits::MAX_NAME_BYTES,
     names::{check_distinct_name, check_name, check_nqn},
@@ -12,8 +12,6 @@ use varve_proto::{
 use varve_types::{ClusterId, PoolId, VolumeId};
 
 use crate::required;
-
-const HOST_PREFIX: &str = "nqn.2026-01.io.varve:worker:";
 
 /// A volume's id in CSI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -29,6 +29,7 @@ impl v1::identity_server::Identity for Identity {
             Type::Service(Service { r#type: service::Type::ControllerService.into() }),
             Type::Service(Service { r#type: service::Type::VolumeAccessibilityConstraints.into() }),
             Type::Service(Service { r#type: service::Type::GroupControllerService.into() }),
+            Type::Service(Service { r#type: service::Type::SnapshotMetadataService.into() }),
             Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() }),
         ];
         let capabilities = kinds.map(|kind| v1::PluginCapability { r#type: Some(kind) }).into();

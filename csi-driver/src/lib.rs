@@ -7,6 +7,8 @@ mod handle;
 mod identity;
 mod node;
 mod parameters;
+mod reduction;
+mod services;
 mod turns;
 
 use std::{
@@ -30,7 +32,7 @@ use varve_proto::{
 
 use crate::v1::{
     controller_server::ControllerServer, group_controller_server::GroupControllerServer,
-    identity_server::IdentityServer, node_server::NodeServer,
+    identity_server::IdentityServer, node_server::NodeServer, snapshot_metadata_server::SnapshotMetadataServer,
 };
 
 /// Generated from `csi.proto`.
@@ -42,6 +44,8 @@ type Reply<T> = Result<Response<T>, Status>;
 
 /// The topology key whose value is the worker's name.
 const WORKER_KEY: &str = "topology.varve.io/worker";
+/// The topology key that workers with dm-vdo have, as `true`.
+const VDO_KEY: &str = "topology.varve.io/vdo";
 const ZONE_KEY: &str = "topology.kubernetes.io/zone";
 const REGION_KEY: &str = "topology.kubernetes.io/region";
 
@@ -93,6 +97,7 @@ async fn serve(Config { socket, driver_name, control_plane, controller, node }: 
     if let Some(namespace) = controller {
         let plugin = Arc::new(controller::Plugin::start(client.clone(), kubernetes.clone(), &namespace));
         routes = routes.add_service(ControllerServer::from_arc(plugin.clone()));
+        routes = routes.add_service(SnapshotMetadataServer::from_arc(plugin.clone()));
         routes = routes.add_service(GroupControllerServer::from_arc(plugin));
     }
     if let Some(worker) = node {

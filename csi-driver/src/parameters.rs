@@ -5,29 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use varve_crds::{common::Labels, names::CLAIM_PREFIX};
 use varve_types::{Scheme, StripSize, size};
 
-use crate::{REGION_KEY, ZONE_KEY, capability::Filesystem};
+use crate::{REGION_KEY, ZONE_KEY, capability::Filesystem, services::Services};
 
 /// Also the key under which the node plugin gets them.
 pub(crate) const MKFS_OPTIONS: &str = "mkfs_options";
 pub(crate) const KUBERNETES_PREFIX: &str = "csi.storage.k8s.io/";
-
-/// Known, and accepted only with a value that asks for nothing.
-const UNSUPPORTED_SWITCHES: [&str; 5] =
-    ["encryption", "compression", "client_compression", "client_deduplication", "replicate"];
-const UNSUPPORTED_NUMBERS: [&str; 10] = [
-    "max_iops",
-    "qos_rw_iops",
-    "max_mbytes_per_sec",
-    "qos_rw_mbytes",
-    "max_read_mbytes_per_sec",
-    "qos_r_mbytes",
-    "max_write_mbytes_per_sec",
-    "qos_w_mbytes",
-    "priority_class",
-    "lvol_priority_class",
-];
-const UNSUPPORTED_ANNOTATIONS: [&str; 5] =
-    ["max-iops", "max-mbytes-per-sec", "max-read-mbytes-per-sec", "max-write-mbytes-per-sec", "replication-policy"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum ClusterChoice {
@@ -45,21 +27,22 @@ pub(crate) struct Parameters {
     pub(crate) scheme: Option<Scheme>,
     pub(crate) strip: Option<StripSize>,
     pub(crate) max_size_bytes: Option<u64>,
+    pub(crate) services: Services,
     mkfs_options: String,
     reserved_percent: Option<String>,
     /// Its namespace and name.
     pub(crate) claim: Option<(String, String)>,
 }
 
-fn number<T: std::str::FromStr>(value: &str) -> Result<T, String> {
+pub(crate) fn number<T: std::str::FromStr>(value: &str) -> Result<T, String> {
     value.parse().map_err(|_| "write a whole number that is in range".into())
 }
 
-fn switch(value: &str) -> Result<bool, String> {
+pub(crate) fn switch(value: &str) -> Result<bool, String> {
     value.to_ascii_lowercase().parse().map_err(|_| "write true or false".into())
 }
 
-fn unsupported(is_asked_for: bool) -> Result<(), String> {
+pub(crate) fn unsupported(is_asked_for: bool) -> Result<(), String> {
     if is_asked_for { Err("this release of Varve cannot do that".into()) } else { Ok(()) }
 }
 
@@ -113,11 +96,8 @@ impl Parameters {
             },
             "fabric" if value.is_empty() || value.eq_ignore_ascii_case("tcp") => {}
             "fabric" => return Err("Varve serves tcp only".into()),
-            "max_namespace_per_subsys" => unsupported(number::<u32>(value)? > 1)?,
-            "dhchap_node_selector" | "dhchap_node_label" => unsupported(!value.is_empty())?,
-            _ if UNSUPPORTED_SWITCHES.contains(&key) => unsupported(switch(value)?)?,
-            _ if UNSUPPORTED_NUMBERS.contains(&key) => unsupported(!value.is_empty() && number::<u64>(value)? > 0)?,
-            _ => return Err("there is no such parameter".into()),
+            "replicate" => unsupported(switch(value)?)?,
+            _ => self.services.take(key, value)?,
         }
         Ok(())
     }
@@ -158,13 +138,9 @@ pub(crate) fn mkfs_arguments(filesystem: Filesystem, options: &str) -> Result<Ve
 }
 
 /// The StorageNode that a claim asks for as its volume's head.
-pub(crate) fn selected_node(annotations: &Labels) -> Result<Option<String>, String> {
-    let annotation = |name: &str| annotations.get(&format!("{CLAIM_PREFIX}{name}")).map(|value| value.trim());
-    for name in UNSUPPORTED_ANNOTATIONS {
-        let is_asked_for = annotation(name).is_some_and(|value| !["", "0"].contains(&value));
-        unsupported(is_asked_for).map_err(|why| format!("annotation {CLAIM_PREFIX}{name}: {why}"))?;
-    }
-    Ok(annotation("selected-storage-node").filter(|name| !name.is_empty()).map(Into::into))
+pub(crate) fn selected_node(annotations: &Labels) -> Option<String> {
+    let name = annotations.get(&format!("{CLAIM_PREFIX}selected-storage-node"))?.trim();
+    (!name.is_empty()).then(|| name.into())
 }
 
 #[cfg(test)]
@@ -186,6 +162,10 @@ mod tests {
             ("max_size", "10G"),
             ("encryption", "False"),
             ("qos_rw_iops", "0"),
+            ("max_read_mbytes_per_sec", " 3"),
+            ("max_mbytes_per_sec", ""),
+            ("lvol_priority_class", "High"),
+            ("sector_size", "512"),
             ("fabric", "TCP"),
             ("mkfs_options", "-I  512"),
             ("tune2fs_reserved_blocks", "0"),
@@ -199,6 +179,12 @@ mod tests {
             (parsed.strip, &parsed.claim),
             (StripSize::new(64 << 10).ok(), &Some(("shop".into(), "data".into())))
         );
+        let options = parsed.services.options().unwrap();
+        assert_eq!(options.ceilings.unwrap().into_array(), [Some(0), None, Some(3 << 20), None]);
+        assert_eq!(
+            (options.encrypted, options.sector_bytes, options.priority()),
+            (Some(false), Some(512), varve_proto::v1::Priority::High)
+        );
         assert_eq!(parsed.mkfs_options(Filesystem::Ext4), Ok(Some("-I 512 -m 0".into())));
     }
 
@@ -206,9 +192,10 @@ mod tests {
     fn a_bad_parameter_is_named() {
         for pair in [
             ("pool-name", "p"),
-            ("encryption", "True"),
+            ("replicate", "True"),
+            ("max-iops", ""),
             ("compression", "yes"),
-            ("max_iops", "1000"),
+            ("sector_size", "1024"),
             ("max_iops", "-1"),
             ("max_size", "ten"),
             ("distr_ndcs", "2"),

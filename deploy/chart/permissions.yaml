@@ -46,15 +46,20 @@ varve-operator:
     - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [create, patch]}
     {{- end }}
   everywhere:
-    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    # It labels the workers that a pool allows.
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
     - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch, create, delete]}
     - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get, list, watch, create, patch, delete]}
     - apiGroups: [apiextensions.k8s.io]
       resources: [customresourcedefinitions]
-      resourceNames: [volumesnapshotclasses.snapshot.storage.k8s.io, volumegroupsnapshotclasses.groupsnapshot.storage.k8s.io]
+      resourceNames:
+        - volumesnapshotclasses.snapshot.storage.k8s.io
+        - volumegroupsnapshotclasses.groupsnapshot.storage.k8s.io
+        - snapshotmetadataservices.cbt.storage.k8s.io
       verbs: [list, watch]
     - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, create, delete]}
     - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, create, delete]}
+    - {apiGroups: [cbt.storage.k8s.io], resources: [snapshotmetadataservices], verbs: [get, create, delete]}
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingwebhookconfigurations]
       resourceNames: [varve-operator]
@@ -70,7 +75,7 @@ varve-operator:
         {{- end }}
       verbs: [get, patch]
 
-# Shared with the provisioner, the attacher, the resizer and the snapshotter.
+# Shared with its sidecars.
 varve-csi-controller:
   namespaced:
     - {apiGroups: [storage.simplyblock.io], resources: [storagenodes], verbs: [list, watch]}
@@ -96,6 +101,10 @@ varve-csi-controller:
       resources: [volumegroupsnapshotcontents]
       verbs: [get, list, watch, update, patch]
     - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [update, patch]}
+    # The snapshot-metadata sidecar asks who its callers are, and what they may read.
+    - {apiGroups: [cbt.storage.k8s.io], resources: [snapshotmetadataservices], verbs: [get]}
+    - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+    - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 
 varve-csi-node:
   namespaced:
@@ -103,12 +112,13 @@ varve-csi-node:
   everywhere:
     - {apiGroups: [""], resources: [nodes], verbs: [get]}
 
-# The pods of these two are given no token, and so have no access to Kubernetes.
+# Its pods are given no token, and so have no access to Kubernetes.
 varve-storage-node:
   namespaced:
     - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 
-# For the folder of its store, which belongs to root and has no SELinux label for containers.
 varve-control-plane:
   namespaced:
+    - {apiGroups: [""], resources: [secrets], resourceNames: [varve-keys], verbs: [get, patch]}
+    # For the folder of its store, which belongs to root and has no SELinux label for containers.
     - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}

@@ -37,4 +37,5 @@ driver:
     attacher: registry.k8s.io/sig-storage/csi-attacher:v4.12.0
     resizer: registry.k8s.io/sig-storage/csi-resizer:v2.2.1
     snapshotter: registry.k8s.io/sig-storage/csi-snapshotter:v8.6.0
+    metadata: registry.k8s.io/sig-storage/csi-snapshot-metadata:v1.1.0
     registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0

@@ -15,6 +15,7 @@ use crate::{
     Result,
     admission::rules,
     backend::Link,
+    changed_blocks,
     children::{Kind, Owner, count, pods, with},
     context::{Context, Custom},
     pods::{arguments, container, from_field, secret_volume, trouble, unprivileged},
@@ -165,6 +166,12 @@ impl Plugins<'_> {
         let usual = "--leader-election --timeout=60s --retry-interval-max=15s";
         let provisioner = format!("{usual} --extra-create-metadata --default-fstype=ext4");
         let snapshotter = format!("{usual} --feature-gates=CSIVolumeGroupSnapshot={}", self.groups);
+        let flags =
+            format!("--port={} --tls-cert=/etc/varve/tls.crt --tls-key=/etc/varve/tls.key", changed_blocks::PORT);
+        let metadata = self.sidecar("snapshot-metadata", |images| &images.snapshot_metadata, &flags);
+        let secret =
+            changed_blocks::offer(self.driver, name, self.snapshots && metadata.is_some(), self.context).await?;
+        let mounts = json!({"volumeMounts": [mount("socket", "/csi"), mount("metadata-tls", "/etc/varve")]});
         let pod = json!({
             "serviceAccountName": "varve-csi-controller",
             "priorityClassName": "system-cluster-critical",
@@ -176,9 +183,10 @@ impl Plugins<'_> {
                 self.sidecar("attacher", |images| &images.attacher, usual),
                 self.sidecar("resizer", |images| &images.resizer, &format!("{usual} --handle-volume-inuse-error=false")),
                 self.sidecar("snapshotter", |images| &images.snapshotter, &snapshotter).filter(|_| self.snapshots),
+                metadata.filter(|_| secret.is_some()).map(|sidecar| with(sidecar, mounts)),
                 self.sidecar("health-monitor", |images| &images.health_monitor, "--leader-election"),
             ],
-            "volumes": [{"name": "socket", "emptyDir": {}}, tls],
+            "volumes": [{"name": "socket", "emptyDir": {}}, tls, secret.map(|it| secret_volume("metadata-tls", &it))],
         });
         Ok(with(pods(name, Value::Null, pod), json!({"replicas": spec.controller_replicas})))
     }

@@ -9,6 +9,7 @@ mod admission;
 mod backend;
 mod caches;
 mod certificates;
+mod changed_blocks;
 mod children;
 mod cluster;
 mod context;

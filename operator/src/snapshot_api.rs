@@ -1,4 +1,4 @@
-//! Kubernetes's API for snapshots, which is an add-on, and the driver's classes in it.
+//! Kubernetes's API for snapshots, which is an add-on, and the driver's entries in it.
 
 use std::{collections::HashMap, sync::Mutex};
 
@@ -6,16 +6,16 @@ use kube::{
     Api, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Result, children::MANAGED_BY, context::Context};
-
-const VERSION: &str = "v1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum SnapshotApi {
     Volumes,
     Groups,
+    /// Lists of changed blocks, for backup tools.
+    Metadata,
 }
 
 /// For each class, the definition under which it was last made or removed, and which of the two that was.
@@ -23,14 +23,15 @@ pub(crate) enum SnapshotApi {
 pub(crate) struct Offered(Mutex<HashMap<(SnapshotApi, String), (String, bool)>>);
 
 impl SnapshotApi {
-    pub(crate) const ALL: [Self; 2] = [Self::Volumes, Self::Groups];
+    pub(crate) const ALL: [Self; 3] = [Self::Volumes, Self::Groups, Self::Metadata];
 
     fn class(self) -> ApiResource {
-        let (group, kind) = match self {
-            Self::Volumes => ("snapshot.storage.k8s.io", "VolumeSnapshotClass"),
-            Self::Groups => ("groupsnapshot.storage.k8s.io", "VolumeGroupSnapshotClass"),
+        let (group, version, kind) = match self {
+            Self::Volumes => ("snapshot.storage.k8s.io", "v1", "VolumeSnapshotClass"),
+            Self::Groups => ("groupsnapshot.storage.k8s.io", "v1", "VolumeGroupSnapshotClass"),
+            Self::Metadata => ("cbt.storage.k8s.io", "v1beta1", "SnapshotMetadataService"),
         };
-        ApiResource::from_gvk(&GroupVersionKind::gvk(group, VERSION, kind))
+        ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
     }
 
     /// The name of the CRD that stands for all of it.
@@ -40,11 +41,11 @@ impl SnapshotApi {
     }
 
     /// The UID of its CRD, if the cluster serves it.
-    fn served(self, context: &Context) -> Option<String> {
+    pub(crate) fn served(self, context: &Context) -> Option<String> {
         let definition = context.caches.snapshot_apis[&self].get(&self.definition())?;
         let mut conditions = definition.status.iter().flat_map(|status| status.conditions.iter().flatten());
         let is_served = conditions.any(|condition| condition.type_ == "Established" && condition.status == "True")
-            && definition.spec.versions.iter().any(|version| version.name == VERSION && version.served)
+            && definition.spec.versions.iter().any(|version| version.name == self.class().version && version.served)
             && definition.metadata.deletion_timestamp.is_none();
         definition.uid().filter(|_| is_served)
     }
@@ -52,6 +53,11 @@ impl SnapshotApi {
     /// Makes or removes the class that has the driver's name, and says whether snapshots can be had. A class that
     /// exists is never changed, so that an administrator can edit it, and only the operator's own is removed.
     pub(crate) async fn offer(self, context: &Context, driver: &str, is_wanted: bool) -> Result<bool> {
+        self.offer_as(context, driver, is_wanted.then(|| json!({"driver": driver, "deletionPolicy": "Delete"}))).await
+    }
+
+    pub(crate) async fn offer_as(self, context: &Context, driver: &str, body: Option<Value>) -> Result<bool> {
+        let is_wanted = body.is_some();
         let Some(definition) = self.served(context) else { return Ok(false) };
         let offered = || context.offered.0.lock().expect("nothing panics while it holds the map");
         let (key, state) = ((self, driver.to_owned()), (definition, is_wanted));
@@ -62,12 +68,11 @@ impl SnapshotApi {
         let classes = Api::<DynamicObject>::all_with(context.client.clone(), &resource);
         match classes.get_opt(driver).await? {
             None if is_wanted => {
-                let mut class =
-                    DynamicObject::new(driver, &resource).data(json!({"driver": driver, "deletionPolicy": "Delete"}));
+                let mut class = DynamicObject::new(driver, &resource).data(body.unwrap_or_default());
                 class.labels_mut().insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
                 // A default counts only among the classes of one driver.
                 let default = resource.group.replace("k8s.io", "kubernetes.io/is-default-class");
-                class.annotations_mut().insert(default, "true".into());
+                class.annotations_mut().extend((self != Self::Metadata).then(|| (default, "true".into())));
                 classes.create(&PostParams::default(), &class).await?;
             }
             Some(class) if !is_wanted && class.labels().get(MANAGED_BY.0).is_some_and(|by| by == MANAGED_BY.1) => {

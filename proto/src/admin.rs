@@ -141,6 +141,11 @@ calls! {
     create_volume(CreateVolumeRequest) -> v1::CreateVolumeResponse;
     get_volume(GetVolumeRequest) -> v1::Volume;
     list_volumes(ListVolumesRequest) -> v1::ListVolumesResponse;
+    update_volume(UpdateVolumeRequest) -> v1::Volume;
+    get_host_keys(GetHostKeysRequest) -> v1::HostKeys;
+    list_extents(ListExtentsRequest) -> v1::ListExtentsResponse;
+    get_keyring(KeyringRequest) -> v1::Keyring;
+    update_keyring(UpdateKeyringRequest) -> v1::Keyring;
     resize_volume(ResizeVolumeRequest) -> v1::ResizeVolumeResponse;
     delete_volume(DeleteVolumeRequest) -> v1::DeleteVolumeResponse;
     publish_volume(PublishVolumeRequest) -> v1::PublishVolumeResponse;

@@ -10,15 +10,15 @@ pub mod limits;
 pub mod mirror;
 pub mod names;
 
-pub use convert::{ConvertError, NodeHello, advertised_address, device_ids_from_wire, id_from_wire};
+pub use convert::{ConvertError, NodeHello, advertised_address, chap_secret, device_ids_from_wire, id_from_wire};
 
 /// Generated from `varve/v1/*.proto`.
 pub mod v1 {
     tonic::include_proto!("varve.v1");
 
-    impl std::fmt::Debug for PeerKey {
+    impl std::fmt::Debug for Secret {
         fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            f.write_str("PeerKey(..)")
+            f.write_str("Secret(..)")
         }
     }
 }

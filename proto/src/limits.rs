@@ -25,6 +25,9 @@ pub const MAX_CLONE_DEPTH: usize = 16;
 /// That a volume's head has not confirmed. The volume's deletion may add one more.
 pub const MAX_ORDERS: usize = 64;
 pub const MAX_HOSTS_PER_VOLUME: usize = 32;
+/// Over all the volumes of a shared subsystem. Each node has 63 controller ids in one.
+pub const MAX_HOSTS_PER_SUBSYSTEM: usize = 60;
+pub const MAX_ALLOWED_HOSTS: usize = 512;
 /// The head, two standbys, and room for those added by a migration or while all the others are away.
 pub const MAX_EXPORTS: usize = 6;
 /// Operators' tasks are refused beyond this. Repairs, one to a device at most, are not.
@@ -35,7 +38,7 @@ pub const MAX_EVENTS: usize = 1000;
 /// Volumes, snapshots or groups in one page of a list.
 pub const PAGE_ITEMS: usize = 500;
 
-pub const MAX_ADMIN_REQUEST_BYTES: usize = 64 << 10;
+pub const MAX_ADMIN_REQUEST_BYTES: usize = 128 << 10;
 /// Fits a report in which every device holds every volume.
 pub const MAX_NODE_REQUEST_BYTES: usize = 32 << 20;
 /// Fits a desired state with every group, and a full head with full allow-lists.

@@ -4,6 +4,8 @@ use varve_types::VolumeId;
 
 use crate::limits::{MAX_NAME_BYTES, MAX_NQN_BYTES, MAX_TEXT_BYTES};
 
+const SHARED_PREFIX: &str = "nqn.2026-01.io.varve:shared:";
+
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum NameError {
     #[error(
@@ -36,6 +38,14 @@ pub fn check_distinct_name(kind: &'static str, text: &str) -> Result<(), NameErr
 
 pub fn volume_nqn(volume: VolumeId) -> String {
     format!("nqn.2026-01.io.varve:{volume}")
+}
+
+pub fn shared_nqn(subsystem: varve_types::SubsystemId) -> String {
+    format!("{SHARED_PREFIX}{subsystem}")
+}
+
+pub fn is_shared_nqn(nqn: &str) -> bool {
+    nqn.starts_with(SHARED_PREFIX)
 }
 
 /// Linux joins its connect options with commas, so no host could present an NQN that has one.

@@ -24,6 +24,9 @@ const NEVER: Tick = Tick(u64::MAX);
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; 16 * BLOCK];
     fastrand::Rng::with_seed(1).fill(&mut noise);
+    // So blocks shrink to every length, and some not at all.
+    noise[6 * BLOCK..9 * BLOCK].fill(7);
+    noise[11 * BLOCK..].chunks_mut(BLOCK / 2).step_by(2).for_each(|stretch| stretch.fill(9));
     noise
 });
 

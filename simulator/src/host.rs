@@ -72,6 +72,11 @@ impl Attempt {
     async fn perform(&self, command: &Command, device: &dyn BlockDevice, began: Tick) -> Result<(), BlockError> {
         let (Command::Read(blocks) | Command::Write(blocks) | Command::Discard(blocks)) = command;
         let (history, offset, len) = (&self.volume.history, (blocks.start * BLOCK) as u64, blocks.len() * BLOCK);
+        let bytes_if = |is_so: bool| if is_so { len as u64 } else { 0 };
+        let (read, written) = (bytes_if(self.change.is_none()), bytes_if(matches!(command, Command::Write(_))));
+        if let Some(wait) = device.admit(read, written, &self.issuer) {
+            wait.await?;
+        }
         let Some(change) = self.change else {
             let parts = device.read(offset, len.try_into().expect("a short read"), &self.issuer).await?;
             assert_eq!(parts.iter().map(|part| part.len()).sum::<usize>(), len, "a read has the wrong length");
@@ -102,7 +107,7 @@ impl Attempt {
         match (command, outcome) {
             (Command::Read(_), Ok(())) => Some(Event::ReadChecked),
             (_, Ok(())) => Some(Event::WriteAcknowledged),
-            (_, Err(BlockError::NotServing)) => None,
+            (_, Err(BlockError::NotServing | BlockError::Throttled)) => None,
             (_, Err(BlockError::Revoked)) if self.issuer.is_revoked() => None,
             (Command::Write(_), Err(BlockError::CapacityExceeded)) if self.volume.may_run_out_of_room => {
                 Some(Event::WriteRefusedForRoom)
@@ -136,7 +141,7 @@ pub struct Host {
     pub(crate) runtime: Rc<dyn Runtime>,
     id: HostId,
     machines: Rc<RefCell<Vec<Rc<Machine>>>>,
-    tally: Rc<Tally>,
+    pub(crate) tally: Rc<Tally>,
     /// Given up here, and perhaps still under way there.
     abandoned: Vec<Rc<Attempt>>,
 }
@@ -231,7 +236,39 @@ impl Host {
             let notices = self.rng.bool();
             self.abandon(attempt, notices);
         }
-        outcome.filter(|outcome| !matches!(outcome, Err(BlockError::NotServing | BlockError::Revoked)))
+        outcome.filter(|outcome| {
+            !matches!(outcome, Err(BlockError::NotServing | BlockError::Revoked | BlockError::Throttled))
+        })
+    }
+
+    /// Repeats a command that the history does not know of until it succeeds. Each attempt is revoked before the next.
+    pub(crate) async fn insist<T: 'static, F>(&mut self, command: impl Fn(Rc<dyn BlockDevice>, Issuer) -> F) -> T
+    where
+        F: Future<Output = Result<T, BlockError>> + 'static,
+    {
+        loop {
+            if let Some(boot) = self.rng.choice(self.paths()).and_then(|path| self.machines.borrow()[path].boot()) {
+                let (issuer, answer) = (Issuer::default(), Rc::new((Cell::new(None), Signal::default())));
+                let (work, reply) =
+                    (command(boot.device(&self.volume.nqn).expect("it is a path"), issuer.clone()), answer.clone());
+                boot.runtime.spawn(async move {
+                    reply.0.set(Some(work.await));
+                    reply.1.notify();
+                });
+                drop(boot);
+                match self.runtime.timeout(KEEP_ALIVE, answer.1.wait_for(|| answer.0.take())).await {
+                    Some(Ok(value)) => return value,
+                    None | Some(Err(BlockError::NotServing)) => issuer.revoke(),
+                    Some(Err(error)) => panic!("I/O error: {error}: in {}", self.volume.name),
+                }
+            }
+            self.runtime.sleep(RETRY).await;
+        }
+    }
+
+    pub(crate) async fn read_raw(&mut self, bytes: Range<usize>) -> Vec<u8> {
+        let (offset, len) = (bytes.start as u64, bytes.len().try_into().expect("a short read"));
+        self.insist(move |device, issuer| async move { device.read(offset, len, &issuer).await }).await.concat()
     }
 
     /// Tries path after path, as Linux does. `None` if the command is still waiting after `limit`.

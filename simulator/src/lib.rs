@@ -7,8 +7,10 @@ mod audit;
 mod budget;
 mod channel;
 mod damage;
+mod extents;
 mod history;
 mod host;
+mod keys;
 mod load;
 pub mod log;
 mod machine;
@@ -26,6 +28,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 mod verify;
+mod witness;
 mod world;
 
 pub use audit::Inventory;

@@ -10,7 +10,7 @@ use varve_control_plane::model;
 use varve_format::{Label, MIN_DEVICE_BYTES, SUPERBLOCK_OFFSETS, Superblock};
 use varve_io::{BlockDevice, Runtime};
 use varve_node::{Device, Node, Parts};
-use varve_nvme::{Limits, Target};
+use varve_nvme::{ExportId, Limits, Target};
 use varve_sim::{Process, SimDisk};
 use varve_types::{DeviceId, NodeId};
 
@@ -52,7 +52,7 @@ pub(crate) struct Boot {
 impl Boot {
     /// What the path to this node leads to, if it says that it is optimized.
     pub(crate) fn device(&self, nqn: &str) -> Option<Rc<dyn BlockDevice>> {
-        self.target.device(nqn)
+        self.target.device(&ExportId::sole(nqn))
     }
 }
 
@@ -116,7 +116,8 @@ impl Machine {
         let (peer_address, nvme_address) = (SocketAddr::new(self.ip, PEER_PORT), SocketAddr::new(self.ip, NVME_PORT));
         let peer_listener = network.listen(peer_address).expect("the last process is gone");
         let failure_domain = (self.shape.nodes_per_domain > 1).then(|| format!("rack-{}", self.domain));
-        let hello = model::Node { id: self.id, name: self.name.clone(), failure_domain, peer_address, nvme_address };
+        let hello =
+            model::Node { id: self.id, name: self.name.clone(), failure_domain, peer_address, nvme_address, number: 0 };
         let agent = Agent::start(runtime.clone(), network.clone(), plane, hello);
         let target = Target::new(runtime.clone(), Limits::default());
         let boot = Rc::new(Boot { process, runtime: runtime.clone(), target: target.clone(), node: OnceCell::new() });

@@ -13,6 +13,7 @@ use crate::{
     plane,
     services::Service,
     shape::pick,
+    witness::Witness,
 };
 
 /// A node that is back takes a moment to boot, and its peers to dial it again. It counts as away for that long.
@@ -102,6 +103,7 @@ pub(crate) struct Nemesis<'a> {
     services: Vec<Service>,
     pace: Pace,
     loads: Vec<(Rc<Volume>, Load)>,
+    witness: Option<Witness>,
     ongoing: Vec<Ongoing>,
     returning: Vec<(Domains, Time)>,
     /// Only its `damaged` and `journal_may_lie`.
@@ -133,6 +135,7 @@ impl<'a> Nemesis<'a> {
             services,
             pace,
             loads,
+            witness: None,
             ongoing,
             returning,
             damage,
@@ -146,6 +149,9 @@ impl<'a> Nemesis<'a> {
     /// Runs hosts and faults together, and leaves every fault in force.
     pub(crate) async fn rage(&mut self) {
         self.world.volumes().into_iter().for_each(|volume| self.load(volume));
+        if self.world.shape.room_units.is_none() && self.rng.u8(..5) == 0 {
+            self.witness = Witness::start(self.world);
+        }
         for _ in 0..self.rng.usize(2..10) {
             self.wait_for_a_moment().await;
             self.use_services().await;
@@ -197,6 +203,9 @@ impl<'a> Nemesis<'a> {
             world.sleep(RETURN_TIME).await;
         }
         self.replace_lost_drives().await;
+        if let Some(witness) = self.witness.take() {
+            witness.finish(world).await;
+        }
         if self.damage.journal_may_lie {
             // A scrub cannot miss a frame that a member has forgotten. A new epoch copies the journal afresh.
             world.reopen_volumes().await;

@@ -12,17 +12,18 @@ use varve_control_plane::{
     decide::{
         Ensured,
         clones::CloneOf,
-        clusters, duties, migrate,
+        clusters, duties, keyring, migrate, options,
         publications::{self, Publication},
         scrub, volumes,
     },
-    model::{Cluster, Pool, Tally, TaskId},
+    model::{Cluster, Pool, PoolLimits, Settings, Tally, TaskId, Wishes},
 };
-use varve_types::{DeviceId, PoolId, VolumeId};
+use varve_types::{Ceilings, DeviceId, PoolId, VolumeId};
 
 use crate::{
-    Drive, Machine, Volume, World,
+    Drive, Event, Machine, Volume, World,
     history::{BLOCK, Effect, History},
+    keys,
     machine::id_bytes,
 };
 
@@ -43,18 +44,40 @@ impl World {
         clone_of: Option<CloneOf>,
         contents: impl FnOnce() -> Effect,
     ) -> Option<Rc<Volume>> {
+        let volume = self.create_unlisted(blocks, clone_of, Wishes::default(), contents)?;
+        self.volumes.borrow_mut().push(volume.clone());
+        Some(volume)
+    }
+
+    /// One that faults and hosts are not chosen for.
+    pub(crate) fn create_unlisted(
+        &self,
+        blocks: usize,
+        clone_of: Option<CloneOf>,
+        wishes: Wishes,
+        contents: impl FnOnce() -> Effect,
+    ) -> Option<Rc<Volume>> {
+        if self.plane.inspect(|cluster| cluster.keyring.current.is_none())? {
+            self.plane.ask(|cluster| Ok(keyring::install(cluster, None, keys::WRAPPER)));
+        }
         let pool = Pool {
             id: PoolId::from_bytes([2; 16]),
             name: POOL.into(),
             layout: self.shape.layout,
             min_copies: Some(self.shape.min_copies),
             limits: Default::default(),
+            defaults: self.shape.options,
         };
         self.plane.ask(|cluster| clusters::create_pool(cluster, pool))?.expect("a valid pool");
         let number = self.number();
         let (id, name) = (VolumeId::from_bytes(id_bytes(&*self.runtime, number)), format!("v{number}"));
         let size_bytes = (blocks * BLOCK) as u64;
-        let new = volumes::NewVolume { clone_of, ..volumes::NewVolume::new(id, &name, size_bytes, POOL) };
+        let new = volumes::NewVolume {
+            clone_of,
+            wishes,
+            key: Some(keys::mint(id)),
+            ..volumes::NewVolume::new(id, &name, size_bytes, POOL)
+        };
         self.plane.ask(|cluster| volumes::create(cluster, &new))?.ok()?;
         tracing::info!("CREATE {name} as {id} from {:?}", new.clone_of);
         let volume = Rc::new(Volume {
@@ -67,8 +90,27 @@ impl World {
             history: RefCell::new(History::new(number.try_into().expect("a few volumes"), blocks, contents())),
         });
         assert!(self.publish(&volume));
-        self.volumes.borrow_mut().push(volume.clone());
         Some(volume)
+    }
+
+    pub fn change_options(&self, volume: &Volume, wishes: Wishes) {
+        tracing::info!("OPTIONS of {}: {wishes:?}", volume.name);
+        if let Some(Ok(_)) = self.plane.ask(|cluster| options::update(cluster, &volume.name, wishes)) {
+            self.tally.note(Event::OptionsChanged);
+        }
+    }
+
+    pub fn limit_pool(&self, ceilings: Ceilings) {
+        tracing::info!("LIMIT the pool to {ceilings:?}");
+        self.plane.ask(|cluster| {
+            let pool = clusters::find_pool(cluster, POOL)?;
+            clusters::update_pool(cluster, pool, PoolLimits { ceilings, ..PoolLimits::default() }, pool.defaults)
+        });
+    }
+
+    pub fn set_peer_tls(&self, peer_tls: bool) {
+        tracing::info!("TLS between nodes: {peer_tls}");
+        self.plane.ask(|cluster| clusters::configure(cluster, Settings { peer_tls, ..cluster.spec.settings }));
     }
 
     pub fn publish(&self, volume: &Volume) -> bool {

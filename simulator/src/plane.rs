@@ -26,6 +26,7 @@ use varve_types::{
 use crate::{
     Event, Shape, Tally,
     channel::{Exchange, Receiver, Sender},
+    keys,
     log::labelled,
 };
 
@@ -37,6 +38,7 @@ pub(crate) const ADDRESS: SocketAddr = SocketAddr::new(IP, 7400);
 const LONGEST_REST: Duration = Duration::from_millis(100);
 /// A session that is slow to send skips states.
 const LONGEST_SEND: Duration = Duration::from_millis(20);
+const LONGEST_UNWRAP: Duration = Duration::from_millis(400);
 /// More decisions in a row than this are undoing each other.
 const MAX_STEPS: usize = 1000;
 /// As the server does, a grant waits this long for nodes that are probably on their way.
@@ -67,6 +69,7 @@ pub struct ControlPlane {
     pub(crate) exchange: Exchange<ToPlane, ToNode>,
     /// While set, calls and their answers are often late or lost.
     pub(crate) lossy: Cell<bool>,
+    pub key_store_is_down: Cell<bool>,
     store: RefCell<Vec<Change>>,
     starts: Cell<u64>,
     server: RefCell<Option<Rc<Server>>>,
@@ -78,8 +81,16 @@ impl ControlPlane {
         let Shape { layout, settings, .. } = *shape;
         let spec = ClusterSpec { id: CLUSTER, name: "sim".into(), layout, peer_key: PeerKey([1; 32]), settings };
         let created = clusters::create(&State::default(), spec, PoolId::from_bytes([1; 16])).expect("a valid cluster");
-        let (lossy, starts, server) = Default::default();
-        Rc::new(Self { exchange: Exchange::new(), lossy, store: RefCell::new(created.changes), starts, server, tally })
+        let (lossy, key_store_is_down, starts, server) = Default::default();
+        Rc::new(Self {
+            exchange: Exchange::new(),
+            lossy,
+            key_store_is_down,
+            store: RefCell::new(created.changes),
+            starts,
+            server,
+            tally,
+        })
     }
 
     pub(crate) fn start(self: &Rc<Self>, process: Process) {
@@ -110,6 +121,7 @@ impl ControlPlane {
                 steering.runtime.timeout(Time(deadline) - steering.runtime.now(), stirred).await;
             }
         });
+        runtime.spawn(server.clone().keep_keys());
         runtime.spawn(async move {
             while let Ok(stream) = listener.accept().await {
                 let session = server.clone();
@@ -134,6 +146,13 @@ impl ControlPlane {
     /// An operator's call. `None` while the control plane does not answer.
     pub fn ask<T>(&self, decide: impl FnOnce(&Cluster) -> Result<Decision<T>, Refusal>) -> Option<Result<T, Refusal>> {
         Some(self.answering()?.change(decide))
+    }
+
+    /// Changes what is in memory only. `None` while the control plane does not answer.
+    pub(crate) fn tell<T>(&self, update: impl FnOnce(&mut Cluster) -> T) -> Option<T> {
+        let server = self.answering()?;
+        server.announce();
+        Some(server.update(update))
     }
 
     fn answering(&self) -> Option<Rc<Server>> {
@@ -225,6 +244,17 @@ impl Server {
         }
     }
 
+    async fn keep_keys(self: Rc<Self>) {
+        loop {
+            self.changed.wait_until(|| keys::lacking(&self.cluster()).next().is_some()).await;
+            self.dally(LONGEST_UNWRAP).await;
+            if !self.plane.key_store_is_down.get() {
+                self.update(keys::unwrap);
+                self.announce();
+            }
+        }
+    }
+
     async fn serve(self: Rc<Self>, stream: Rc<dyn Stream>) -> Option<()> {
         let (sender, mut receiver) = self.plane.exchange.answer(&self.runtime, stream).await?;
         let ToPlane::Hello(hello) = receiver.next().await? else { return None };
@@ -313,10 +343,11 @@ impl Session {
 
     fn take_report(&self, report: NodeReport) {
         let Self { server, node, .. } = self;
-        for HeadReport { stats, .. } in &report.heads {
+        for HeadReport { stats, progress, .. } in &report.heads {
             let shown = [
                 (stats.cleaner_written_bytes, Event::BlocksCleaned),
                 (stats.narrow_bytes, Event::NarrowSegmentsWritten),
+                (progress.as_ref().is_some_and(|progress| progress.is_locked).into(), Event::KeyAwaited),
             ];
             shown
                 .into_iter()

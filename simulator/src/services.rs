@@ -3,9 +3,10 @@
 use std::rc::Rc;
 
 use fastrand::Rng;
-use varve_types::Scheme;
+use varve_control_plane::model::Wishes;
+use varve_types::{PriorityClass, Scheme};
 
-use crate::{Shape, Volume, World};
+use crate::{Shape, Volume, World, shape::pick};
 
 /// These keep the drives from filling.
 const MAX_SNAPSHOTS: usize = 6;
@@ -22,14 +23,29 @@ pub(crate) enum Service {
     Flatten,
     Recode,
     DeleteVolume,
+    Compress,
+    Limit,
+    SwitchTls,
 }
 
 impl Service {
     /// Half of the seeds use none. On drives that fill, only those are used that cannot hold hosts up for want of room.
     pub(crate) fn choose(shape: &Shape, rng: &mut Rng) -> Vec<Self> {
         use Service::*;
-        let others =
-            [Group, DeleteSnapshot, CloneSnapshot, CloneVolume, Revert, Flatten, Flatten, Recode, DeleteVolume];
+        let others = [
+            Group,
+            DeleteSnapshot,
+            CloneSnapshot,
+            CloneVolume,
+            Revert,
+            Flatten,
+            Flatten,
+            Recode,
+            DeleteVolume,
+            Compress,
+            Limit,
+            SwitchTls,
+        ];
         match rng.usize(..2 * others.len()).checked_sub(others.len()) {
             None => Vec::new(),
             Some(_) if shape.room_units.is_some() => vec![Snapshot, Group, DeleteSnapshot],
@@ -55,6 +71,16 @@ impl Service {
             }
             Self::Revert => _ = world.revert(snapshot?),
             Self::Flatten => _ = volumes.iter().rev().any(|volume| world.flatten(volume)),
+            Self::Compress => {
+                world.change_options(volume, Wishes { is_compressed: Some(rng.bool()), ..Wishes::default() })
+            }
+            Self::Limit => {
+                let [own, of_pool] = [(); 2].map(|()| [pick(rng, &[0, 50, 400]), pick(rng, &[0, 4 << 20]), 0, 0]);
+                let priority = Some(pick(rng, &[PriorityClass::Low, PriorityClass::Normal, PriorityClass::High]));
+                world.change_options(volume, Wishes { ceilings: own.map(Some).into(), priority, ..Wishes::default() });
+                world.limit_pool(of_pool.into());
+            }
+            Self::SwitchTls => world.set_peer_tls(rng.bool()),
             // The same parity and no more width, so that the budget of faults still holds.
             Self::Recode => {
                 let full = world.shape.layout.scheme;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use varve_control_plane::model::Settings;
+use varve_control_plane::model::{Options, Settings};
 use varve_types::{Layout, StripSize};
 use varve_volume::Tuning;
 
@@ -26,6 +26,8 @@ pub struct Shape {
     pub volume_memory_bytes: u64,
     pub tuning: Tuning,
     pub settings: Settings,
+    /// For the volumes.
+    pub options: Options,
 }
 
 pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -56,6 +58,7 @@ impl Shape {
                 full_patience: Duration::from_secs(2),
             },
             settings: Settings { repair_grace: Duration::from_secs(5), ..Settings::default() },
+            options: Options::default(),
         }
     }
 
@@ -86,6 +89,8 @@ impl Shape {
         shape.tuning.idle_after = Duration::from_millis(pick(rng, &[500, 1000, 3000]));
         shape.settings.repair_grace = Duration::from_secs(pick(rng, &[1, 3, 6, 600]));
         shape.settings.scrub_interval = Duration::from_secs(pick(rng, &[0, 0, 0, 10]));
+        shape.settings.peer_tls = rng.u8(..12) == 0;
+        (shape.options.is_compressed, shape.options.is_encrypted) = (rng.u8(..3) == 0, rng.u8(..4) == 0);
         shape
     }
 

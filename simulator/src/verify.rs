@@ -12,6 +12,7 @@ use varve_types::{VolumeId, VolumeStats};
 use crate::{
     Command, Drive, Event, Inventory, Volume, World,
     audit::{Account, check_space},
+    history::BLOCK,
 };
 
 /// Several times the longest chain of timeouts and retries that healing can need.
@@ -47,11 +48,22 @@ impl World {
 
     /// Each through a clone that is deleted again.
     pub async fn read_snapshots(&self) {
+        let mut earlier = BTreeMap::new();
         for snapshot in self.snapshots().iter().filter(|snapshot| self.is_ready(snapshot) == Some(true)) {
             // A cluster that has been drained down may take no new volume.
             let Some(clone) = self.clone_snapshot(snapshot) else { continue };
             self.read_all_of(&clone).await;
+            let (mut host, mut data) = (self.host(&clone), Vec::new());
+            while data.len() < clone.blocks * BLOCK {
+                data.extend(
+                    host.read_raw(data.len()..(data.len() + READ_BLOCKS * BLOCK).min(clone.blocks * BLOCK)).await,
+                );
+            }
             assert!(self.delete(&clone));
+            self.check_extents((snapshot, &data), None).await;
+            if let Some((base, before)) = earlier.insert(snapshot.volume.id, (snapshot.clone(), data.clone())) {
+                self.check_extents((snapshot, &data), Some((&base, &before))).await;
+            }
         }
     }
 

@@ -8,7 +8,10 @@ use std::{
 
 use bytes::Bytes;
 use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Runtime, Signal};
+use varve_types::Reservations;
 use varve_volume::Volume;
+
+use crate::qos::Lane;
 
 /// Commands that take longer are ended by the old epoch, and begin again in the new one.
 const QUIET_DEADLINE: Duration = Duration::from_millis(50);
@@ -22,6 +25,7 @@ enum Position {
 
 pub(crate) struct Gate {
     volume: RefCell<Rc<Volume>>,
+    lane: Rc<Lane>,
     position: Cell<Position>,
     passing: Cell<u32>,
     changed: Signal,
@@ -39,9 +43,9 @@ impl Drop for Passage<'_> {
 }
 
 impl Gate {
-    pub(crate) fn new(volume: Volume) -> Rc<Self> {
+    pub(crate) fn new(volume: Volume, lane: Rc<Lane>) -> Rc<Self> {
         let (position, passing, changed) = (Cell::new(Position::Open), Cell::new(0), Signal::default());
-        Rc::new(Self { volume: RefCell::new(Rc::new(volume)), position, passing, changed })
+        Rc::new(Self { volume: RefCell::new(Rc::new(volume)), lane, position, passing, changed })
     }
 
     pub(crate) fn volume(&self) -> Rc<Volume> {
@@ -87,20 +91,50 @@ impl BlockDevice for Gate {
         self.volume.borrow().size_bytes()
     }
 
+    fn admit<'a>(
+        &'a self,
+        read_bytes: u64,
+        write_bytes: u64,
+        issuer: &'a Issuer,
+    ) -> Option<LocalFuture<'a, Result<(), BlockError>>> {
+        if self.lane.is_unlimited() { None } else { Some(Box::pin(self.lane.pay(read_bytes, write_bytes, issuer))) }
+    }
+
     fn read<'a>(
         &'a self,
         offset: u64,
         len: u32,
         issuer: &'a Issuer,
     ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
-        Box::pin(self.pass(async move |volume| volume.read(offset, len, issuer).await))
+        Box::pin(async move {
+            let _turn = self.lane.enter().await;
+            self.pass(async move |volume| volume.read(offset, len, issuer).await).await
+        })
     }
 
     fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await))
+        Box::pin(async move {
+            let _turn = self.lane.enter().await;
+            self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await).await
+        })
     }
 
     fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(self.pass(async move |volume| volume.zero(offset, len, issuer).await))
+        Box::pin(async move {
+            let _turn = self.lane.enter().await;
+            self.pass(async move |volume| volume.zero(offset, len, issuer).await).await
+        })
+    }
+
+    fn reservations(&self) -> Rc<Reservations> {
+        self.volume.borrow().reservations()
+    }
+
+    fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(self.pass(async move |volume| volume.keep(reservations.clone(), issuer).await))
+    }
+
+    fn confirm<'a>(&'a self, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(self.pass(async move |volume| volume.confirm(issuer).await))
     }
 }

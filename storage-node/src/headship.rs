@@ -11,11 +11,15 @@ use std::{
 use futures_util::future::{Either, select};
 use tokio::sync::SemaphorePermit;
 use varve_io::{BlockDevice, Signal};
-use varve_nvme::Target;
-use varve_types::{Epoch, HeadReport, HeadState, Plan, Role, VolumeAssignment, VolumeSpec};
+use varve_nvme::{ExportId, Target};
+use varve_types::{DataKey, Epoch, HeadReport, HeadState, Plan, Role, VolumeAssignment, VolumeSpec};
 use varve_volume::{Candidacy, Volume};
 
-use crate::{gate::Gate, node::Node};
+use crate::{
+    gate::Gate,
+    node::{Node, export_id},
+    qos::Lane,
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 /// Each attempt uses up an epoch and a write at the control plane.
@@ -34,7 +38,9 @@ enum Wanted {
 }
 
 pub(crate) struct Headship {
-    nqn: String,
+    export: ExportId,
+    lane: Rc<Lane>,
+    key: RefCell<Option<DataKey>>,
     spec: Cell<VolumeSpec>,
     plan: RefCell<Plan>,
     wanted: Cell<Wanted>,
@@ -56,7 +62,9 @@ async fn unless<T>(work: impl Future<Output = T>, interruption: impl Future) -> 
 impl Headship {
     pub(crate) fn start(node: &Rc<Node>, assignment: &VolumeAssignment) -> Rc<Self> {
         let headship = Rc::new(Self {
-            nqn: assignment.nqn.clone(),
+            export: export_id(assignment),
+            lane: Lane::new(&node.traffic, assignment.quality.pool),
+            key: RefCell::default(),
             spec: Cell::new(assignment.spec),
             plan: RefCell::default(),
             wanted: Cell::new(Wanted::NotHere),
@@ -70,14 +78,16 @@ impl Headship {
     }
 
     /// `giving_up` if the node is about to stop, whether or not another takes over.
-    pub(crate) fn assign(&self, assignment: Option<&VolumeAssignment>, giving_up: bool) {
+    pub(crate) fn assign(&self, assignment: Option<&VolumeAssignment>, key: Option<&DataKey>, giving_up: bool) {
         self.wanted.set(match assignment {
             Some(assignment) if giving_up || assignment.role == Role::Leaving => Wanted::Resigned,
             Some(assignment) if assignment.hosts.is_empty() && !assignment.plan.keep_open => Wanted::Closed,
             Some(_) => Wanted::Served,
             None => Wanted::NotHere,
         });
-        if let Some(VolumeAssignment { spec, rejournal, plan, .. }) = assignment {
+        if let Some(VolumeAssignment { spec, rejournal, plan, quality, .. }) = assignment {
+            self.key.replace(key.cloned());
+            self.lane.set(*quality);
             self.plan.replace(plan.clone());
             self.spec.set(*spec);
             self.rejournal.set(*rejournal);
@@ -88,6 +98,8 @@ impl Headship {
 
     fn instruct(&self, volume: &Volume) {
         volume.grow(self.spec.get().size_bytes);
+        volume.compress(self.spec.get().encoding.is_compressed);
+        self.key.borrow().iter().for_each(|key| volume.unlock(key));
         volume.follow(&self.plan.borrow());
     }
 
@@ -112,7 +124,7 @@ impl Headship {
     pub(crate) fn report(&self, target: &Target) -> Option<HeadReport> {
         let volume = self.volume();
         let stats = volume.as_ref().map(|volume| volume.stats());
-        stats.inspect(|stats| target.set_usage(&self.nqn, stats.live_bytes));
+        stats.inspect(|stats| target.set_usage(&self.export, stats.live_bytes));
         let progress = volume.as_ref().map(|volume| volume.progress());
         let state = match self.state.borrow().clone()? {
             HeadState::Serving { epoch } if volume.is_some_and(|volume| volume.is_blocked()) => {
@@ -148,7 +160,7 @@ impl Headship {
             match unless(Volume::open(&node.resources, &*node.control, self.spec.get()), self.until_unwanted()).await {
                 Some(Ok(volume)) => {
                     (waiting_for, pause) = (String::new(), FIRST_RETRY);
-                    self.hold(&node, Gate::new(volume)).await;
+                    self.hold(&node, Gate::new(volume, self.lane.clone())).await;
                 }
                 Some(Err(error)) => {
                     if std::mem::replace(&mut waiting_for, error.to_string()).is_empty() {
@@ -179,7 +191,7 @@ impl Headship {
             gate.hold(&node.runtime).await;
         }
         gate.shut();
-        node.target.set_device(&self.nqn, None);
+        node.target.set_device(&self.export, None);
         let mut closed = false;
         if self.wanted.get() == Wanted::Closed {
             self.enter(node, Some(HeadState::Closing));
@@ -225,18 +237,19 @@ impl Headship {
         self.enter(node, Some(HeadState::Serving { epoch }));
 
         // A host keeps to a path for as long as that says it is optimized, even beside a successor's.
+        let takes_no_commands = || self.plan.borrow().barred || volume.is_locked();
         let follow_quorum = async {
             loop {
-                let (is_cut_off, is_barred) = (volume.is_cut_off(), self.plan.borrow().barred);
+                let (is_cut_off, is_barred) = (volume.is_cut_off(), takes_no_commands());
                 node.target
-                    .set_device(&self.nqn, (!is_cut_off && !is_barred).then(|| gate.clone() as Rc<dyn BlockDevice>));
+                    .set_device(&self.export, (!is_cut_off && !is_barred).then(|| gate.clone() as Rc<dyn BlockDevice>));
                 if is_cut_off {
                     tracing::warn!(volume = %id, %epoch, "a volume's journal has no quorum, and its hosts wait");
                     while volume.is_cut_off() {
                         node.runtime.sleep(FIRST_RETRY).await;
                     }
                 } else {
-                    self.changed.wait_until(|| volume.is_cut_off() || self.plan.borrow().barred != is_barred).await;
+                    self.changed.wait_until(|| volume.is_cut_off() || takes_no_commands() != is_barred).await;
                 }
             }
         };

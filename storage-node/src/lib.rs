@@ -9,6 +9,7 @@ mod device;
 mod gate;
 mod headship;
 mod node;
+mod qos;
 
 use std::{io, net::SocketAddr, path::PathBuf, pin::pin, rc::Rc, thread};
 

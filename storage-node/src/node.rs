@@ -12,13 +12,13 @@ use tokio::sync::Semaphore;
 use varve_device::DeviceStore;
 use varve_io::{Listener, Network, Runtime, Signal};
 use varve_link::Identity;
-use varve_nvme::{Export, Target};
+use varve_nvme::{Export, ExportId, HostAccess, Target};
 use varve_peer::Peers;
 use varve_repair::Keeper;
-use varve_types::{DesiredState, DeviceId, NodeReport, Role, VolumeAssignment, VolumeId};
+use varve_types::{DataKey, DesiredState, DeviceId, NodeReport, PeerKey, Role, VolumeAssignment, VolumeId};
 use varve_volume::{Resources, Tuning};
 
-use crate::{Control, Device, NodeError, headship::Headship};
+use crate::{Control, Device, NodeError, headship::Headship, qos::Traffic};
 
 /// How often counters are looked at. A report is sent only if one has changed.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -57,6 +57,9 @@ pub struct Node {
     /// One for each task that heads a volume. A task that has nothing left to do removes its own.
     pub(crate) headships: RefCell<BTreeMap<VolumeId, Rc<Headship>>>,
     pub(crate) switches: Semaphore,
+    pub(crate) traffic: Rc<Traffic>,
+    /// Of its exports, standbys too, so that a volume runs on and fails over while the key store is down.
+    keys: RefCell<BTreeMap<VolumeId, DataKey>>,
     peers: Rc<Peers>,
     devices: Vec<Device>,
     keepers: BTreeMap<DeviceId, Rc<Keeper>>,
@@ -70,7 +73,12 @@ impl Node {
     /// Starts to follow `first`.
     pub fn start(parts: Parts, first: Arc<DesiredState>) -> Result<Rc<Self>, NodeError> {
         let Parts { runtime, network, peer_listener, control, target, devices, volume_memory_bytes, tuning } = parts;
-        let identity = Identity { cluster: first.cluster, node: first.node, key: first.peer_key.clone() };
+        let identity = Identity {
+            cluster: first.cluster,
+            node: first.node,
+            key: first.peer_key.clone(),
+            needs_tls: Rc::default(),
+        };
         let peers = Peers::new(runtime.clone(), network, identity, devices.iter().filter_map(Device::store).cloned());
         let repair_bytes = volume_memory_bytes / 12;
         let keeper_bytes = repair_bytes / devices.len().max(1) as u64;
@@ -81,6 +89,8 @@ impl Node {
         };
         let node = Rc::new_cyclic(|node| Self {
             keepers: devices.iter().filter_map(Device::store).map(|store| keep(node, store)).collect(),
+            traffic: Traffic::new(runtime.clone()),
+            keys: RefCell::default(),
             runtime,
             control,
             target,
@@ -137,7 +147,7 @@ impl Node {
             self.headships.borrow_mut().entry(*id).or_insert_with(|| Headship::start(self, assignment));
         }
         for (id, headship) in self.headships.borrow().iter() {
-            headship.assign(headed.get(id).copied(), self.life.get() == Life::GivingUp);
+            headship.assign(headed.get(id).copied(), self.keys.borrow().get(id), self.life.get() == Life::GivingUp);
         }
     }
 
@@ -153,14 +163,18 @@ impl Node {
         }
         self.peers.set_map(desired.map.clone());
         self.keepers.iter().for_each(|(device, keeper)| keeper.order_scrub(desired.scrubs.get(device).copied()));
+        let mut kept = self.keys.take();
+        let mut key_of = |volume: &VolumeAssignment| kept.remove(&volume.spec.id).or_else(|| volume.key.clone());
+        self.keys
+            .replace(desired.volumes.iter().filter_map(|volume| Some((volume.spec.id, key_of(volume)?))).collect());
+        self.traffic.apply(&desired);
         // Before the exports, so that a volume has grown by the time that hosts hear of it.
         self.assign_heads();
-
-        let exported: BTreeSet<_> = desired.volumes.iter().map(|volume| &volume.nqn).collect();
-        for gone in before.volumes.iter().filter(|volume| !exported.contains(&volume.nqn)) {
-            self.target.remove_export(&gone.nqn);
+        let exported: BTreeSet<_> = desired.volumes.iter().map(|volume| volume.spec.id).collect();
+        for gone in before.volumes.iter().filter(|volume| !exported.contains(&volume.spec.id)) {
+            self.target.remove_export(&export_id(gone));
         }
-        desired.volumes.iter().for_each(|volume| self.target.set_export(export(volume)));
+        desired.volumes.iter().for_each(|volume| self.target.set_export(export(volume, &desired.peer_key)));
         self.report_soon();
         Ok(())
     }
@@ -179,13 +193,15 @@ impl Node {
 
     fn report(&self) -> NodeReport {
         let desired = self.desired.borrow();
-        let connected = desired.volumes.iter().map(|volume| (volume.spec.id, self.target.connected_hosts(&volume.nqn)));
+        let connected =
+            desired.volumes.iter().map(|volume| (volume.spec.id, self.target.connected_hosts(&export_id(volume))));
         NodeReport {
             applied_revision: desired.revision,
             devices: self.devices.iter().map(|device| device.report(&self.keepers)).collect(),
             heads: self.headships.borrow().values().filter_map(|headship| headship.report(&self.target)).collect(),
             connected_hosts: connected.filter(|(_, hosts)| !hosts.is_empty()).collect(),
             stopping: self.life.get() != Life::Running,
+            demands: self.traffic.demands(),
         }
     }
 
@@ -193,6 +209,7 @@ impl Node {
         loop {
             self.runtime.sleep(REPORT_INTERVAL).await;
             self.headships.borrow().values().for_each(|headship| headship.review());
+            self.traffic.measure();
             self.report_soon();
         }
     }
@@ -214,12 +231,22 @@ impl Node {
     }
 }
 
-fn export(volume: &VolumeAssignment) -> Export {
+pub(crate) fn export_id(volume: &VolumeAssignment) -> ExportId {
+    ExportId { nqn: volume.nqn.clone(), namespace: volume.sharing.map_or(1, |sharing| sharing.namespace.into()) }
+}
+
+fn export(volume: &VolumeAssignment, secret: &PeerKey) -> Export {
+    let access = |host: &String| HostAccess {
+        is_read_only: volume.readers.contains(host),
+        keys: volume.authenticates.then(|| secret.chap_keys(&volume.nqn, host)),
+    };
     Export {
-        nqn: volume.nqn.clone(),
+        id: export_id(volume),
         uuid: volume.spec.id.0,
+        shared: volume.sharing.map(|sharing| sharing.subsystem),
+        sector: volume.spec.encoding.sector,
         size_bytes: volume.spec.size_bytes,
-        hosts: volume.hosts.clone(),
+        hosts: volume.hosts.iter().map(|host| (host.clone(), access(host))).collect(),
         controller_ids: volume.controller_ids.clone(),
         paths: volume.paths.iter().map(|path| path.address).collect(),
     }

@@ -102,6 +102,13 @@ impl Cluster {
         serde_json::from_str(&stdout(self.command(line).args(["-o", "json"]))).unwrap()
     }
 
+    /// What a command that has to fail says.
+    pub(crate) fn refusal(&self, line: &str) -> String {
+        let output = self.command(line).output().unwrap();
+        assert!(!output.status.success(), "{line}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
     /// Creates a volume and publishes it to [`HOST`], which keeps it open. Returns the publication.
     pub(crate) fn volume(&self, name: &str, size: &str) -> Value {
         self.json(&format!("volume create {name} --size {size}"));

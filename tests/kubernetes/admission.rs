@@ -47,7 +47,12 @@ fn bad_manifests_are_refused_by_field(lab: &Lab) {
         (cluster("storageNodes: {containerResources: {limits: {memory: 10GB}}}"), "containerResources.limits.memory"),
         (cluster("storageNodes: {tolerations: [{key: a, operator: exists}]}"), "tolerations[0].operator"),
         (cluster("storageNodes: {tolerations: [{key: a, effect: noschedule}]}"), "tolerations[0].effect"),
-        (cluster("kms: {vault: {endpoint: 'https://vault'}}"), "spec.kms: this release of Varve cannot do that"),
+        (cluster("kms: {vault: {endpoint: 'http://vault'}}"), "spec.kms.vault.endpoint: keys would cross"),
+        (cluster("enableNodeAffinity: true"), "spec.enableNodeAffinity: this release of Varve cannot do that"),
+        (
+            manifest("StoragePool", "clusterRef: main, volumeDefaults: {priorityClass: gold}"),
+            "priorityClass: write low",
+        ),
         (node("main", "spdkSystemMemory: 10"), "spec.config.spdkSystemMemory"),
         (node("main", "spdkSystemMemory: 1M"), "spec.config.spdkSystemMemory: write at least 128M"),
         (node("main", "deviceNames: ['sda; reboot']"), "spec.config.deviceNames[0]"),

@@ -25,7 +25,7 @@ use crate::{
 const CLAIMS: usize = 200;
 
 #[track_caller]
-fn refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: Code, words: &str) {
+pub(super) fn refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: Code, words: &str) {
     assert!(outcome.as_ref().is_err_and(|it| it.code() == code && it.message().contains(words)), "{outcome:?}");
 }
 
@@ -211,6 +211,7 @@ fn the_controller_keeps_its_records_through_retries_and_successors() {
     only_an_abandoned_volume_that_was_never_used_is_cleaned_up(&rig, &controller.csi);
     a_group_restores_after_its_volumes_are_gone(&rig, &controller.csi);
     a_pools_limits_hold_until_they_are_lifted(&rig, &controller.csi);
+    super::services::check_all(&rig, &controller.csi);
     super::snapshot_api::the_driver_follows_the_snapshot_api(&rig.lab);
     parallel_claims_outlast_their_controller_and_the_control_plane(&mut rig);
 }

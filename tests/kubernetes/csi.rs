@@ -11,6 +11,7 @@ use varve_csi::v1::{
     group_controller_client::GroupControllerClient,
     identity_client::IdentityClient,
     node_client::NodeClient,
+    snapshot_metadata_client::SnapshotMetadataClient,
     volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
     volume_content_source::{SnapshotSource, Type, VolumeSource},
 };
@@ -75,12 +76,20 @@ pub(crate) fn retry<T>(what: &str, mut call: impl FnMut() -> Result<T, Status>) 
 pub(crate) struct Volume {
     pub(crate) name: String,
     pub(crate) form: String,
+    pub(crate) mode: Mode,
     pub(crate) created: v1::Volume,
 }
 
 impl Volume {
     pub(crate) fn id(&self) -> String {
         self.created.volume_id.clone()
+    }
+
+    fn capability(&self) -> Option<v1::VolumeCapability> {
+        Some(v1::VolumeCapability {
+            access_mode: Some(AccessMode { mode: self.mode.into() }),
+            ..capability(&self.form)
+        })
     }
 
     pub(crate) fn staging_path(&self) -> String {
@@ -121,7 +130,12 @@ impl Csi {
             _ => BLOCK.into(),
         };
         let name = request.name.clone();
-        Ok(Volume { name, form, created: call!(self, ControllerClient.create_volume(request))?.volume.unwrap() })
+        Ok(Volume {
+            name,
+            form,
+            mode: Mode::SingleNodeWriter,
+            created: call!(self, ControllerClient.create_volume(request))?.volume.unwrap(),
+        })
     }
 
     pub(crate) fn delete(&self, volume: &Volume) -> Result<(), Status> {
@@ -129,7 +143,7 @@ impl Csi {
     }
 
     pub(crate) fn attach(&self, volume: &Volume, worker: &str) -> Result<(), Status> {
-        let (volume_id, node_id, volume_capability) = (volume.id(), worker.into(), Some(capability(&volume.form)));
+        let (volume_id, node_id, volume_capability) = (volume.id(), worker.into(), volume.capability());
         let request = v1::ControllerPublishVolumeRequest { volume_id, node_id, volume_capability, readonly: false };
         call!(self, ControllerClient.controller_publish_volume(request)).map(drop)
     }
@@ -142,6 +156,49 @@ impl Csi {
     pub(crate) fn grow(&self, volume: &Volume, bytes: u64) -> Result<(), Status> {
         let request = v1::ControllerExpandVolumeRequest { volume_id: volume.id(), capacity_range: range(bytes) };
         call!(self, ControllerClient.controller_expand_volume(request)).map(drop)
+    }
+
+    pub(crate) fn modify(&self, volume: &Volume, parameters: &[(&str, &str)]) -> Result<(), Status> {
+        let mutable_parameters = creation("", BLOCK, 0, parameters).parameters;
+        let request = v1::ControllerModifyVolumeRequest { volume_id: volume.id(), mutable_parameters };
+        call!(self, ControllerClient.controller_modify_volume(request)).map(drop)
+    }
+
+    pub(crate) fn snapshot(&self, name: &str, volume: &Volume) -> v1::Snapshot {
+        let request =
+            v1::CreateSnapshotRequest { name: name.into(), source_volume_id: volume.id(), ..Default::default() };
+        call!(self, ControllerClient.create_snapshot(request)).unwrap().snapshot.unwrap()
+    }
+
+    /// The offset and the length of each, which come one to a message.
+    pub(crate) fn extents(
+        &self,
+        target: &v1::Snapshot,
+        base: Option<&v1::Snapshot>,
+        starting_offset: i64,
+    ) -> Result<Vec<[i64; 2]>, Status> {
+        let (snapshot_id, max_results) = (target.snapshot_id.clone(), 1);
+        let mut stream = match base.map(|base| base.snapshot_id.clone()) {
+            None => {
+                let request = v1::GetMetadataAllocatedRequest { snapshot_id, starting_offset, max_results };
+                call!(self, SnapshotMetadataClient.get_metadata_allocated(request))?
+            }
+            Some(base_snapshot_id) => {
+                let request = v1::GetMetadataDeltaRequest {
+                    base_snapshot_id,
+                    target_snapshot_id: snapshot_id,
+                    starting_offset,
+                    max_results,
+                };
+                call!(self, SnapshotMetadataClient.get_metadata_delta(request))?
+            }
+        };
+        let mut extents = Vec::new();
+        while let Some(message) = self.runtime.block_on(stream.message())? {
+            assert!(message.block_metadata.len() <= 1 && message.volume_capacity_bytes == target.size_bytes);
+            extents.extend(message.block_metadata.iter().map(|block| [block.byte_offset, block.size_bytes]));
+        }
+        Ok(extents)
     }
 
     pub(crate) fn snapshot_group(&self, name: &str, volumes: &[Volume]) -> Result<v1::VolumeGroupSnapshot, Status> {
@@ -166,7 +223,7 @@ impl Csi {
         let request = v1::NodeStageVolumeRequest {
             volume_id: volume.id(),
             staging_target_path: volume.staging_path(),
-            volume_capability: Some(capability(&volume.form)),
+            volume_capability: volume.capability(),
             volume_context: volume.created.volume_context.clone(),
         };
         call!(self, NodeClient.node_stage_volume(request)).map(drop)
@@ -183,7 +240,7 @@ impl Csi {
             volume_id: volume.id(),
             staging_target_path: volume.staging_path(),
             target_path: volume.pod_path(),
-            volume_capability: Some(capability(&volume.form)),
+            volume_capability: volume.capability(),
             readonly,
         };
         call!(self, NodeClient.node_publish_volume(request)).map(drop)

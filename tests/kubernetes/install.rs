@@ -14,6 +14,7 @@ use crate::{
 };
 
 const PLANE: &str = "controlplanes/simplyblock";
+const KEYS: &str = "secrets/varve-keys";
 const CLASS: &str = "storageclasses/simplyblock-varve-main";
 
 fn install(workers: &Workers, manifest: &str) -> Value {
@@ -100,8 +101,8 @@ fn a_node_is_retried_while_its_neighbour_runs(lab: &Lab, drive: &Loop) {
     assert_eq!(container(), before);
 }
 
-/// As a GitOps tool that has been told to prune, and an administrator who finds it stuck.
-fn remove_everything_by_force(lab: &Lab) {
+/// As a GitOps tool that has been told to prune, and an administrator who finds it stuck. Gives the keys.
+fn remove_everything_by_force(lab: &Lab) -> Value {
     assert_eq!(lab.first_refusal(), None);
     lab.helm("uninstall varve --wait");
     wait_until("the operator is gone", || lab.list("pods?labelSelector=app.kubernetes.io/name").is_empty());
@@ -114,9 +115,13 @@ fn remove_everything_by_force(lab: &Lab) {
     }
     let definitions = lab.kubectl("get crd -o name");
     lab.kubectl(&format!("delete {definitions}"));
-    lab.kubectl("delete namespace varve");
+    lab.kubectl("delete namespace varve --wait=false");
+    let keys = lab.await_object(KEYS, "is held", |it| !it["metadata"]["deletionTimestamp"].is_null())["data"].take();
+    lab.patch(KEYS, &json!({"metadata": {"finalizers": null}}));
+    lab.await_gone("namespaces/varve");
     // The pods outlived their roles by a moment.
     lab.first_refusal();
+    keys
 }
 
 #[test]
@@ -142,12 +147,16 @@ fn the_chart_installs_updates_and_comes_back_with_its_data() {
     a_deletion_in_the_foreground_stops_nothing_while_it_is_held(lab);
     ledger.check_every_block();
 
-    remove_everything_by_force(lab);
+    let keys = remove_everything_by_force(lab);
     let spare = Loop::new(&lab.file("spare"), 512 * MIB, 4096);
-    assert_eq!(
-        install(&workers, &with_broken_neighbours(&workers, &spare))["status"]["uuid"],
-        cluster["status"]["uuid"]
-    );
+    lab.install_chart(&json!({}));
+    lab.await_phase(PLANE, "Available");
+    wait_until("it misses its key", || {
+        workers.varve("key show")["trouble"].to_string().contains("lacks the wrapping key")
+    });
+    lab.patch(KEYS, &json!({"data": keys}));
+    lab.apply(&with_broken_neighbours(&workers, &spare));
+    assert_eq!(workers.await_online()["status"]["uuid"], cluster["status"]["uuid"]);
     ledger.follow(workers.publish());
     ledger.check_every_block();
 

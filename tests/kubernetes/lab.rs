@@ -82,6 +82,7 @@ fn url(resource: &str) -> String {
         "volumesnapshots" => ("apis/snapshot.storage.k8s.io/v1", true),
         "volumesnapshotclasses" => ("apis/snapshot.storage.k8s.io/v1", false),
         "volumegroupsnapshots" => ("apis/groupsnapshot.storage.k8s.io/v1", true),
+        "snapshotmetadataservices" => ("apis/cbt.storage.k8s.io/v1beta1", false),
         "shardgroups" => ("apis/varve.io/v1alpha1", true),
         "volumestates" => ("apis/varve.io/v1alpha1", false),
         _ => ("apis/storage.simplyblock.io/v1alpha2", true),
@@ -175,7 +176,7 @@ impl Lab {
 
     /// The image is `localhost/varve:lab`, and there are no sidecars unless `values` names them.
     pub(crate) fn install_chart(&self, values: &Value) {
-        let sidecars = json!({"provisioner": "", "attacher": "", "resizer": "", "snapshotter": "", "registrar": ""});
+        let sidecars = json!({"provisioner": "", "attacher": "", "resizer": "", "snapshotter": "", "metadata": "", "registrar": ""});
         let usual = json!({"image": "localhost/varve:lab", "driver": {"sidecars": sidecars}});
         let mut command = self.client("helm", "install varve --create-namespace");
         for (name, values) in [("usual.json", &usual), ("values.json", values)] {

@@ -4,16 +4,16 @@ use std::{fs::File, os::unix::fs::FileExt, thread};
 
 use nix::sys::signal::Signal;
 use tonic::Code;
-use varve_csi::host_nqn;
+use varve_csi::{host_nqn, v1::volume_capability::access_mode::Mode};
 
 use super::{
-    csi::{BLOCK, Csi, Volume, cloning, creation, retry},
+    csi::{BLOCK, Csi, Volume, cloning, creation, restoration, retry},
     guest_worker::GuestWorker,
     rig::Rig,
 };
 use crate::{
     guest::can_boot,
-    harness::{MIB, wait_until},
+    harness::{MIB, number, wait_until},
     host::{Host, noise},
 };
 
@@ -199,6 +199,77 @@ impl Scene<'_> {
         worker.unmount(&volume);
     }
 
+    fn authenticated_volumes_share_their_paths(&self) {
+        let Self { controller, worker, .. } = self;
+        let class = [("max_namespace_per_subsys", "4"), ("dhchap_node_selector", "any"), ("sector_size", "512")];
+        let [first, second] =
+            [("first", "ext4"), ("second", BLOCK)].map(|(name, form)| attached(controller, name, form, &class));
+        for volume in [&first, &second] {
+            worker.mount(volume);
+            worker.run(&write(volume));
+        }
+        assert_eq!(
+            worker.run(&format!("ls /sys/class/nvme-subsystem | wc -l; blockdev --getss {}", second.pod_path())),
+            "1\n512"
+        );
+        let take_away = |volume: &Volume| {
+            worker.csi.unpublish(volume).and_then(|()| worker.csi.unstage(volume)).unwrap();
+            controller.detach(volume, "guest").unwrap();
+        };
+        take_away(&first);
+        worker.run(&write(&second));
+
+        let reader = Volume { mode: Mode::MultiNodeReaderOnly, ..first };
+        ["worker-1", "guest"].iter().for_each(|name| controller.attach(&reader, name).unwrap());
+        worker.mount(&reader);
+        worker.run(&compare(&reader));
+        assert!(worker.try_run(&write(&reader)).is_err());
+        [reader, second].iter().for_each(take_away);
+        wait_until("the nodes have ended the paths", || worker.paths().is_empty());
+    }
+
+    fn dm_vdo_stores_a_copy_once_and_grows_and_is_restored(&self) {
+        let Self { rig, controller, worker } = self;
+        let volume = attached(
+            controller,
+            "reduced",
+            "ext4",
+            &[("client_compression", "true"), ("client_deduplication", "true")],
+        );
+        assert_eq!(volume.created.capacity_bytes.cast_unsigned(), SIZE_BYTES);
+        worker.run(": >/run/die-after-vdoformat");
+        assert!(worker.csi.stage(&volume).is_err());
+        worker.start_plugin();
+        worker.mount(&volume);
+        worker.run(&write(&volume));
+        let used_blocks = || worker.run("dmsetup status | awk '{print $(NF - 1)}'").parse::<u64>().unwrap();
+        let before = used_blocks();
+        worker.run(&format!(
+            "for it in {{1..16}}; do dd if={0} of={0}.$it bs=64k oflag=direct conv=fsync; done",
+            data_path(&volume)
+        ));
+        assert!(used_blocks() - before < 16 * 128 / 4, "{before} blocks have become {}", used_blocks());
+
+        // The first step is less than a slab.
+        for bytes in [SIZE_BYTES + 32 * MIB, 4 * SIZE_BYTES] {
+            controller.grow(&volume, bytes).and_then(|()| worker.csi.expand(&volume, bytes)).unwrap();
+            assert!((bytes * 3 / 4..=bytes).contains(&worker.csi.stats(&volume).0));
+        }
+        assert_eq!(controller.grow(&volume, 2 << 40).unwrap_err().code(), Code::OutOfRange);
+        let snapshot = controller.snapshot("reduced", &volume);
+        assert_eq!(snapshot.size_bytes.cast_unsigned(), 4 * SIZE_BYTES);
+        assert!(number(&rig.site.show("reduced")["size_bytes"]) > 4 * SIZE_BYTES + (3 << 30));
+        worker.unmount(&volume);
+
+        let restored = controller.create(restoration("restored", "ext4", 6 * SIZE_BYTES, &snapshot)).unwrap();
+        controller.attach(&restored, "guest").unwrap();
+        worker.mount(&restored);
+        worker.run(&compare(&restored));
+        assert!(worker.csi.stats(&restored).0 > 5 * SIZE_BYTES);
+        worker.unmount(&restored);
+        assert_eq!(worker.run("dmsetup ls"), "No devices found");
+    }
+
     fn a_worker_that_is_cut_off_is_fenced(&self) {
         let Self { controller, worker, .. } = self;
         let volume = attached(controller, "fenced", BLOCK, &[]);
@@ -218,7 +289,7 @@ impl Scene<'_> {
 }
 
 fn start(lab: &str) -> Option<Rig> {
-    (can_boot(lab) && crate::can_run(lab, &["socat"], "/proc/self")).then(|| Rig::start(lab))?
+    (can_boot(lab) && crate::can_run(lab, &["socat", "dmsetup", "vdoformat"], "/proc/self")).then(|| Rig::start(lab))?
 }
 
 #[test]
@@ -234,6 +305,15 @@ fn the_node_plugin_serves_real_volumes_and_never_formats_data() {
     scene.a_stage_that_is_cut_short_leaks_nothing();
     scene.paths_follow_moves_while_the_plugin_is_replaced_under_load();
     scene.a_worker_that_is_cut_off_is_fenced();
+}
+
+#[test]
+fn the_node_plugin_shares_subsystems_and_reduces_data() {
+    let Some(rig) = start("the node plugin's lab for services") else { return };
+    let (controller, worker) = (rig.controller("only"), GuestWorker::boot(&rig, false));
+    let scene = Scene { rig: &rig, controller: &controller.csi, worker: &worker };
+    scene.authenticated_volumes_share_their_paths();
+    scene.dm_vdo_stores_a_copy_once_and_grows_and_is_restored();
 }
 
 #[test]

@@ -6,10 +6,11 @@ use super::lab::{Lab, text};
 
 const SINGLE: &str = "snapshot.storage.k8s.io";
 const GROUPS: &str = "groupsnapshot.storage.k8s.io";
+const CHANGES: &str = "cbt.storage.k8s.io";
 
 fn define(lab: &Lab, group: &str, kind: &str, plural: &str, scope: &str) {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let name = format!("{plural}.{group}");
+    let (name, version) = (format!("{plural}.{group}"), if group == CHANGES { "v1beta1" } else { "v1" });
     let definition = json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -18,7 +19,7 @@ fn define(lab: &Lab, group: &str, kind: &str, plural: &str, scope: &str) {
             "group": group,
             "scope": scope,
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+            "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
         },
     });
     lab.apply(&definition.to_string());
@@ -42,7 +43,8 @@ pub(crate) fn the_driver_follows_the_snapshot_api(lab: &Lab) {
             (flags, expected) => !it.is_null() && flags.is_none() && expected.is_none(),
         });
     };
-    let spec = json!({"driverName": "trial.varve.io", "sidecarImages": {"snapshotter": "localhost/snapshotter:lab"}});
+    let images = json!({"snapshotter": "localhost/snapshotter:lab", "snapshotMetadata": "localhost/metadata:lab"});
+    let spec = json!({"driverName": "trial.varve.io", "sidecarImages": images});
     let (kind, metadata) = ("SimplyblockDriver", json!({"name": "trial"}));
     let version = "storage.simplyblock.io/v1alpha2";
     lab.apply(&json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}).to_string());
@@ -58,10 +60,16 @@ pub(crate) fn the_driver_follows_the_snapshot_api(lab: &Lab) {
 
     define(lab, GROUPS, "VolumeGroupSnapshotClass", "volumegroupsnapshotclasses", "Cluster");
     await_flags("takes groups", Some("CSIVolumeGroupSnapshot=true"));
+    define(lab, CHANGES, "SnapshotMetadataService", "snapshotmetadataservices", "Cluster");
+    lab.await_object("deployments/trial-csi-controller", "lists changes", |it| it.to_string().contains("metadata:lab"));
+    let offered = lab.get("snapshotmetadataservices/trial.varve.io");
+    assert_eq!(offered["spec"]["address"], "trial-snapshot-metadata.varve.svc:50051");
+    assert_eq!(offered["spec"]["caCert"], lab.get("secrets/trial-snapshot-metadata")["data"]["ca.crt"]);
     lab.kubectl("label volumegroupsnapshotclass/trial.varve.io app.kubernetes.io/managed-by-");
     lab.patch(DRIVER, &json!({"spec": {"enableVolumeSnapshots": false}}));
     await_flags("has no snapshotter again", None);
     lab.await_gone("volumesnapshotclasses/trial.varve.io");
+    lab.await_gone("snapshotmetadataservices/trial.varve.io");
     lab.kubectl(&format!("delete {DRIVER}"));
     // It is the administrator's now.
     lab.kubectl("get volumegroupsnapshotclass/trial.varve.io");

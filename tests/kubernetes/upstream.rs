@@ -10,7 +10,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     guest_worker::GuestWorker,
@@ -37,8 +37,10 @@ fn csi_sanity_passes() {
     const LAB: &str = "the csi-sanity lab";
     let sanity = program("csi-sanity");
     let rig = can_boot(LAB).then(|| Rig::start(LAB)).flatten().unwrap();
-    let flags = "--csi.endpoint /run/csi.sock --csi.testvolumesize 67108864 --ginkgo.no-color";
-    let report = GuestWorker::boot(&rig, true).run(&format!("{} {flags}", sanity.display()));
+    let flags = "--csi.endpoint /run/csi.sock --csi.testvolumesize 67108864 --ginkgo.no-color \
+        --csi.testvolumemutableparameters /run/mutable.yaml";
+    let script = format!("echo 'max_iops: \"9000\"' >/run/mutable.yaml; {} {flags}", sanity.display());
+    let report = GuestWorker::boot(&rig, true).run(&script);
     let counts = report.lines().find(|line| line.starts_with("SUCCESS!")).unwrap();
     println!("csi-sanity: {counts}");
     assert!(!counts.contains(" 0 Passed") && rig.site.list("volume").is_empty(), "{report}");
@@ -76,6 +78,46 @@ fn take_a_group(workers: &Workers) {
     assert_eq!(snapshots.as_array().unwrap().iter().filter(|it| !text(&it["group"]).is_empty()).count(), 2);
 }
 
+/// Upstream's client, in a pod, gets through the sidecar what `varve` lists.
+fn list_changed_blocks(workers: &Workers) {
+    let (lab, image) = (&workers.lab, load_sidecar(workers, "lister", "snapshot-metadata-lister"));
+    lab.apply(&example("snapshot.yaml").split("---").next().unwrap().replace("monday", "tuesday"));
+    let [monday, tuesday] = ["monday", "tuesday"].map(|name| {
+        let is_ready = |it: &Value| it["status"]["readyToUse"] == true;
+        format!(
+            "snapshot-{}",
+            text(&lab.await_object(&format!("volumesnapshots/{name}"), "is ready", is_ready)["metadata"]["uid"])
+        )
+    });
+    lab.kubectl("create serviceaccount backup");
+    lab.kubectl("create clusterrolebinding backup --clusterrole cluster-admin --serviceaccount varve:backup");
+    let arguments = ["-n", "varve", "-s", "tuesday", "-p", "monday", "-o", "json", "-max-results", "2"];
+    let container = json!({"name": "lister", "image": image, "args": arguments});
+    let spec = json!({"serviceAccountName": "backup", "nodeName": "node1", "restartPolicy": "Never", "containers": [container]});
+    lab.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "lister"}, "spec": spec}).to_string());
+    lab.await_object("pods/lister", "has ended", |it| ["Succeeded", "Failed"].contains(&text(&it["status"]["phase"])));
+    let said = lab.kubectl("logs lister");
+    let records: Vec<Value> = serde_json::from_str(&said).expect(&said);
+    let extent = |it: &Value| json!({"offset": it["byte_offset"].as_u64().unwrap_or(0), "length": it["size_bytes"]});
+    let listed: Vec<_> = records.iter().flat_map(|it| it["block_metadata"].as_array().unwrap()).map(extent).collect();
+    assert!(
+        !listed.is_empty() && json!(listed) == workers.varve(&format!("snapshot changes {tuesday} --since {monday}")),
+        "{said}"
+    );
+    lab.kubectl("delete volumesnapshot/tuesday");
+}
+
+fn change_the_ceilings(workers: &Workers, volume: &str) {
+    let lab = &workers.lab;
+    lab.apply(example("tenant.yaml").rsplit("---").next().unwrap());
+    lab.patch("pvc/data", &json!({"spec": {"volumeAttributesClassName": "urgent"}}));
+    lab.await_object("persistentvolumeclaims/data", "is modified", |it| {
+        it["status"]["currentVolumeAttributesClassName"] == "urgent"
+    });
+    let shown = workers.varve(&format!("volume show {volume}"));
+    assert_eq!(json!([shown["max_iops"], shown["priority"]]), json!([20000, "high"]));
+}
+
 #[test]
 #[ignore = "needs VARVE_CSI_TOOLS"]
 fn a_claim_outlasts_its_head_and_its_pod() {
@@ -89,6 +131,7 @@ fn a_claim_outlasts_its_head_and_its_pod() {
     for name in ["provisioner", "attacher", "resizer", "snapshotter"] {
         sidecars[name] = load_sidecar(&workers, name, &format!("csi-{name}")).into();
     }
+    sidecars["metadata"] = load_sidecar(&workers, "metadata", "csi-snapshot-metadata").into();
     let _snapshot_controller = install_snapshot_api(lab);
     let [steady, guest] = ["node1", "guest1"].map(|name| json!({"kubernetes.io/hostname": name}));
     lab.install_chart(&json!({
@@ -139,6 +182,8 @@ fn a_claim_outlasts_its_head_and_its_pod() {
     await_pod("third");
     assert!(log("third").starts_with(written));
     take_a_group(&workers);
+    list_changed_blocks(&workers);
+    change_the_ceilings(&workers, &volume);
 
     lab.kubectl("delete pod/second pod/third pvc/data pvc/restored volumesnapshot/monday volumegroupsnapshot/both");
     lab.await_gone(&format!("persistentvolumes/{volume}"));

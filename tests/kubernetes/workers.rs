@@ -62,7 +62,7 @@ impl Workers {
 
     /// The volume `data`.
     pub(super) fn fill_a_volume(&self) -> Ledger {
-        self.varve("volume create data --size 1G --pool main-default");
+        self.varve("volume create data --size 1G --pool main-default --encrypt");
         Ledger::fill(self.publish(), 16 * MIB)
     }
 

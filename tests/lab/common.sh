@@ -24,19 +24,27 @@ ask() {
     rm "$share/$1.done"
 }
 
-nqn() { head -n 1 "$share/$1"; }
+nqn() { awk 'NR == 1 {print $1}' "$share/$1"; }
+nsid() { awk 'NR == 1 {print $2}' "$share/$1"; }
 connect_lines() { tail -n +2 "$share/$1"; }
 
 # usage: attach VOLUME [OPTION...]
 # Runs the very lines that `varve volume publish` printed, and waits for the block device.
 attach() {
-    local line subsystem namespace
+    local line
     while read -r line; do eval "$line ${*:2}"; done < <(connect_lines "$1")
-    device[$1]=''
+    await_device "$1"
+}
+
+await_device() {
+    local subsystem namespace id
+    device[$1]='' id=$(nsid "$1")
     until [[ -b ${device[$1]} ]]; do
         nap 0.2
         subsystem=$(grep -lxF "$(nqn "$1")" /sys/class/nvme-subsystem/*/subsysnqn)
-        for namespace in "${subsystem%/*}"/nvme*n1; do device[$1]=/dev/${namespace##*/}; done
+        for namespace in "${subsystem%/*}"/nvme*n*; do
+            [[ ! -e $namespace/nsid || $(<"$namespace/nsid") != "$id" ]] || device[$1]=/dev/${namespace##*/}
+        done
     done
 }
 

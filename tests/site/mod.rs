@@ -87,7 +87,10 @@ impl Site {
     }
 
     pub(crate) fn revive_control_plane(&mut self) {
-        let line = format!("run control-plane --listen {} --store-dir store --tls-dir plane", control_plane_address());
+        let line = format!(
+            "run control-plane --listen {} --store-dir store --tls-dir plane --key-dir keys",
+            control_plane_address()
+        );
         self.control_plane = Some(self.spawn(self.network.hub(), "plane", &line));
         wait_until("the control plane answers", || self.succeeds("cluster list"));
     }

@@ -12,8 +12,9 @@ use anyhow::Result;
 use bytes::Bytes;
 use uuid::Uuid;
 use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Runtime};
-use varve_nvme::{Export, Limits, Target, host::Options};
+use varve_nvme::{Export, ExportId, Limits, Target, host::Options};
 use varve_sim::{Process, Sim};
+use varve_types::Reservations;
 
 use super::{
     drive::{Access, Drive},
@@ -73,6 +74,18 @@ impl BlockDevice for Device {
     fn zero<'a>(&'a self, _: u64, _: u64, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
         unreachable!("bench only reads and writes")
     }
+
+    fn reservations(&self) -> Rc<Reservations> {
+        Rc::default()
+    }
+
+    fn keep<'a>(&'a self, _: Reservations, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        unreachable!("bench reserves nothing")
+    }
+
+    fn confirm<'a>(&'a self, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        unreachable!("nothing is reserved")
+    }
 }
 
 struct Lab {
@@ -98,16 +111,8 @@ impl Lab {
             busy: RefCell::default(),
             saw_overlap: Cell::default(),
         });
-        let (nqn, hosts, paths) = (NQN.into(), [HOST.into()].into(), vec![Self::PATH]);
-        target.set_export(Export {
-            nqn,
-            uuid: Uuid::max(),
-            size_bytes: SIZE as u64,
-            hosts,
-            controller_ids: 1..=9,
-            paths,
-        });
-        target.set_device(NQN, Some(device.clone()));
+        target.set_export(Export::plain(NQN, Uuid::max(), SIZE as u64, &[HOST], Self::PATH));
+        target.set_device(&ExportId::sole(NQN), Some(device.clone()));
         Self { sim, node, target, device }
     }
 
@@ -222,9 +227,9 @@ fn one_foreign_byte_stops_a_run_before_it_writes() {
 #[test]
 fn a_pause_is_waited_out_and_shows_as_latency() {
     let lab = Lab::new();
-    lab.target.set_device(NQN, None);
+    lab.target.set_device(&ExportId::sole(NQN), None);
     lab.device.failure.set(Some(BlockError::NotServing));
-    lab.after(2, |target, device| target.set_device(NQN, Some(device)));
+    lab.after(2, |target, device| target.set_device(&ExportId::sole(NQN), Some(device)));
     lab.after(5, |_, device| device.failure.set(None));
     let report = lab.run(&plan(Pattern::Write, 100), false).unwrap();
     assert!((2.8e6..3.2e6).contains(&report.latency_us.max), "{report:?}");
@@ -234,8 +239,8 @@ fn a_pause_is_waited_out_and_shows_as_latency() {
 #[test]
 fn a_verified_run_survives_the_loss_of_its_connections() {
     let lab = Lab::new();
-    lab.after(1, |target, _| target.set_device(NQN, None));
-    lab.after(5, |target, device| target.set_device(NQN, Some(device)));
+    lab.after(1, |target, _| target.set_device(&ExportId::sole(NQN), None));
+    lab.after(5, |target, device| target.set_device(&ExportId::sole(NQN), Some(device)));
     let timed = Plan { length: Length::Time(Duration::from_secs(6)), depth: 4, ..plan(Pattern::Randrw, 0) };
     let report = lab.run(&timed, false).unwrap();
     assert!((3900.0..4100.0).contains(&report.longest_pause_ms) && report.path_switches == 1, "{report:?}");
@@ -249,6 +254,6 @@ fn failures_end_the_run_with_their_cause() {
     assert!(cause().contains("Write failed: Capacity Exceeded"));
     lab.device.failure.set(Some(BlockError::NotServing));
     assert!(cause().contains("at offset") && cause().to_lowercase().contains("inaccessible"));
-    lab.target.set_device(NQN, None);
+    lab.target.set_device(&ExportId::sole(NQN), None);
     assert!(cause().contains("127.0.0.1:4420 is inaccessible"));
 }

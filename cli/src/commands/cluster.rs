@@ -50,11 +50,15 @@ pub(crate) struct Settings {
     /// A node that heads this many volumes is given no new one [at first: 4096]
     #[arg(long, value_name = "COUNT")]
     max_volumes_per_node: Option<u32>,
+    /// Use TLS between the storage nodes [at first: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    peer_tls: Option<bool>,
 }
 
 impl From<Settings> for v1::ClusterSettings {
     fn from(
-        Settings { repair_grace, scrub_interval, warning_percent, critical_percent, max_volumes_per_node }: Settings,
+        Settings { repair_grace, scrub_interval, warning_percent, critical_percent, max_volumes_per_node, peer_tls }: Settings,
     ) -> Self {
         Self {
             repair_grace_seconds: repair_grace,
@@ -62,6 +66,7 @@ impl From<Settings> for v1::ClusterSettings {
             warning_percent,
             critical_percent,
             max_volumes_per_node,
+            peer_tls,
         }
     }
 }
@@ -136,5 +141,6 @@ fn to_json(cluster: &v1::Cluster) -> Value {
         "warning_percent": settings.warning_percent,
         "critical_percent": settings.critical_percent,
         "max_volumes_per_node": settings.max_volumes_per_node,
+        "peer_tls": settings.peer_tls,
     })
 }

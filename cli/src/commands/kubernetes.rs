@@ -28,6 +28,8 @@ pub(super) struct Operator {
     #[arg(long, value_name = "IMAGE", help_heading = "CSI sidecars")]
     snapshotter: Option<String>,
     #[arg(long, value_name = "IMAGE", help_heading = "CSI sidecars")]
+    metadata: Option<String>,
+    #[arg(long, value_name = "IMAGE", help_heading = "CSI sidecars")]
     registrar: Option<String>,
     /// The kubelet's folder on the workers
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
@@ -48,7 +50,7 @@ pub(super) struct Operator {
 
 impl From<Operator> for varve_operator::Config {
     fn from(flags: Operator) -> Self {
-        let Operator { provisioner, attacher, resizer, snapshotter, registrar, .. } = flags;
+        let Operator { provisioner, attacher, resizer, snapshotter, metadata, registrar, .. } = flags;
         Self {
             namespace: flags.namespace,
             identity: flags.identity,
@@ -59,6 +61,7 @@ impl From<Operator> for varve_operator::Config {
                 attacher,
                 resizer,
                 snapshotter,
+                snapshot_metadata: metadata,
                 node_driver_registrar: registrar,
                 ..Default::default()
             },

@@ -3,7 +3,9 @@
 pub(crate) mod cert;
 pub(crate) mod cluster;
 pub(crate) mod inventory;
+pub(crate) mod key;
 mod kubernetes;
+mod options;
 pub(crate) mod parse;
 pub(crate) mod pool;
 pub(crate) mod replica;

@@ -5,7 +5,11 @@ use serde_json::{Value, json};
 use varve_proto::v1;
 use varve_types::{Scheme, StripSize};
 
-use super::{created_text, parse, print_deleted, scheme, strip_bytes};
+use super::{
+    created_text,
+    options::{self, Options},
+    parse, print_deleted, scheme, strip_bytes,
+};
 use crate::{
     Globals,
     client::{Admin, Client, present},
@@ -29,13 +33,17 @@ pub(crate) enum Command {
         min_copies: Option<u32>,
         #[command(flatten)]
         limits: Limits,
+        #[command(flatten, next_help_heading = "Defaults for its new volumes")]
+        defaults: Options,
     },
-    /// Change a pool's limits. Volumes that are over them stay.
+    /// Change a pool's limits and defaults. Its volumes stay as they are.
     Set {
         #[arg(value_parser = parse::name("pool"))]
         name: String,
         #[command(flatten)]
         limits: Limits,
+        #[command(flatten, next_help_heading = "Defaults for its new volumes")]
+        defaults: Options,
     },
     /// List the pools
     List,
@@ -59,11 +67,37 @@ pub(crate) struct Limits {
     /// The largest volume that it may have; 0 is unlimited
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     max_volume_size: Option<u64>,
+    /// The most commands a second for all its volumes together; 0 is unlimited
+    #[arg(long, value_name = "N")]
+    total_iops: Option<u64>,
+    /// The most bytes a second for all its volumes together, reads and writes; 0 is unlimited
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    total_throughput: Option<u64>,
+    /// Likewise for reads alone
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    total_read_throughput: Option<u64>,
+    /// Likewise for writes alone
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    total_write_throughput: Option<u64>,
+    /// Publish its volumes to no hosts but these; repeatable, and replaces the list
+    #[arg(long = "allow-host", value_name = "NQN", value_delimiter = ',', value_parser = parse::nqn)]
+    allowed_hosts: Vec<String>,
+    /// Drop the list of allowed hosts
+    #[arg(long, conflicts_with = "allowed_hosts")]
+    allow_any_host: bool,
 }
 
 impl From<Limits> for v1::PoolLimits {
     fn from(limits: Limits) -> Self {
-        Self { capacity_bytes: limits.capacity, max_volume_bytes: limits.max_volume_size }
+        let ceilings =
+            [limits.total_iops, limits.total_throughput, limits.total_read_throughput, limits.total_write_throughput];
+        let hosts = Some(limits.allowed_hosts).filter(|hosts| limits.allow_any_host || !hosts.is_empty());
+        Self {
+            capacity_bytes: limits.capacity,
+            max_volume_bytes: limits.max_volume_size,
+            ceilings: Some(ceilings.into()),
+            allowed_hosts: hosts.map(|nqns| v1::HostList { nqns }),
+        }
     }
 }
 
@@ -71,7 +105,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     let (cluster, output) = (client.cluster(), globals.output);
     match command {
-        Command::Create { name, stripe, strip_size, min_copies, limits } => {
+        Command::Create { name, stripe, strip_size, min_copies, limits, defaults } => {
             let (asked, strip_bytes) = (stripe.map(Into::into), strip_size.map(Into::into));
             let request = v1::CreatePoolRequest {
                 cluster,
@@ -80,6 +114,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
                 strip_bytes,
                 min_copies,
                 limits: Some(limits.into()),
+                defaults: Some(defaults.into()),
             };
             let response = client.call(Admin::create_pool, request)?;
             let pool = present(response.pool)?;
@@ -88,8 +123,9 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             let details = format!("scheme {}", present(scheme(pool.layout))?);
             output.print(&value, &created_text("pool", &pool.name, response.created, &details))
         }
-        Command::Set { name, limits } => {
-            let request = v1::UpdatePoolRequest { cluster, name, limits: Some(limits.into()) };
+        Command::Set { name, limits, defaults } => {
+            let request =
+                v1::UpdatePoolRequest { cluster, name, limits: Some(limits.into()), defaults: Some(defaults.into()) };
             output.object(&to_json(&client.call(Admin::update_pool, request)?))
         }
         Command::List => {
@@ -109,8 +145,8 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
 }
 
 fn to_json(pool: &v1::Pool) -> Value {
-    let limits = pool.limits.unwrap_or_default();
-    json!({
+    let limits = pool.limits.clone().unwrap_or_default();
+    let mut value = json!({
         "name": pool.name,
         "id": pool.id,
         "scheme": scheme(pool.layout),
@@ -120,5 +156,9 @@ fn to_json(pool: &v1::Pool) -> Value {
         "provisioned_bytes": pool.provisioned_bytes,
         "capacity_bytes": limits.capacity_bytes.filter(|bytes| *bytes > 0),
         "max_volume_bytes": limits.max_volume_bytes.filter(|bytes| *bytes > 0),
-    })
+        "allowed_hosts": limits.allowed_hosts.unwrap_or_default().nqns,
+    });
+    options::show_ceilings("total", limits.ceilings, &mut value);
+    options::show(pool.defaults, &mut value);
+    value
 }

@@ -14,6 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 use varve_control_plane::{ReplicaConfig, store::EtcdConfig};
+use varve_key_store::{KeyStores, Own};
 
 use super::parse;
 use crate::{Globals, commands::kubernetes, output::Format, size, worker};
@@ -49,6 +50,8 @@ enum Daemon {
         /// The folder with the control plane's ca.crt, tls.crt and tls.key
         #[arg(long, value_name = "DIR")]
         tls_dir: PathBuf,
+        #[command(flatten)]
+        keys: KeyFlags,
     },
     /// Store data on devices and serve volumes over NVMe/TCP
     StorageNode {
@@ -94,18 +97,42 @@ enum Daemon {
     },
 }
 
+#[derive(clap::Args)]
+struct KeyFlags {
+    /// Keep the keys that wrap volumes' keys in this folder, which all replicas have to share; created if missing
+    #[arg(long, value_name = "DIR", conflicts_with = "key_secret")]
+    key_dir: Option<PathBuf>,
+    /// Keep them in this Secret of the pod's namespace
+    #[arg(long, value_name = "NAME", value_parser = parse::name("Secret"))]
+    key_secret: Option<String>,
+    /// For clusters that keep them in a Vault: the folder with its token, or role, and its ca.crt
+    #[arg(long, value_name = "DIR")]
+    vault_dir: Option<PathBuf>,
+}
+
+impl From<KeyFlags> for KeyStores {
+    fn from(KeyFlags { key_dir, key_secret, vault_dir }: KeyFlags) -> Self {
+        Self { own: key_dir.map(Own::Folder).or(key_secret.map(Own::Secret)), vault_dir }
+    }
+}
+
 pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()> {
     if detach {
         leave_session().context("cannot detach")?;
     }
     start_logging(globals.output)?;
     match daemon {
-        Daemon::ControlPlane { listen, store_dir: Some(store_dir), tls_dir, .. } => {
-            Ok(varve_control_plane::run(&varve_control_plane::Config { listen, store_dir, tls_dir })?)
+        Daemon::ControlPlane { listen, store_dir: Some(store_dir), tls_dir, keys, .. } => {
+            Ok(varve_control_plane::run(&varve_control_plane::Config {
+                listen,
+                store_dir,
+                tls_dir,
+                key_stores: keys.into(),
+            })?)
         }
-        Daemon::ControlPlane { listen, store_dir: None, etcd, etcd_tls_dir, etcd_allow_plaintext, tls_dir } => {
+        Daemon::ControlPlane { listen, store_dir: None, etcd, etcd_tls_dir, etcd_allow_plaintext, tls_dir, keys } => {
             let etcd = EtcdConfig { urls: etcd, tls_dir: etcd_tls_dir, allow_plaintext: etcd_allow_plaintext };
-            Ok(varve_control_plane::run_replica(&ReplicaConfig { listen, tls_dir, etcd })?)
+            Ok(varve_control_plane::run_replica(&ReplicaConfig { listen, tls_dir, etcd, key_stores: keys.into() })?)
         }
         Daemon::Operator(flags) => Ok(varve_operator::run(flags.into())?),
         Daemon::CsiDriver(flags) => Ok(varve_csi::run(flags.into())?),

@@ -46,6 +46,14 @@ pub(crate) enum Command {
         #[arg(value_parser = parse::name("snapshot"))]
         name: String,
     },
+    /// List where a snapshot holds data, or may differ from another
+    Changes {
+        #[arg(value_parser = parse::name("snapshot"))]
+        name: String,
+        /// Another snapshot of the same volume
+        #[arg(long, value_name = "SNAPSHOT", value_parser = parse::name("snapshot"))]
+        since: Option<String>,
+    },
     /// Delete a snapshot. Its clones keep their data.
     Delete {
         #[arg(value_parser = parse::name("snapshot"))]
@@ -92,6 +100,21 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
         }
         Command::Show { name } => {
             output.object(&to_json(&client.call(Admin::get_snapshot, v1::SnapshotRequest { cluster, name })?))
+        }
+        Command::Changes { name, since } => {
+            let request =
+                v1::ListExtentsRequest { cluster, snapshot: name, base: since.unwrap_or_default(), offset: 0 };
+            let (mut rows, mut next) = (Vec::new(), Some(0));
+            while let Some(offset) = next {
+                let page = client.call(Admin::list_extents, v1::ListExtentsRequest { offset, ..request.clone() })?;
+                rows.extend(
+                    page.extents
+                        .iter()
+                        .map(|it| json!({"offset": it.start, "length": it.end.saturating_sub(it.start)})),
+                );
+                next = page.next_offset;
+            }
+            output.list(rows, &["offset", "length"])
         }
         Command::Delete { name } => {
             let response = client.call(Admin::delete_snapshot, v1::SnapshotRequest { cluster, name: name.clone() })?;

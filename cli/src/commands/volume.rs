@@ -2,10 +2,17 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use varve_proto::v1::{self, create_volume_request::Source};
-use varve_types::Scheme;
+use varve_proto::{
+    chap_secret,
+    v1::{self, create_volume_request::Source},
+};
+use varve_types::{ChapKeys, Scheme, StripSize};
 
-use super::{Patience, created_text, health, parse, print_deleted, scheme, strip_bytes, task, word};
+use super::{
+    Patience, created_text, health,
+    options::{self, Changeable, Options},
+    parse, print_deleted, scheme, strip_bytes, task, word,
+};
 use crate::{
     Globals,
     client::{Admin, Client, present},
@@ -32,12 +39,24 @@ pub(crate) enum Command {
         /// The scheme: data+parity strips to a row [default: the pool's]
         #[arg(long, visible_alias = "scheme", value_name = "K+M")]
         stripe: Option<Scheme>,
+        /// The bytes that one device holds of a row [default: the pool's]
+        #[arg(long, value_name = "SIZE", value_parser = parse::strip_size)]
+        strip_size: Option<StripSize>,
         /// Give it the contents of this snapshot
         #[arg(long, value_name = "SNAPSHOT", value_parser = parse::name("snapshot"), conflicts_with = "from_volume")]
         from_snapshot: Option<String>,
         /// Give it the present contents of this volume
         #[arg(long, value_name = "VOLUME", value_parser = parse::name("volume"))]
         from_volume: Option<String>,
+        #[command(flatten, next_help_heading = "Services [default: the pool's]")]
+        options: Options,
+    },
+    /// Change a volume's ceilings, priority or compression, also while it is in use
+    Set {
+        #[command(flatten)]
+        volume: Name,
+        #[command(flatten)]
+        options: Changeable,
     },
     /// List the volumes
     List,
@@ -86,7 +105,13 @@ pub(crate) enum Command {
         force: bool,
     },
     /// Let a host connect, and print the command with which it does
-    Publish(Publication),
+    Publish {
+        #[command(flatten)]
+        publication: Publication,
+        /// Refuse its writes
+        #[arg(long)]
+        read_only: bool,
+    },
     /// Shut a host out
     Unpublish(Publication),
     /// Make another node its head, and return once that serves it
@@ -124,7 +149,16 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     let (cluster, output) = (client.cluster(), globals.output);
     match command {
-        Command::Create { volume: Name { name }, size, pool, stripe, from_snapshot, from_volume } => {
+        Command::Create {
+            volume: Name { name },
+            size,
+            pool,
+            stripe,
+            strip_size,
+            from_snapshot,
+            from_volume,
+            options,
+        } => {
             let request = v1::CreateVolumeRequest {
                 cluster,
                 name,
@@ -132,6 +166,8 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
                 pool: pool.unwrap_or_default(),
                 source: from_snapshot.map(Source::FromSnapshot).or(from_volume.map(Source::FromVolume)),
                 scheme: stripe.map(Into::into),
+                strip_bytes: strip_size.map(Into::into),
+                options: Some(options.into()),
                 ..Default::default()
             };
             let response = client.call(Admin::create_volume, request)?;
@@ -141,6 +177,10 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             let (size, scheme) = (size::human(volume.size_bytes), present(scheme(volume.layout))?);
             let details = format!("{size}, scheme {scheme}, head {}", volume.head);
             output.print(&value, &created_text("volume", &volume.name, response.created, &details))
+        }
+        Command::Set { volume: Name { name }, options } => {
+            let request = v1::UpdateVolumeRequest { cluster, name, options: Some(options.into()) };
+            output.object(&to_json(&client.call(Admin::update_volume, request)?))
         }
         Command::List => {
             let columns = ["name", "size_bytes", "live_bytes", "pool", "scheme", "head", "state", "health"];
@@ -176,7 +216,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             let request = v1::DeleteVolumeRequest { cluster, name: name.clone(), force, id: None };
             print_deleted(output, "volume", &name, client.call(Admin::delete_volume, request)?.deleted)
         }
-        Command::Publish(publication) => publish(&client, output, &publication),
+        Command::Publish { publication, read_only } => publish(&client, output, &publication, read_only),
         Command::Unpublish(publication) => unpublish(&client, output, &publication),
         Command::Migrate { volume: Name { name }, to, timeout } => {
             let request =
@@ -191,11 +231,20 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     }
 }
 
-fn publish(client: &Client, output: Format, Publication { name, host_nqn, patience }: &Publication) -> Result<()> {
-    let volume = client.publish(name, host_nqn, patience.duration())?;
-    let lines: Vec<_> = volume.exports.iter().map(|export| connect_line(export, &volume.nqn, host_nqn)).collect();
-    let value =
-        json!({"name": name, "nqn": volume.nqn, "host_nqn": host_nqn, "paths": paths(&volume), "connect": lines});
+fn publish(client: &Client, output: Format, publication: &Publication, read_only: bool) -> Result<()> {
+    let Publication { name, host_nqn, patience } = publication;
+    let volume = client.publish(name, host_nqn, read_only, patience.duration())?;
+    let keys = client.host_keys(&volume, host_nqn)?.as_ref().map(key_flags).unwrap_or_default();
+    let lines: Vec<_> =
+        volume.exports.iter().map(|export| connect_line(export, &volume.nqn, host_nqn) + &keys).collect();
+    let value = json!({
+        "name": name,
+        "nqn": volume.nqn,
+        "namespace": volume.namespace,
+        "host_nqn": host_nqn,
+        "paths": paths(&volume),
+        "connect": lines,
+    });
     output.print(&value, &lines.join("\n"))
 }
 
@@ -216,6 +265,11 @@ fn unpublish(client: &Client, output: Format, Publication { name, host_nqn, pati
 fn connect_line(export: &v1::Export, nqn: &str, host_nqn: &str) -> String {
     let [address, nqn, host_nqn] = [&export.address, nqn, host_nqn].map(shell_word);
     format!("nvme connect -t tcp -a {address} -s {} -n {nqn} --hostnqn={host_nqn} {CONNECT_OPTIONS}", export.port)
+}
+
+fn key_flags(keys: &ChapKeys) -> String {
+    let [host, controller] = [&keys.host, &keys.controller].map(|key| shell_word(&chap_secret(key)));
+    format!(" --dhchap-secret={host} --dhchap-ctrl-secret={controller}")
 }
 
 fn paths(volume: &v1::Volume) -> Value {
@@ -242,10 +296,13 @@ fn to_json(volume: &v1::Volume) -> Value {
         "min_copies": volume.min_copies,
         "epoch": volume.epoch,
         "nqn": volume.nqn,
+        "namespace": volume.namespace,
         "hosts": volume.hosts,
+        "readers": volume.readers,
         "paths": paths(volume),
         "connections": volume.exports.iter().flat_map(connections).collect::<Value>(),
     });
+    options::show(volume.options, &mut value);
     if let Some(source) = &volume.source {
         value["borrows"] = volume.borrows.into();
         match source {

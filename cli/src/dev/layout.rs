@@ -56,6 +56,7 @@ fn control_plane(dir: &Path, settings: &Settings, number: u8) -> Daemon {
     let name = if number == 1 { "control-plane".into() } else { format!("control-plane-{number}") };
     let (folder, address) = (dir.join(&name), settings.control_plane_address(number));
     let mut arguments = vec![flag("listen", address.to_string()), flag("tls-dir", folder.join(TLS_DIR))];
+    arguments.extend([flag("key-dir", dir.join("keys")), flag("vault-dir", dir.join("vault"))]);
     match settings.etcd_addresses() {
         Some([etcd, _]) => {
             arguments.extend([flag("etcd", format!("https://{etcd}")), flag("etcd-tls-dir", folder.join(ETCD_TLS_DIR))])

@@ -36,7 +36,7 @@ impl Batch {
                 let root = volume.activated.as_ref().and_then(|activated| activated.root.as_ref());
                 32 * volume.agenda.orders.len()
                     + root.map_or(0, Vec::len)
-                    + volume.hosts.iter().map(String::len).sum::<usize>()
+                    + volume.hosts.iter().chain(&volume.readers).map(String::len).sum::<usize>()
             }
             Change::Put(Record::Task(Task { work: Work::Scrub { owing, .. }, .. })) => 17 * owing.len(),
             Change::Put(Record::Snapshot(snapshot)) => snapshot.image().map_or(0, <[u8]>::len),

@@ -1,13 +1,13 @@
 //! Clusters and their pools.
 
 use varve_proto::{
-    limits::{MAX_CLUSTERS, MAX_POOLS, MAX_VOLUMES_PER_HEAD},
-    names::{check_distinct_name, check_name},
+    limits::{MAX_ALLOWED_HOSTS, MAX_CLUSTERS, MAX_POOLS, MAX_VOLUMES_PER_HEAD},
+    names::{check_distinct_name, check_name, check_nqn},
 };
 use varve_types::{ClusterId, Layout, PoolId};
 
 use super::{Decision, Ensured, Refusal, check_room};
-use crate::model::{Change, Cluster, ClusterSpec, Pool, PoolLimits, Record, Settings, State};
+use crate::model::{Change, Cluster, ClusterSpec, Options, Pool, PoolLimits, Record, Settings, State};
 
 pub const DEFAULT_POOL: &str = "default";
 
@@ -46,6 +46,7 @@ pub fn create(state: &State, spec: ClusterSpec, default_pool: PoolId) -> Result<
         layout: spec.layout,
         min_copies: None,
         limits: PoolLimits::default(),
+        defaults: Options::default(),
     };
     Ok(Decision {
         cluster: spec.id,
@@ -75,6 +76,7 @@ fn check_settings(settings: Settings) -> Result<(), Refusal> {
 
 pub fn create_pool(cluster: &Cluster, pool: Pool) -> Result<Decision<Ensured<PoolId>>, Refusal> {
     check_name("pool", &pool.name)?;
+    check_limits(&pool.limits)?;
     let scheme = pool.layout.scheme;
     let copies = |pool: &Pool| pool.min_copies.unwrap_or(scheme.parity() + 1);
     if !(1..=scheme.parity() + 1).contains(&copies(&pool)) {
@@ -96,12 +98,24 @@ pub fn create_pool(cluster: &Cluster, pool: Pool) -> Result<Decision<Ensured<Poo
     Ok(Decision::put(cluster, Record::Pool(pool), outcome))
 }
 
-/// Volumes that are over the new limits stay.
-pub fn limit_pool(cluster: &Cluster, pool: &Pool, limits: PoolLimits) -> Decision<PoolId> {
-    match limits == pool.limits {
+/// Volumes that are over the new limits stay, and so do their hosts.
+pub fn update_pool(
+    cluster: &Cluster,
+    pool: &Pool,
+    limits: PoolLimits,
+    defaults: Options,
+) -> Result<Decision<PoolId>, Refusal> {
+    check_limits(&limits)?;
+    let updated = Pool { limits, defaults, ..pool.clone() };
+    Ok(match updated == *pool {
         true => Decision::unchanged(cluster, pool.id),
-        false => Decision::put(cluster, Record::Pool(Pool { limits, ..pool.clone() }), pool.id),
-    }
+        false => Decision::put(cluster, Record::Pool(updated), pool.id),
+    })
+}
+
+fn check_limits(limits: &PoolLimits) -> Result<(), Refusal> {
+    limits.allowed_hosts.iter().try_for_each(|host| check_nqn(host))?;
+    check_room("allowed hosts of a pool", limits.allowed_hosts.len().saturating_sub(1), MAX_ALLOWED_HOSTS)
 }
 
 /// The outcome is whether there was such a pool.

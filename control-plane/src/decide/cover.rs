@@ -142,7 +142,7 @@ impl Cover {
         let mut ranked: Vec<_> = best.into_values().collect();
         ranked.sort_unstable();
         let set: Set = ranked.into_iter().map(|(.., device)| device).take(level.scheme.width().into()).collect();
-        assert_eq!(set.len(), level.scheme.width().into(), "a level is no wider than the domains that it leaves");
+        assert_eq!(set.len(), usize::from(level.scheme.width()), "a level is no wider than the domains that it leaves");
         set.iter().for_each(|device| self.uses[*device] += 1);
         self.groups.push((level.scheme, set.clone()));
         self.added.push((level.scheme, set.clone()));

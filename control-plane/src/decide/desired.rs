@@ -1,11 +1,11 @@
 //! What one node should be doing.
 
 use varve_types::{
-    ClusterMap, DesiredState, DeviceEntry, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Plan, Role,
-    VolumeAssignment, VolumeSpec,
+    ClusterMap, DesiredState, DeviceEntry, Encoding, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Plan,
+    Quality, Role, VolumeAssignment, VolumeSpec,
 };
 
-use super::orders;
+use super::{allowances, orders};
 use crate::model::{Cluster, Duty, Volume};
 
 pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
@@ -25,6 +25,7 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
             .flat_map(|(task, owing)| owing.iter().map(|device| (*device, task.id.0)))
             .filter(|(device, _)| cluster.devices[device].node == node)
             .collect(),
+        allowances: allowances::for_node(cluster, node),
     }
 }
 
@@ -50,7 +51,12 @@ fn map(cluster: &Cluster) -> ClusterMap {
         let retired = cluster.is_retired(group);
         (group.id, Group { generation: group.generation, layout: group.layout, slots, retired })
     });
-    ClusterMap { nodes: nodes.collect(), devices: devices.collect(), groups: groups.collect() }
+    ClusterMap {
+        nodes: nodes.collect(),
+        devices: devices.collect(),
+        groups: groups.collect(),
+        peer_tls: cluster.spec.settings.peer_tls,
+    }
 }
 
 fn assignment(cluster: &Cluster, volume: &Volume, node: NodeId) -> Option<VolumeAssignment> {
@@ -61,18 +67,25 @@ fn assignment(cluster: &Cluster, volume: &Volume, node: NodeId) -> Option<Volume
         Some(_) => Role::Leaving,
         None => Role::Head,
     };
+    let (options, key) = (volume.options, volume.key.as_ref().map(|key| key.id));
     Some(VolumeAssignment {
         spec: VolumeSpec {
             id: volume.id,
             size_bytes: volume.size_bytes,
             layout: volume.layout,
             min_copies: volume.min_copies,
+            encoding: Encoding { sector: options.sector, is_compressed: options.is_compressed, key },
         },
         name: volume.name.clone(),
         nqn: volume.nqn.clone(),
         role,
         rejournal: volume.rejournal.filter(|_| role == Role::Head),
         hosts: volume.hosts.clone(),
+        readers: volume.readers.clone(),
+        authenticates: options.is_authenticated,
+        sharing: volume.sharing,
+        quality: Quality { pool: volume.pool, ceilings: options.ceilings, priority: options.priority },
+        key: key.and_then(|id| cluster.unwrapped.keys.get(&id)).cloned(),
         plan: if role == Role::Standby { Plan::default() } else { orders::plan(cluster, volume) },
         controller_ids: export.controller_ids.clone(),
         paths: volume.exports.iter().map(|export| path(export.node)).collect(),

@@ -4,7 +4,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
-use varve_proto::limits::{MAX_EXPORTS, MAX_VOLUMES_PER_HEAD};
+use varve_proto::limits::{MAX_EXPORTS, MAX_HOSTS_PER_SUBSYSTEM, MAX_NODES, MAX_VOLUMES_PER_HEAD};
 use varve_types::{NodeId, Scheme};
 
 use super::{Refusal, batch::Batch, migrate};
@@ -14,6 +14,9 @@ const STANDBYS: usize = 2;
 /// Controller ids per export. Fifteen such ranges, from 1, stay below the ids that NVMe reserves.
 const RANGE_IDS: u16 = 4096;
 const RANGES: u16 = 15;
+/// In a shared subsystem they belong to the node instead, whichever of the volumes it exports.
+const SHARED_IDS: u16 = 63;
+const _: () = assert!(MAX_NODES * (SHARED_IDS as usize) < 0xfff0 && MAX_HOSTS_PER_SUBSYSTEM < SHARED_IDS as usize);
 /// How long hosts get to come back to a node, before its export is judged by who is connected.
 const RECONNECT_TIME: Duration = Duration::from_secs(10);
 
@@ -92,6 +95,10 @@ impl<'a> Placer<'a> {
             let standbys = volume.standbys().filter(|node| Some(*node) != volume.successor);
             let worst = standbys.min_by_key(|node| self.worth(volume, *node));
             volume.exports.retain(|export| Some(export.node) != worst);
+        }
+        if volume.sharing.is_some() {
+            let below = self.cluster.nodes[&node].number * SHARED_IDS;
+            return volume.exports.push(Export { node, controller_ids: below + 1..=below + SHARED_IDS });
         }
         // A host may still hold a controller of an export that was dropped, so the ranges are used in turn.
         let taken =

@@ -171,7 +171,7 @@ pub(super) fn review(cluster: &Cluster, group: &Group, slot: usize) -> Result<Ta
     let copy = cluster.copy_report(group, slot).ok_or(None)?;
     match copy.state {
         CopyState::Running => Err(None),
-        CopyState::Waiting { ref reason } => Err(Some(format!("group {}: {reason}", group.id.0))),
+        CopyState::Waiting { ref reason, .. } => Err(Some(format!("group {}: {reason}", group.id.0))),
         CopyState::Done { lost, heard_all } => {
             let hope = group.handovers[&slot].from.iter().find(|holder| !is_gone_for_good(cluster, **holder));
             match hope.filter(|_| lost > 0 && !heard_all) {

@@ -52,6 +52,9 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
     match cluster.head_report(volume).map(|report| &report.state) {
         Some(HeadState::Opening { waiting_for }) => Activity::Opening { waiting_for },
         _ if !volume.is_wanted() => Activity::Closing,
+        _ if !volume.hosts.is_empty() && cluster.progress_of(volume).is_some_and(|progress| progress.is_locked) => {
+            Activity::Opening { waiting_for: cluster.unwrapped.trouble.as_deref().unwrap_or_default() }
+        }
         Some(HeadState::Serving { epoch }) if Some(*epoch) == open_epoch => Activity::Serving,
         Some(HeadState::Blocked { .. }) => Activity::Blocked,
         Some(HeadState::Closing) => Activity::Closing,
@@ -112,8 +115,12 @@ pub fn tolerance(cluster: &Cluster) -> u32 {
 
 /// All that is wrong with a cluster, worst first. Its health is that of the first.
 pub fn problems(cluster: &Cluster) -> Vec<Problem> {
-    let mut problems: Vec<_> =
-        lost_data(cluster).chain(absences(cluster)).chain(strays(cluster)).map(degraded).collect();
+    let mut problems: Vec<_> = lost_data(cluster)
+        .chain(absences(cluster))
+        .chain(strays(cluster))
+        .chain(cluster.unwrapped.trouble.clone())
+        .map(degraded)
+        .collect();
     let layout = cluster.spec.layout;
     let is_default = |group: &&Group| match layout.scheme.parity() {
         0 => (group.layout.strip, group.layout.scheme.parity()) == (layout.strip, 0),

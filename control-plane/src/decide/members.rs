@@ -16,11 +16,14 @@ pub fn find_node<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Node, Refus
     cluster.node_named(name).ok_or(Refusal::NotFound { kind: "node", name: name.into() })
 }
 
-/// Records a node that has dialled in. It is known by its name, so `node.id` is used only for a new one.
+/// Records a node that has dialled in. It is known by its name, so `node.id` is used only for a new one. Its number is given here.
 pub fn join(cluster: &Cluster, mut node: Node) -> Result<Decision<NodeId>, Refusal> {
     match cluster.node_named(&node.name) {
-        Some(known) => node.id = known.id,
-        None => check_room("nodes in a cluster", cluster.nodes.len(), MAX_NODES)?,
+        Some(known) => (node.id, node.number) = (known.id, known.number),
+        None => {
+            check_room("nodes in a cluster", cluster.nodes.len(), MAX_NODES)?;
+            node.number = cluster.nodes.len().try_into().expect("it is below the limit");
+        }
     }
     let id = node.id;
     if cluster.nodes.get(&id) == Some(&node) {

@@ -3,6 +3,7 @@
 //! Ids and keys come in as arguments. A refusal changes nothing, and a decision that is repeated once its changes are
 //! applied asks for no more.
 
+mod allowances;
 mod batch;
 pub mod clones;
 pub mod clusters;
@@ -17,8 +18,10 @@ mod handovers;
 mod heads;
 pub mod health;
 mod journals;
+pub mod keyring;
 pub mod members;
 pub mod migrate;
+pub mod options;
 mod orders;
 pub mod publications;
 pub mod rebalance;
@@ -90,6 +93,12 @@ pub enum Refusal {
     VolumesPerNode,
     #[error("scheme {scheme} allows a minimum of 1 to {} copies, not {asked}", scheme.parity() + 1)]
     MinCopies { scheme: Scheme, asked: u32 },
+    #[error("a sector has 4096 or 512 bytes, not {0}")]
+    Sector(u32),
+    #[error("the address of the Vault will not do: {0}")]
+    VaultUrl(&'static str),
+    #[error("the schedule is not a cron expression such as \"0 3 * * 0\": {0}")]
+    Schedule(String),
 
     #[error("there is no {kind} named {name}")]
     NotFound { kind: &'static str, name: String },
@@ -116,6 +125,14 @@ pub enum Refusal {
     VolumeOverLimit { name: String, limit: u64, asked: u64 },
     #[error("pool {name} has a capacity of {} and uses {}, so {} more do not fit", human(*limit), human(*used), human(*asked))]
     PoolOverLimit { name: String, limit: u64, used: u64, asked: u64 },
+    #[error("pool {name} allows {allowed} host(s), and {host} is not one of them")]
+    HostNotAllowed { name: String, allowed: usize, host: String },
+    #[error(
+        "that key store lacks the wrapping keys of {0} encrypted volume(s), or cannot be reached: copy them there first"
+    )]
+    KeyStoreInUse(usize),
+    #[error("the wrapping key was replaced meanwhile: try again")]
+    NeedsKey,
     #[error("scheme {scheme} needs {needed} failure domain(s) with a device, and the cluster has {present}")]
     TooFewDomains { scheme: Scheme, needed: usize, present: usize },
     #[error("no node that could serve the volume is online")]

@@ -3,10 +3,13 @@
 //! - A snapshot is lent before a clone of it opens, and is recalled or deleted only once no clone reads it.
 //! - A deleted volume stays, hidden, for as long as it has snapshots. Only then does it get its tombstone.
 
-use std::{cell::LazyCell, collections::BTreeMap};
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use varve_proto::limits::MAX_ORDERS;
-use varve_types::{Action, CopyState, HeadState, Order, OrderNumber, Outcome, Plan, VolumeId};
+use varve_types::{Action, CopyState, HeadState, Order, OrderNumber, Outcome, Plan, Progress, VolumeId};
 
 use super::{batch::Batch, snapshot_groups};
 use crate::model::{Agenda, Change, Cluster, Loan, Occasion, Record, Snapshot, SnapshotState, Volume, Work};
@@ -23,6 +26,7 @@ pub(super) fn plan(cluster: &Cluster, volume: &Volume) -> Plan {
     Plan {
         orders: agenda.orders.iter().map(order).collect(),
         flatten: agenda.is_flattening,
+        inquiries: cluster.inquiries.get(&volume.id).cloned().unwrap_or_default(),
         keep_open: !agenda.is_empty(),
         barred: volume.hosts.is_empty() || agenda.is_reverting(),
     }
@@ -37,7 +41,7 @@ pub(super) fn collect(cluster: &Cluster, batch: &mut Batch) {
             if batch.is_full() {
                 break;
             }
-            if let Some(snapshot) = awaiting(cluster, *number, *action) {
+            if let Some(snapshot) = awaiting(cluster, progress, *number, *action) {
                 let Some(outcome) = progress.outcomes.get(number) else { break };
                 batch.put(Record::Snapshot(concluded(snapshot, volume, *action, outcome)));
             }
@@ -54,10 +58,18 @@ pub(super) fn collect(cluster: &Cluster, batch: &mut Batch) {
 }
 
 /// The snapshot that waits for the order's outcome.
-fn awaiting(cluster: &Cluster, number: OrderNumber, action: Action) -> Option<&Snapshot> {
+fn awaiting<'a>(
+    cluster: &'a Cluster,
+    progress: &Progress,
+    number: OrderNumber,
+    action: Action,
+) -> Option<&'a Snapshot> {
     match action {
         Action::Take(id) => cluster.snapshots.get(&id).filter(|snapshot| snapshot.state == SnapshotState::Taking),
         Action::Lend(id) => cluster.snapshots.get(&id).filter(|snapshot| snapshot.loan == Loan::Asked(number)),
+        Action::Revert(id) if matches!(progress.outcomes.get(&number), Some(Outcome::Missed(_))) => {
+            cluster.snapshots.get(&id)
+        }
         _ => None,
     }
 }
@@ -75,7 +87,7 @@ fn concluded(snapshot: &Snapshot, volume: &Volume, action: Action, outcome: &Out
                 if let Outcome::Missed(why) = outcome { why } else { "its head gave an answer that does not fit" };
             let why = format!("volume {}: {why}", volume.name);
             match action {
-                Action::Take(_) => snapshot.state = SnapshotState::Failed(why),
+                Action::Take(_) | Action::Revert(_) => snapshot.state = SnapshotState::Failed(why),
                 _ => snapshot.loan = Loan::Refused(why),
             }
         }
@@ -129,12 +141,11 @@ pub(super) fn issue(cluster: &Cluster, batch: &mut Batch) {
     }
 }
 
-/// Whether a handover has met a segment that only its volume can confirm. Nothing says which volume that is.
-fn awaits_a_head(cluster: &Cluster) -> bool {
+/// The volumes with a segment that a handover has met, and that only their heads can confirm.
+fn awaited(cluster: &Cluster) -> BTreeSet<VolumeId> {
     let copies = cluster.groups.values().flat_map(|group| group.handovers.keys().map(move |slot| (group, *slot)));
-    copies
-        .filter_map(|(group, slot)| cluster.copy_report(group, slot))
-        .any(|copy| matches!(&copy.state, CopyState::Waiting { reason } if reason.contains("the volume's head")))
+    let states = copies.filter_map(|(group, slot)| Some(&cluster.copy_report(group, slot)?.state));
+    states.filter_map(|state| if let CopyState::Waiting { volume, .. } = state { *volume } else { None }).collect()
 }
 
 fn occasion(cluster: &Cluster, is_awaited: bool) -> Occasion {
@@ -145,27 +156,32 @@ fn occasion(cluster: &Cluster, is_awaited: bool) -> Occasion {
     Occasion { scrub, generations: (is_calm || is_awaited).then(generations) }
 }
 
-/// Lets volumes close once they have given their space back, and opens all closed ones for a handover that needs one.
+/// Lets volumes close once they have given their space back, and opens closed ones for a handover or an inquiry.
 ///
 /// No host ever opens a hidden one, so this also does: for each scrub, after handovers, which may have copied dead
 /// segments, and after an outage in which it wrote narrow ones.
 pub(super) fn tidy(cluster: &Cluster, batch: &mut Batch) {
-    let is_awaited = awaits_a_head(cluster);
-    let now = LazyCell::new(|| occasion(cluster, is_awaited));
+    let awaited = awaited(cluster);
+    let occasions = [false, true].map(|is_awaited| LazyCell::new(move || occasion(cluster, is_awaited)));
     let is_idle_work = |volume: &&Volume| volume.agenda.is_tidying && volume.hosts.is_empty();
     let mut tidying = cluster.volumes.values().filter(is_idle_work).count();
-    let may_be_due = |volume: &&Volume| volume.is_hidden || is_awaited && volume.activated.is_some();
+    let may_be_due = |volume: &&Volume| {
+        volume.is_hidden || awaited.contains(&volume.id) || cluster.inquiries.contains_key(&volume.id)
+    };
     for volume in cluster.volumes.values().filter(|volume| volume.agenda.is_tidying || may_be_due(volume)) {
         if batch.is_full() {
             return;
         }
         let (mut is_tidying, mut last) = (volume.agenda.is_tidying, volume.agenda.tidied_for);
+        let now = *occasions[usize::from(awaited.contains(&volume.id))];
         let is_new = last.scrub != now.scrub || now.generations.is_some() && last.generations != now.generations;
-        if volume.is_assigned() {
+        if cluster.inquiries.contains_key(&volume.id) {
+            is_tidying |= volume.hosts.is_empty();
+        } else if volume.is_assigned() {
             is_tidying &= !has_settled(cluster, volume);
             last.generations = last.generations.filter(|_| !volume.is_hidden || now.generations.is_some());
         } else if is_new && tidying < MAX_TIDYING {
-            (is_tidying, last) = (true, *now);
+            (is_tidying, last) = (true, now);
             tidying += 1;
         }
         if (is_tidying, last) != (volume.agenda.is_tidying, volume.agenda.tidied_for) {

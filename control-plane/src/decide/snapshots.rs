@@ -16,7 +16,7 @@ pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Snapshot, Refusa
     cluster.snapshot_named(name).ok_or(Refusal::NotFound { kind: "snapshot", name: name.into() })
 }
 
-pub(super) fn find_ready<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Snapshot, Refusal> {
+pub fn find_ready<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Snapshot, Refusal> {
     let snapshot = find(cluster, name)?;
     let why = match &snapshot.state {
         SnapshotState::Ready => return Ok(snapshot),

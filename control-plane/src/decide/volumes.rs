@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use varve_proto::{
     limits::{MAX_GROUPS, MAX_VOLUMES, MIN_VOLUME_BYTES},
-    names::{check_distinct_name, check_name, volume_nqn},
+    names::{check_distinct_name, check_name, shared_nqn, volume_nqn},
 };
 use varve_types::{Action, BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, NodeId, Scheme, StripSize, VolumeId};
 
@@ -13,9 +13,9 @@ use super::{
     clones::{self, CloneOf},
     clusters::{DEFAULT_POOL, check_same_layout, find_pool},
     exports::Placer,
-    total, unfit,
+    options, total, unfit,
 };
-use crate::model::{Agenda, Change, Cluster, Format, Pool, Record, SnapshotState, Volume};
+use crate::model::{Agenda, Change, Cluster, Format, Pool, Record, SnapshotState, Volume, Wishes, WrappedKey};
 
 #[derive(Clone, Debug)]
 pub struct NewVolume {
@@ -31,12 +31,16 @@ pub struct NewVolume {
     /// The name of the node that is to be its head, if it can.
     pub preferred_node: String,
     pub clone_of: Option<CloneOf>,
+    pub wishes: Wishes,
+    /// A new one. Without it, a volume that turns out to need one is refused with [`Refusal::NeedsKey`].
+    pub key: Option<WrappedKey>,
 }
 
 impl NewVolume {
     pub fn new(id: VolumeId, name: &str, size_bytes: u64, pool: &str) -> Self {
         let (name, pool) = (name.into(), pool.into());
-        Self { id, name, size_bytes, pool, scheme: None, strip: None, preferred_node: String::new(), clone_of: None }
+        let (scheme, strip, preferred_node, clone_of, wishes, key) = Default::default();
+        Self { id, name, size_bytes, pool, scheme, strip, preferred_node, clone_of, wishes, key }
     }
 
     fn layout_or(&self, usual: Layout) -> Layout {
@@ -82,6 +86,8 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
     let head = preferred.map_or_else(|| placer.choose_head(layout.scheme), Ok)?;
     check_room("volumes on each node", cluster.load.heads.of(head), cluster.spec.settings.max_volumes_per_node)?;
     check_room_for_groups(cluster, layout, head)?;
+    let (options, key) = options::for_new(cluster, new, pool, origin.as_ref().map(|origin| origin.owner))?;
+    let sharing = options::sharing(cluster, new.id, pool, options);
     let mut volume = Volume {
         id: new.id,
         name: new.name.clone(),
@@ -89,7 +95,7 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         size_bytes,
         layout,
         min_copies: pool.min_copies_for(layout.scheme),
-        nqn: volume_nqn(new.id),
+        nqn: sharing.map_or_else(|| volume_nqn(new.id), |sharing| shared_nqn(sharing.subsystem)),
         head,
         successor: None,
         exports: Vec::new(),
@@ -104,6 +110,10 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         origin: origin.as_ref().map(|origin| origin.snapshot.id),
         is_hidden: false,
         agenda: Agenda::default(),
+        options,
+        key,
+        sharing,
+        readers: BTreeSet::new(),
     };
     placer.export_on(&mut volume, head);
     placer.add_standbys(&mut volume);
@@ -115,6 +125,9 @@ fn check_same(cluster: &Cluster, existing: &Volume, new: &NewVolume) -> Result<(
     let exists = |differs| Err(Refusal::Exists { kind: "volume", name: new.name.clone(), differs });
     if !CloneOf::fits(new.clone_of.as_ref(), cluster, existing.source) {
         return exists(if existing.source.is_some() { "another source" } else { "no source" }.into());
+    }
+    if let Some(has) = options::conflict(cluster, existing, new.wishes) {
+        return exists(has);
     }
     let is_clone = new.clone_of.is_some();
     let size_bytes = whole_blocks(if is_clone && new.size_bytes == 0 { existing.size_bytes } else { new.size_bytes })?;
@@ -197,7 +210,7 @@ pub fn delete(
         return Err(Refusal::Published { name: name.into(), hosts: volume.hosts.len() });
     }
     if cluster.snapshots_of(volume.id).next().is_some() {
-        let mut hidden = Volume { is_hidden: true, hosts: BTreeSet::new(), ..volume.clone() };
+        let mut hidden = Volume { is_hidden: true, hosts: BTreeSet::new(), readers: BTreeSet::new(), ..volume.clone() };
         hidden.agenda.push(Action::Retire);
         hidden.agenda.is_flattening = false;
         return Ok(Decision::put(cluster, Record::Volume(hidden), Some(volume.clone())));

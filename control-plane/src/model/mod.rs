@@ -5,7 +5,9 @@
 
 mod devices;
 mod events;
+mod keys;
 mod load;
+mod options;
 mod presence;
 mod records;
 mod settings;
@@ -21,7 +23,9 @@ use std::{
 
 pub use devices::{DeviceStatus, Domain, Fullness};
 pub use events::{Event, Events, Severity};
+pub use keys::{Keyring, Unwrapped, WrappedKey, Wrapper};
 pub use load::{Counts, Load};
+pub use options::{Options, Reduction, Wishes};
 pub use presence::{News, Presence, Stage};
 pub use records::{
     Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, PoolLimits, Record, Tenure,
@@ -30,7 +34,10 @@ pub use records::{
 pub use settings::Settings;
 pub use snapshots::{Agenda, Loan, Membership, Occasion, Snapshot, SnapshotState, Source};
 pub use tasks::{End, Outcome, Tally, Task, TaskId, Work};
-use varve_types::{ClusterId, CopyReport, DeviceId, GroupId, NodeId, PoolId, ScrubReport, SnapshotId, VolumeId};
+use varve_proto::limits::MAX_NODES;
+use varve_types::{
+    ClusterId, CopyReport, DeviceId, GroupId, Inquiry, InquiryId, NodeId, PoolId, ScrubReport, SnapshotId, VolumeId,
+};
 pub use volume_watch::{BackOff, VolumeWatch};
 pub use watch::{NodeWatch, Watch};
 
@@ -66,7 +73,11 @@ pub struct Cluster {
     pub drained: BTreeSet<NodeId>,
     pub tasks: BTreeMap<TaskId, Task>,
     pub scrubbed_at: Option<Duration>,
+    pub keyring: Keyring,
     pub load: Load,
+    pub unwrapped: Unwrapped,
+    /// One for each caller that waits for an answer. No volume has an empty list.
+    pub inquiries: BTreeMap<VolumeId, BTreeMap<InquiryId, Inquiry>>,
     pub presence: BTreeMap<NodeId, Presence>,
     pub watch: Watch,
     /// When it was last observed.
@@ -104,7 +115,10 @@ impl Cluster {
             drained: BTreeSet::new(),
             tasks: BTreeMap::new(),
             scrubbed_at: None,
+            keyring: Keyring::default(),
             load: Load::default(),
+            unwrapped: Unwrapped::default(),
+            inquiries: BTreeMap::new(),
             presence: BTreeMap::new(),
             watch: Watch::default(),
             now: Duration::ZERO,
@@ -114,6 +128,7 @@ impl Cluster {
     /// Takes over what is kept in memory only, from the copy that this one replaces.
     pub fn inherit(&mut self, old: Self) {
         (self.presence, self.watch, self.now) = (old.presence, old.watch, old.now);
+        (self.unwrapped, self.inquiries) = (old.unwrapped, old.inquiries);
     }
 
     fn apply(&mut self, change: Change) {
@@ -138,6 +153,7 @@ impl Cluster {
             Change::Put(Record::Drained(node)) => _ = self.drained.insert(node),
             Change::Put(Record::Task(task)) => _ = self.tasks.insert(task.id, task),
             Change::Put(Record::ScrubbedAt(at)) => self.scrubbed_at = Some(at),
+            Change::Put(Record::Keyring(keyring)) => self.keyring = keyring,
             Change::RemoveDrained(node) => _ = self.drained.remove(&node),
             Change::RemoveTask(task) => _ = self.tasks.remove(&task),
             Change::RemovePool(pool) => _ = self.pools.remove(&pool),
@@ -165,7 +181,7 @@ impl Cluster {
         let node = |id: &NodeId| self.nodes.contains_key(id);
         let devices = |ids: &[DeviceId]| ids.iter().all(|id| self.devices.contains_key(id));
         let group = |group: &Group| {
-            group.slots.len() == group.layout.scheme.width().into()
+            group.slots.len() == usize::from(group.layout.scheme.width())
                 && group.handovers.keys().all(|slot| *slot < group.slots.len())
                 && group.holders().all(|id| self.devices.contains_key(&id))
         };
@@ -175,6 +191,7 @@ impl Cluster {
                 && (1..=volume.layout.scheme.parity() + 1).contains(&volume.min_copies)
                 && volume.exports.iter().all(|export| node(&export.node))
                 && volume.origin.is_none_or(|origin| self.snapshots.contains_key(&origin))
+                && volume.options.is_encrypted == volume.key.is_some()
                 && volume.is_exported_by(volume.head)
                 && volume.successor.is_none_or(|successor| volume.standbys().any(|node| node == successor))
                 && tenures.all(|tenure| node(&tenure.node) && devices(&tenure.journal.members))
@@ -187,6 +204,7 @@ impl Cluster {
             Work::Rebalance | Work::Flatten(_) | Work::Recode(_) => true,
         };
         self.devices.values().all(|device| node(&device.node))
+            && self.nodes.values().all(|node| usize::from(node.number) < MAX_NODES)
             && self.drained.iter().all(node)
             && self.groups.values().all(group)
             && self.volumes.values().all(volume)

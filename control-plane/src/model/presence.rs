@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use varve_types::{DeviceId, DeviceReport, HeadReport, NodeReport, VolumeId};
+use varve_types::{Demand, DeviceId, DeviceReport, HeadReport, NodeReport, PoolId, VolumeId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
@@ -21,7 +21,7 @@ pub enum Stage {
 pub enum News {
     /// Counters and the states of heads, which change no desired state.
     Progress,
-    /// Which volumes the node has, which decides its tombstones.
+    /// Which volumes the node has, which decides its tombstones, or how much it wants of its pools.
     Holdings,
     /// Which devices it has and how they are.
     Devices,
@@ -38,6 +38,7 @@ pub struct Presence {
     pub devices: BTreeMap<DeviceId, DeviceReport>,
     pub heads: BTreeMap<VolumeId, HeadReport>,
     pub connected_hosts: BTreeMap<VolumeId, BTreeSet<String>>,
+    pub demands: BTreeMap<PoolId, Demand>,
     pub stopping: bool,
     /// How many reports have come, in all its sessions.
     pub reports: u64,
@@ -57,6 +58,7 @@ impl Presence {
         self.applied_revision = 0;
         self.heads.clear();
         self.connected_hosts.clear();
+        self.demands.clear();
         self.stopping = false;
     }
 
@@ -73,7 +75,10 @@ impl Presence {
             && pairs().all(|(a, b)| a.path == b.path && a.state == b.state && a.size_bytes == b.size_bytes);
         let news = if !self.is_reporting() || !same_devices {
             News::Devices
-        } else if !pairs().all(|(a, b)| a.volumes == b.volumes) || !self.heads.keys().eq(heads.keys()) {
+        } else if !pairs().all(|(a, b)| a.volumes == b.volumes)
+            || !self.heads.keys().eq(heads.keys())
+            || self.demands != report.demands
+        {
             News::Holdings
         } else {
             News::Progress
@@ -82,7 +87,7 @@ impl Presence {
             self.stage = Stage::Reported;
         }
         (self.applied_revision, self.devices, self.heads) = (report.applied_revision, devices, heads);
-        (self.connected_hosts, self.stopping) = (report.connected_hosts, report.stopping);
+        (self.connected_hosts, self.demands, self.stopping) = (report.connected_hosts, report.demands, report.stopping);
         self.reports += 1;
         news
     }

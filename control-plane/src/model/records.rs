@@ -9,11 +9,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use varve_types::{
-    ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, Scheme, SnapshotId,
-    VolumeId,
+    Ceilings, ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, Scheme,
+    Sharing, SnapshotId, VolumeId,
 };
 
-use super::{Agenda, Settings, Snapshot, Source, Task, TaskId};
+use super::{Agenda, Keyring, Options, Settings, Snapshot, Source, Task, TaskId, WrappedKey};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "a record is taken apart as soon as it is stored")]
@@ -32,6 +32,7 @@ pub enum Record {
     /// What the next scheduled scrub counts from.
     ScrubbedAt(Duration),
     Snapshot(Snapshot),
+    Keyring(Keyring),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +56,8 @@ pub struct Node {
     pub failure_domain: Option<String>,
     pub peer_address: SocketAddr,
     pub nvme_address: SocketAddr,
+    /// How many nodes joined before it.
+    pub number: u16,
 }
 
 /// `node` and `path` say where it was last seen.
@@ -90,13 +93,19 @@ pub struct Pool {
     /// Unless it is set, a write needs m+1 copies.
     pub min_copies: Option<u8>,
     pub limits: PoolLimits,
+    /// For new volumes.
+    pub defaults: Options,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolLimits {
     /// For the sum of its volumes' sizes.
     pub capacity_bytes: Option<u64>,
     pub max_volume_bytes: Option<u64>,
+    /// For its volumes together.
+    pub ceilings: Ceilings,
+    /// Empty allows all.
+    pub allowed_hosts: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,6 +160,12 @@ pub struct Volume {
     /// It is deleted, and kept for its snapshots. Its name is free.
     pub is_hidden: bool,
     pub agenda: Agenda,
+    pub options: Options,
+    /// Set if and only if it is encrypted.
+    pub key: Option<WrappedKey>,
+    pub sharing: Option<Sharing>,
+    /// Those of `hosts` that may not write.
+    pub readers: BTreeSet<String>,
 }
 
 /// What whoever mounts a volume has recorded of it. It only ever advances.

@@ -16,6 +16,7 @@ pub struct Settings {
     pub critical_percent: u8,
     /// A node that heads this many volumes is given no new one. Failovers may exceed it.
     pub max_volumes_per_node: usize,
+    pub peer_tls: bool,
 }
 
 impl Default for Settings {
@@ -27,6 +28,7 @@ impl Default for Settings {
             warning_percent: 80,
             critical_percent: 90,
             max_volumes_per_node: MAX_VOLUMES_PER_HEAD,
+            peer_tls: false,
         }
     }
 }

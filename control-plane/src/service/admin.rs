@@ -11,15 +11,20 @@ use varve_proto::{
 };
 use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, SnapshotId, StripSize, VolumeId};
 
-use super::{Access, authorize_admin, describe, publish, snapshots, tasks, watch};
+use super::{
+    Access, authorize_admin, describe, extents, keys, publish,
+    requests::{layout_or, limits_or, settings_or, wishes},
+    snapshots, tasks, watch,
+};
 use crate::{
     decide::{
         self, Ensured, Refusal,
         clones::CloneOf,
-        clusters, duties, members, migrate, rebalance, rework, scrub,
+        clusters, duties, members, migrate, publications, rebalance, rework, scrub,
         volumes::{self, NewVolume},
     },
-    model::{Cluster, ClusterSpec, Pool, PoolLimits, Settings, TaskId},
+    keeper::Keeper,
+    model::{Cluster, ClusterSpec, Options, Pool, PoolLimits, Settings, TaskId},
     plane::Plane,
     steering,
 };
@@ -31,6 +36,7 @@ type Reply<T> = Result<Response<T>, Status>;
 
 pub(crate) struct AdminApi {
     pub(crate) plane: Arc<Plane>,
+    pub(crate) keeper: Arc<Keeper>,
 }
 
 impl AdminApi {
@@ -60,35 +66,6 @@ impl AdminApi {
         let cluster = self.admit(request, Access::Read, cluster)?;
         steering::observe(&self.plane, cluster);
         Ok(Response::new(self.plane.read(cluster, read)))
-    }
-}
-
-fn layout_or(base: Layout, scheme: Option<v1::Scheme>, strip_bytes: Option<u64>) -> Result<Layout, ConvertError> {
-    Ok(Layout {
-        scheme: scheme.map_or(Ok(base.scheme), TryInto::try_into)?,
-        strip: strip_bytes.map_or(Ok(base.strip), StripSize::new)?,
-    })
-}
-
-fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) -> Settings {
-    let asked = asked.unwrap_or_default();
-    let seconds = |asked: Option<u32>, base| asked.map_or(base, |seconds| Duration::from_secs(seconds.into()));
-    let percent = |asked: Option<u32>, base| asked.map_or(base, |percent| percent.try_into().unwrap_or(u8::MAX));
-    Settings {
-        repair_grace: seconds(asked.repair_grace_seconds, base.repair_grace),
-        scrub_interval: seconds(asked.scrub_interval_seconds, base.scrub_interval),
-        warning_percent: percent(asked.warning_percent, base.warning_percent),
-        critical_percent: percent(asked.critical_percent, base.critical_percent),
-        max_volumes_per_node: asked.max_volumes_per_node.map_or(base.max_volumes_per_node, |count| count as usize),
-    }
-}
-
-fn limits_or(base: PoolLimits, asked: Option<v1::PoolLimits>) -> PoolLimits {
-    let asked = asked.unwrap_or_default();
-    let limit = |asked: Option<u64>, base| asked.map_or(base, |bytes| Some(bytes).filter(|bytes| *bytes > 0));
-    PoolLimits {
-        capacity_bytes: limit(asked.capacity_bytes, base.capacity_bytes),
-        max_volume_bytes: limit(asked.max_volume_bytes, base.max_volume_bytes),
     }
 }
 
@@ -138,6 +115,29 @@ impl AdminService for AdminApi {
         Ok(Response::new(watch::start(Arc::clone(&self.plane), request.into_inner())))
     }
 
+    async fn get_keyring(&self, request: Request<v1::KeyringRequest>) -> Reply<v1::Keyring> {
+        self.read(&request, &request.get_ref().cluster, |cluster| Ok(keys::describe(cluster)))
+    }
+
+    async fn update_keyring(&self, request: Request<v1::UpdateKeyringRequest>) -> Reply<v1::Keyring> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::UpdateKeyringRequest { vault, schedule, .. } = request.into_inner();
+        let found = match vault.as_deref().map(decide::keyring::vault_named).transpose()? {
+            Some(vault) => self.keeper.wrappers_in(cluster, vault.as_deref()).await,
+            None => Default::default(),
+        };
+        let configure =
+            move |it: &Cluster| decide::keyring::configure(it, vault.as_deref(), &found, schedule.as_deref());
+        tasks::change(&self.plane, cluster, configure).await?;
+        Ok(Response::new(self.plane.read(cluster, keys::describe)))
+    }
+
+    async fn rotate_keyring(&self, request: Request<v1::KeyringRequest>) -> Reply<v1::Keyring> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        self.keeper.rotate(cluster).await?;
+        Ok(Response::new(self.plane.read(cluster, keys::describe)))
+    }
+
     async fn get_node(&self, request: Request<v1::GetNodeRequest>) -> Reply<v1::Node> {
         let v1::GetNodeRequest { cluster, name } = request.get_ref();
         self.read(&request, cluster, |cluster| Ok(describe::node(cluster, members::find_node(cluster, name)?)))
@@ -162,11 +162,19 @@ impl AdminService for AdminApi {
 
     async fn create_pool(&self, request: Request<v1::CreatePoolRequest>) -> Reply<v1::CreatePoolResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreatePoolRequest { name, scheme, strip_bytes, min_copies, limits, .. } = request.into_inner();
+        let v1::CreatePoolRequest { name, scheme, strip_bytes, min_copies, limits, defaults, .. } =
+            request.into_inner();
         let layout = layout_or(self.plane.read(cluster, |cluster| cluster.spec.layout), scheme, strip_bytes)?;
         let small = |asked: u32| u8::try_from(asked).map_err(|_| Refusal::MinCopies { scheme: layout.scheme, asked });
         let (min_copies, limits) = (min_copies.map(small).transpose()?, limits_or(PoolLimits::default(), limits));
-        let pool = Pool { id: PoolId::random(), name, layout, min_copies, limits };
+        let pool = Pool {
+            id: PoolId::random(),
+            name,
+            layout,
+            min_copies,
+            limits,
+            defaults: wishes(defaults)?.over(Options::default()),
+        };
         let Ensured { id, created } =
             self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, pool.clone())).await?;
         Ok(Response::new(v1::CreatePoolResponse { pool: Some(self.pool(cluster, id)?), created }))
@@ -174,10 +182,16 @@ impl AdminService for AdminApi {
 
     async fn update_pool(&self, request: Request<v1::UpdatePoolRequest>) -> Reply<v1::Pool> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::UpdatePoolRequest { name, limits, .. } = request.into_inner();
+        let v1::UpdatePoolRequest { name, limits, defaults, .. } = request.into_inner();
+        let defaults = wishes(defaults)?;
         let limit = move |cluster: &Cluster| {
             let pool = clusters::find_pool(cluster, &name)?;
-            Ok(clusters::limit_pool(cluster, pool, limits_or(pool.limits, limits)))
+            clusters::update_pool(
+                cluster,
+                pool,
+                limits_or(pool.limits.clone(), limits.clone()),
+                defaults.over(pool.defaults),
+            )
         };
         self.pool(cluster, self.plane.change(cluster, limit).await?).map(Response::new)
     }
@@ -202,8 +216,18 @@ impl AdminService for AdminApi {
 
     async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreateVolumeRequest { name, size_bytes, pool, scheme, strip_bytes, id, preferred_node, source, .. } =
-            request.into_inner();
+        let v1::CreateVolumeRequest {
+            name,
+            size_bytes,
+            pool,
+            scheme,
+            strip_bytes,
+            id,
+            preferred_node,
+            source,
+            options,
+            ..
+        } = request.into_inner();
         let asked_id = publish::volume_id(id)?;
         let clone_of = source.map(|source| match source {
             Source::FromSnapshot(name) => CloneOf::Snapshot(name),
@@ -212,10 +236,21 @@ impl AdminService for AdminApi {
         let scheme = scheme.map(TryInto::try_into).transpose()?;
         let strip = strip_bytes.map(StripSize::new).transpose().map_err(ConvertError::from)?;
         let id = asked_id.unwrap_or_else(VolumeId::random);
-        let new = NewVolume { id, name: name.clone(), size_bytes, pool, scheme, strip, preferred_node, clone_of };
+        let new = NewVolume {
+            id,
+            name: name.clone(),
+            size_bytes,
+            pool,
+            scheme,
+            strip,
+            preferred_node,
+            clone_of,
+            wishes: wishes(options)?,
+            key: None,
+        };
         self.plane.settle(cluster, Cluster::is_everyone_online).await;
         let plane = &self.plane;
-        let Ensured { id, created } = plane.change(cluster, move |cluster| volumes::create(cluster, &new)).await?;
+        let Ensured { id, created } = keys::create_volume(plane, &self.keeper, cluster, new).await?;
         if asked_id.is_some_and(|asked| asked != id) {
             return Err(Refusal::Exists { kind: "volume", name, differs: format!("the id {id}") }.into());
         }
@@ -238,6 +273,12 @@ impl AdminService for AdminApi {
     async fn list_volumes(&self, request: Request<v1::ListVolumesRequest>) -> Reply<v1::ListVolumesResponse> {
         let v1::ListVolumesRequest { cluster, page_token } = request.get_ref();
         self.read(&request, cluster, |cluster| Ok(describe::volumes(cluster, page_token)))
+    }
+
+    async fn update_volume(&self, request: Request<v1::UpdateVolumeRequest>) -> Reply<v1::Volume> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::UpdateVolumeRequest { name, options, .. } = request.into_inner();
+        publish::update(&self.plane, cluster, name, wishes(options)?).await.map(Response::new)
     }
 
     async fn resize_volume(&self, request: Request<v1::ResizeVolumeRequest>) -> Reply<v1::ResizeVolumeResponse> {
@@ -264,8 +305,14 @@ impl AdminService for AdminApi {
         publish::unpublish(&self.plane, cluster, request.into_inner()).await.map(Response::new)
     }
 
+    async fn get_host_keys(&self, request: Request<v1::GetHostKeysRequest>) -> Reply<v1::HostKeys> {
+        let v1::GetHostKeysRequest { cluster, name, host_nqn } = request.get_ref();
+        let cluster = self.admit(&request, Access::Host, cluster)?;
+        Ok(Response::new(self.plane.read(cluster, |cluster| publications::host_keys(cluster, name, host_nqn))?.into()))
+    }
+
     async fn record_format(&self, request: Request<v1::RecordFormatRequest>) -> Reply<v1::Volume> {
-        let cluster = self.admit(&request, Access::RecordFormat, &request.get_ref().cluster)?;
+        let cluster = self.admit(&request, Access::Host, &request.get_ref().cluster)?;
         publish::record_format(&self.plane, cluster, request.into_inner()).await.map(Response::new)
     }
 
@@ -296,6 +343,11 @@ impl AdminService for AdminApi {
 
     async fn list_snapshots(&self, request: Request<v1::ListSnapshotsRequest>) -> Reply<v1::ListSnapshotsResponse> {
         self.read(&request, &request.get_ref().cluster, |cluster| Ok(snapshots::list(cluster, request.get_ref())))
+    }
+
+    async fn list_extents(&self, request: Request<v1::ListExtentsRequest>) -> Reply<v1::ListExtentsResponse> {
+        let cluster = self.admit(&request, Access::Read, &request.get_ref().cluster)?;
+        extents::list(&self.plane, cluster, request.into_inner()).await.map(Response::new)
     }
 
     async fn delete_snapshot(&self, request: Request<v1::SnapshotRequest>) -> Reply<v1::DeleteSnapshotResponse> {

@@ -13,7 +13,9 @@ use crate::{
         total,
         volumes::provisioned_bytes,
     },
-    model::{Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Pool, PoolLimits, Source, Volume},
+    model::{
+        Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Options, Pool, PoolLimits, Source, Volume,
+    },
 };
 
 const MAX_PROBLEMS: usize = 20;
@@ -40,6 +42,7 @@ pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
         warning_percent: Some(spec.settings.warning_percent.into()),
         critical_percent: Some(spec.settings.critical_percent.into()),
         max_volumes_per_node: spec.settings.max_volumes_per_node.try_into().ok(),
+        peer_tls: Some(spec.settings.peer_tls),
     });
     v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()), settings }
 }
@@ -169,7 +172,7 @@ pub(super) fn pools(cluster: &Cluster) -> Vec<v1::Pool> {
 
 pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
     let limit = |bytes: Option<u64>| Some(bytes.unwrap_or(0));
-    let PoolLimits { capacity_bytes, max_volume_bytes } = pool.limits;
+    let PoolLimits { capacity_bytes, max_volume_bytes, ceilings, ref allowed_hosts } = pool.limits;
     v1::Pool {
         id: pool.id.to_string(),
         name: pool.name.clone(),
@@ -180,7 +183,24 @@ pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
         limits: Some(v1::PoolLimits {
             capacity_bytes: limit(capacity_bytes),
             max_volume_bytes: limit(max_volume_bytes),
+            ceilings: Some(ceilings.into()),
+            allowed_hosts: Some(v1::HostList { nqns: allowed_hosts.iter().cloned().collect() }),
         }),
+        defaults: Some(options(pool.defaults)),
+    }
+}
+
+pub(super) fn options(options: Options) -> v1::VolumeOptions {
+    v1::VolumeOptions {
+        encrypted: Some(options.is_encrypted),
+        authenticated: Some(options.is_authenticated),
+        compressed: Some(options.is_compressed),
+        sector_bytes: Some(options.sector.bytes()),
+        max_namespaces: Some(options.max_namespaces),
+        client_compression: Some(options.reduction.compresses),
+        client_deduplication: Some(options.reduction.deduplicates),
+        ceilings: Some(options.ceilings.into()),
+        priority: v1::Priority::from(options.priority).into(),
     }
 }
 
@@ -259,5 +279,8 @@ pub(super) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut
             Source::Volume(id) => v1::volume::Source::SourceVolume(id.to_string()),
         }),
         borrows: volume.origin.is_some(),
+        options: Some(options(volume.options)),
+        namespace: volume.sharing.map_or(1, |sharing| sharing.namespace.into()),
+        readers: volume.readers.iter().cloned().collect(),
     }
 }

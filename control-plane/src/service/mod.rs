@@ -3,8 +3,11 @@
 mod admin;
 mod describe;
 mod epoch_queue;
+mod extents;
+mod keys;
 mod node;
 mod publish;
+mod requests;
 mod session;
 mod snapshots;
 mod tasks;
@@ -21,7 +24,8 @@ use crate::{PlaneError, decide::Refusal};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
     Read,
-    RecordFormat,
+    /// What a machine that mounts volumes needs beyond reading.
+    Host,
     Write,
 }
 
@@ -34,9 +38,9 @@ fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
 fn authorize_admin<T>(request: &Request<T>, access: Access) -> Result<(), Status> {
     match (caller(request)?, access) {
         (Identity::Admin { .. }, _) | (Identity::ReadOnly { .. }, Access::Read) => Ok(()),
-        (Identity::Host { .. }, Access::Read | Access::RecordFormat) => Ok(()),
+        (Identity::Host { .. }, Access::Read | Access::Host) => Ok(()),
         (other, Access::Read) => Err(denied(&other, "an admin's or a read-only")),
-        (other, Access::RecordFormat) => Err(denied(&other, "an admin's or a host's")),
+        (other, Access::Host) => Err(denied(&other, "an admin's or a host's")),
         (other, Access::Write) => Err(denied(&other, "an admin's")),
     }
 }
@@ -65,10 +69,13 @@ impl From<Refusal> for Status {
             | MinCopies { .. }
             | RootTooLarge { .. }
             | GroupMembers
+            | Sector(_)
+            | VaultUrl(_)
+            | Schedule(_)
             | AmbiguousCluster(_) => Code::InvalidArgument,
             NotFound { .. } | UnknownVolume(_) | UnknownDevice(_) | UnknownTask(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
-            Outdated { .. } => Code::Aborted,
+            Outdated { .. } | NeedsKey => Code::Aborted,
             VolumeOverLimit { .. } | SmallerThanSource { .. } => Code::OutOfRange,
             PoolOverLimit { .. } => Code::ResourceExhausted,
             Limit { .. }
@@ -76,6 +83,8 @@ impl From<Refusal> for Status {
             | Formatted(_)
             | NotPublished { .. }
             | DefaultPool
+            | HostNotAllowed { .. }
+            | KeyStoreInUse(_)
             | PoolInUse { .. }
             | TooFewDomains { .. }
             | NoHead

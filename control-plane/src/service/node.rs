@@ -55,10 +55,11 @@ impl NodeService for NodeApi {
             return Err(Status::invalid_argument("a session begins with a hello"));
         };
         let NodeHello { failure_domain, peer_address, nvme_address } = hello.try_into()?;
-        let node = Node { id: NodeId::random(), name, failure_domain, peer_address, nvme_address };
+        let node = Node { id: NodeId::random(), name, failure_domain, peer_address, nvme_address, number: 0 };
         let joining = node.clone();
         let id = self.plane.change(cluster, move |cluster| members::join(cluster, joining.clone())).await?;
-        let session = Session::begin(Arc::clone(&self.plane), cluster, Node { id, ..node })?;
+        let number = self.plane.read(cluster, |cluster| cluster.nodes[&id].number);
+        let session = Session::begin(Arc::clone(&self.plane), cluster, Node { id, number, ..node })?;
         Ok(Response::new(session.spawn(requests)))
     }
 

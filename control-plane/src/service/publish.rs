@@ -12,16 +12,17 @@ use super::describe;
 use crate::{
     decide::{
         health::{Activity, activity},
+        options,
         publications::{self, Publication},
         volumes,
     },
-    model::{Cluster, Format, Volume},
+    model::{Cluster, Format, Volume, Wishes},
     plane::Plane,
 };
 
 const USUAL_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
-/// For a resize or a deletion, which stand whether or not the head confirms them.
+/// For a change or a deletion, which stand whether or not the head confirms them.
 pub(super) const COURTESY_WAIT: Duration = Duration::from_secs(10);
 
 enum Confirmation {
@@ -35,11 +36,12 @@ pub(super) async fn publish(
     cluster: ClusterId,
     request: v1::PublishVolumeRequest,
 ) -> Result<v1::PublishVolumeResponse, Status> {
-    let v1::PublishVolumeRequest { name, host_nqn: host, timeout_ms, generation, preferred_node, .. } = request;
+    let v1::PublishVolumeRequest { name, host_nqn: host, timeout_ms, generation, preferred_node, read_only, .. } =
+        request;
     let deadline = deadline(timeout_ms);
     let head_online = |cluster: &Cluster| cluster.volume_named(&name).is_none_or(|v| cluster.is_node_online(v.head));
     plane.settle(cluster, head_online).await;
-    let publication = Publication { generation, ..Publication::new(&name, &host) };
+    let publication = Publication { generation, is_read_only: read_only, ..Publication::new(&name, &host) };
     let id =
         plane.change(cluster, move |cluster| publications::publish(cluster, &publication, &preferred_node)).await?;
     info!(volume = name, host, "host allowed");
@@ -135,15 +137,30 @@ pub(super) async fn resize(
 ) -> Result<v1::ResizeVolumeResponse, Status> {
     let v1::ResizeVolumeRequest { name, size_bytes, .. } = request;
     let id = plane.change(cluster, move |cluster| volumes::resize(cluster, &name, size_bytes)).await?;
+    let (volume, is_applied) = until_applied(plane, cluster, id).await?;
+    Ok(v1::ResizeVolumeResponse { volume: Some(volume), pending: !is_applied })
+}
+
+pub(super) async fn update(
+    plane: &Arc<Plane>,
+    cluster: ClusterId,
+    name: String,
+    wishes: Wishes,
+) -> Result<v1::Volume, Status> {
+    let id = plane.change(cluster, move |cluster| options::update(cluster, &name, wishes)).await?;
+    Ok(until_applied(plane, cluster, id).await?.0)
+}
+
+/// The volume, and whether its head goes by what is stored or has no need to.
+async fn until_applied(plane: &Plane, cluster: ClusterId, id: VolumeId) -> Result<(v1::Volume, bool), Status> {
     let head = plane.read(cluster, |cluster| cluster.volumes.get(&id).filter(|v| v.is_assigned()).map(|v| v.head));
-    let pending = match head {
+    let is_applied = match head {
         Some(head) => {
-            !matches!(confirm(plane, cluster, head, Instant::now() + COURTESY_WAIT).await, Confirmation::Applied)
+            matches!(confirm(plane, cluster, head, Instant::now() + COURTESY_WAIT).await, Confirmation::Applied)
         }
-        None => false,
+        None => true,
     };
-    let volume = described(plane, cluster, id).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
-    Ok(v1::ResizeVolumeResponse { volume: Some(volume), pending })
+    Ok((described(plane, cluster, id).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?, is_applied))
 }
 
 pub(super) async fn delete(

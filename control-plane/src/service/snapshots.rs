@@ -105,20 +105,23 @@ pub(super) async fn revert(
     let v1::RevertVolumeRequest { name, snapshot, timeout_ms, .. } = request;
     let (deadline, names) = (deadline(timeout_ms), (name.clone(), snapshot.clone()));
     let (id, order) = plane.change(cluster, move |cluster| snapshots::revert(cluster, &names.0, &names.1)).await?;
-    info!(volume = name, snapshot, "volume is reverted");
+    info!(volume = name, snapshot, "revert ordered");
     let judge = |cluster: &Cluster| {
         let volume = cluster.volumes.get(&id).filter(|volume| !volume.is_hidden);
         let volume = volume.ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
-        match volume.agenda.orders.iter().any(|(number, _)| *number == order) {
-            true => Err(overdue(cluster, volume, &format!("volume {name} is not reverted yet"))),
-            false => Ok(describe::volume(cluster, volume)),
+        if volume.agenda.orders.iter().any(|(number, _)| *number == order) {
+            return Err(overdue(cluster, volume, &format!("volume {name} is not reverted yet")));
+        }
+        match cluster.snapshot_named(&snapshot).map(|snapshot| &snapshot.state) {
+            Some(SnapshotState::Failed(why)) => Err(Status::aborted(format!("nothing was reverted: {why}"))),
+            _ => Ok(describe::volume(cluster, volume)),
         }
     };
     conclude(plane, cluster, deadline, judge).await
 }
 
 /// Asks `judge` until it no longer answers with [`overdue`], or until the deadline.
-async fn conclude<T>(
+pub(super) async fn conclude<T>(
     plane: &Plane,
     cluster: ClusterId,
     deadline: Instant,
@@ -130,7 +133,7 @@ async fn conclude<T>(
     outcome.unwrap_or_else(|| plane.read(cluster, judge))
 }
 
-fn overdue(cluster: &Cluster, volume: &Volume, what: &str) -> Status {
+pub(super) fn overdue(cluster: &Cluster, volume: &Volume, what: &str) -> Status {
     let why = match activity(cluster, volume) {
         Activity::Offline => "is offline".into(),
         Activity::Blocked => "waits for devices that it cannot reach".into(),
@@ -178,6 +181,7 @@ pub(super) fn described<'a>(cluster: &Cluster, snapshots: impl Iterator<Item = &
             clones: clones.get(&snapshot.id).copied().unwrap_or(0),
             cluster_id: cluster.spec.id.to_string(),
             pool_id: volume.pool.to_string(),
+            options: Some(describe::options(volume.options)),
         }
     };
     snapshots.map(describe).collect()

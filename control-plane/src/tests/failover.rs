@@ -326,7 +326,8 @@ fn a_pool_with_a_lower_minimum_writes_on_with_fewer_copies() {
     for (min_copies, alone) in [(Some(1), (1, 1)), (None, (2, 2))] {
         let mut world = World::new("1+1", 2);
         let (id, layout) = (PoolId::from_bytes([2; 16]), world.cluster().spec.layout);
-        let pool = Pool { id, name: "p".into(), layout, min_copies, limits: Default::default() };
+        let pool =
+            Pool { id, name: "p".into(), layout, min_copies, limits: Default::default(), defaults: Default::default() };
         world.decide(|cluster| clusters::create_pool(cluster, pool.clone())).unwrap();
         let id = VolumeId::from_bytes([3; 16]);
         let new = volumes::NewVolume::new(id, "v", GIB, "p");

@@ -20,7 +20,23 @@ fn records() -> Vec<Record> {
     let (node, device) = (NodeId::from_bytes([0xa0; 16]), DeviceId::from_bytes([0xde; 16]));
     let (pool, layout) = (PoolId::from_bytes([0xb0; 16]), layout("1+0"));
     let (volume, snapshot) = (VolumeId::from_bytes([0xf0; 16]), SnapshotId::from_bytes([0x50; 16]));
-    let limits = PoolLimits { capacity_bytes: Some(9), max_volume_bytes: Some(8) };
+    let limits = PoolLimits {
+        capacity_bytes: Some(9),
+        max_volume_bytes: Some(8),
+        ceilings: [1, 2, 3, 4].into(),
+        allowed_hosts: ["nqn.a".into()].into(),
+    };
+    let options = model::Options {
+        is_encrypted: true,
+        is_authenticated: false,
+        sector: SectorSize::Small,
+        max_namespaces: 9,
+        reduction: model::Reduction { compresses: true, deduplicates: false },
+        is_compressed: true,
+        ceilings: [5, 6, 7, 8].into(),
+        priority: PriorityClass::High,
+    };
+    let wrapper = WrapperId::from_bytes([0x77; 16]);
     let snapshots = [
         (SnapshotState::Taking, Loan::None, Cue::Arm),
         (SnapshotState::Cut, Loan::Asked(OrderNumber(2)), Cue::Cut),
@@ -66,14 +82,27 @@ fn records() -> Vec<Record> {
             slots: vec![device],
             handovers: [(0, Handover { from: vec![device], since: Generation(2), task: Some(TaskId(1)) })].into(),
         }),
+        Record::Keyring(model::Keyring {
+            vault: Some("v".into()),
+            schedule: Some("s".into()),
+            current: Some(model::Wrapper { id: wrapper, since: Duration::from_secs(8) }),
+        }),
         Record::Node(Node {
             id: node,
             name: "n".into(),
             failure_domain: Some("r".into()),
             peer_address: "127.0.0.1:1".parse().unwrap(),
             nvme_address: "[::1]:2".parse().unwrap(),
+            number: 3,
         }),
-        Record::Pool(Pool { id: pool, name: "p".into(), layout, min_copies: Some(1), limits }),
+        Record::Pool(Pool {
+            id: pool,
+            name: "p".into(),
+            layout,
+            min_copies: Some(1),
+            limits,
+            defaults: Default::default(),
+        }),
         Record::ScrubbedAt(Duration::from_secs(9)),
         taking,
         cut,
@@ -121,6 +150,10 @@ fn records() -> Vec<Record> {
                 is_tidying: true,
                 tidied_for: model::Occasion { scrub: Some(TaskId(6)), generations: Some(7) },
             },
+            options,
+            key: Some(model::WrappedKey::new(&DataKey([1; 64]), (wrapper, &WrappingKey([2; 32])), [3; 12])),
+            sharing: Some(Sharing { subsystem: SubsystemId::from_bytes([0x55; 16]), namespace: 300 }),
+            readers: ["nqn.h".into()].into(),
         }),
     ]
 }

@@ -1,5 +1,5 @@
-//! `decisions`, `failover`, `repair`, `placement`, `publications`, `snapshots` and `format` drive the pure parts. The
-//! others go through real gRPC, certificates and stores, with the real agent.
+//! `decisions`, `failover`, `repair`, `placement`, `publications`, `services`, `snapshots` and `format` drive the pure
+//! parts. The others go through real gRPC, certificates and stores, with the real agent.
 
 mod access;
 mod decisions;
@@ -13,6 +13,7 @@ mod publications;
 mod repair;
 mod replicas;
 mod rig;
+mod services;
 mod sessions;
 mod snapshots;
 mod store_suite;

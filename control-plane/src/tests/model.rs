@@ -7,7 +7,7 @@ use varve_types::*;
 use crate::decide::publications::{self, Publication};
 use crate::{
     decide::{Decision, MAX_CHANGES, Refusal, clusters, members, steer, volumes},
-    model::{Change, Cluster, ClusterSpec, Node, Stage, State, Volume},
+    model::{Change, Cluster, ClusterSpec, Node, Options, PoolLimits, Stage, State, Volume},
 };
 
 pub(super) const HOST: &str = "nqn.2026-01.io.varve:host";
@@ -117,6 +117,7 @@ impl Model {
             failure_domain: label.map(Into::into),
             peer_address: address,
             nvme_address: address,
+            number: 0,
         };
         let id = self.decide(|cluster| members::join(cluster, node.clone())).unwrap();
         let devices = sizes.iter().map(|size| device(DeviceId::from_bytes(self.id()), *size)).collect();
@@ -150,6 +151,11 @@ impl Model {
         self.decide(|cluster| volumes::create(cluster, &new))?;
         self.reconcile();
         Ok(self.volume(name))
+    }
+
+    pub(super) fn set_pool(&mut self, limits: &PoolLimits, defaults: Options) {
+        self.decide(|it| clusters::update_pool(it, it.pool_named("default").unwrap(), limits.clone(), defaults))
+            .unwrap();
     }
 
     pub(super) fn publish(&mut self, name: &str) -> Volume {

@@ -73,7 +73,7 @@ fn any_cluster_gets_sound_groups_as_it_grows() {
             assert!(before.iter().all(|(id, group)| cluster.groups[id] == *group), "seed {seed}: a group changed");
             assert!(sets.len() <= 96 + 6 * cluster.devices.len(), "seed {seed}: {} sets", sets.len());
             let domains = |set: &BTreeSet<DeviceId>| set.iter().map(|d| cluster.domain_of(*d)).collect::<BTreeSet<_>>();
-            assert!(sets.iter().all(|set| domains(set).len() == scheme.width().into()), "seed {seed}");
+            assert!(sets.iter().all(|set| domains(set).len() == usize::from(scheme.width())), "seed {seed}");
             let spare_domains = cluster.domain_count().checked_sub(scheme.width().into());
             for (device, (data, parity)) in slots(cluster) {
                 assert_eq!(data > 0, spare_domains.is_some(), "seed {seed}: a device is unused");
@@ -131,8 +131,14 @@ fn whichever_domains_go_down_within_the_promise_a_group_is_whole() {
         };
         (0..width).for_each(|rack| join(&mut model, rack));
         let id = PoolId::from_bytes([2; 16]);
-        let pool =
-            Pool { id, name: "p".into(), layout, min_copies: min_copies.try_into().ok(), limits: Default::default() };
+        let pool = Pool {
+            id,
+            name: "p".into(),
+            layout,
+            min_copies: min_copies.try_into().ok(),
+            limits: Default::default(),
+            defaults: Default::default(),
+        };
         model.decide(|cluster| clusters::create_pool(cluster, pool.clone())).unwrap();
         let id = VolumeId::from_bytes([3; 16]);
         let new = volumes::NewVolume::new(id, "v", GIB, "p");
@@ -145,7 +151,10 @@ fn whichever_domains_go_down_within_the_promise_a_group_is_whole() {
             let groups: Vec<_> = (cluster.groups.values())
                 .map(|group| (group.layout.scheme, group.slots.iter().fold(0u32, |set, d| set | 1 << rack(d).unwrap())))
                 .collect();
-            assert!(groups.iter().all(|(scheme, racks)| racks.count_ones() == scheme.width().into()), "seed {seed}");
+            assert!(
+                groups.iter().all(|(scheme, racks)| racks.count_ones() == u32::from(scheme.width())),
+                "seed {seed}"
+            );
             assert!(groups.iter().all(|(scheme, _)| usize::from(scheme.parity()) + 1 >= min_copies), "seed {seed}");
             for down in subsets(domains, parity.min(domains - min_copies)) {
                 let up = domains - down.count_ones() as usize;

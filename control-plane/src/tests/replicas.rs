@@ -38,7 +38,12 @@ impl Replicas {
         authority.issue(&Identity::Admin { name: "root".into() }, 1, &dir.join("admin")).unwrap();
         // With a loopback address of its own, nothing takes the port of one that has stopped.
         let listen = (Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), 1), 0).into();
-        let config = ReplicaConfig { listen, tls_dir: dir.join("plane"), etcd: lab.config.clone() };
+        let config = ReplicaConfig {
+            listen,
+            tls_dir: dir.join("plane"),
+            etcd: lab.config.clone(),
+            key_stores: Default::default(),
+        };
         let (mut stops, mut tasks, mut urls) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..count {
             let (replica, (stop, stopped)) = (Replica::bind(&config).await.unwrap(), oneshot::channel());

@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use tokio::{sync::oneshot, time::timeout};
 use tonic::{Status, transport::Channel};
 use varve_agent::{Agent, AgentConfig};
+use varve_key_store::{KeyStores, Own};
 use varve_pki::{Authority, Identity};
 use varve_proto::{
     dial::Credentials,
@@ -54,7 +55,8 @@ impl Rig {
         let (authority, _) = Authority::ensure(&dir.path().join("ca")).unwrap();
         // With a loopback address of its own, nothing takes its port while it restarts.
         let listen = SocketAddr::from((Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), 1), 0));
-        let config = Config { listen, store_dir: dir.path().join("store"), tls_dir: PathBuf::new() };
+        let key_stores = KeyStores { own: Some(Own::Folder(dir.path().join("keys"))), vault_dir: None };
+        let config = Config { listen, store_dir: dir.path().join("store"), tls_dir: PathBuf::new(), key_stores };
         let mut rig = Self { authority, config, running: None, dir };
         rig.config.tls_dir = rig.issue(&Identity::ControlPlane);
         rig.start().await;

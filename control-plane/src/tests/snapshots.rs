@@ -4,7 +4,7 @@ use super::model::{GIB, Model};
 use crate::{
     decide::{
         clones::{self, CloneOf},
-        clusters, desired, epochs, snapshots,
+        desired, epochs, snapshots,
         volumes::{self, NewVolume},
     },
     model::{PoolLimits, SnapshotState, Volume},
@@ -119,6 +119,19 @@ fn a_failed_clone_that_nobody_waits_for_says_why_and_does_not_block_its_snapshot
 }
 
 #[test]
+fn a_snapshot_that_a_revert_does_not_find_has_failed() {
+    let (mut model, _) = Model::with_nodes("2+1", 4);
+    let volume = model.create("v", None).unwrap();
+    let id = model.snapshot(&volume, "s");
+    model.obey(&volume, true);
+    for (succeeds, state) in [(true, SnapshotState::Ready), (false, SnapshotState::Failed("volume v: no".into()))] {
+        model.decide(|cluster| snapshots::revert(cluster, "v", "s")).unwrap();
+        assert_eq!(model.obey(&volume, succeeds), [Action::Revert(id)]);
+        assert_eq!(model.cluster().snapshots[&id].state, state);
+    }
+}
+
+#[test]
 fn a_group_is_released_only_when_all_hold_and_fails_as_a_whole() {
     let (mut model, _) = Model::with_nodes("2+1", 4);
     let pair = ["a", "b"].map(|name| model.create(name, None).unwrap());
@@ -143,8 +156,9 @@ fn a_group_is_released_only_when_all_hold_and_fails_as_a_whole() {
 #[test]
 fn a_request_over_a_pools_limit_names_the_limit_and_the_use_and_changes_nothing() {
     let (mut model, _) = Model::with_nodes("2+1", 4);
-    let limits = PoolLimits { capacity_bytes: Some(5 * GIB / 2), max_volume_bytes: Some(2 * GIB) };
-    model.decide(|it| Ok(clusters::limit_pool(it, it.pool_named("default").unwrap(), limits))).unwrap();
+    let limits =
+        PoolLimits { capacity_bytes: Some(5 * GIB / 2), max_volume_bytes: Some(2 * GIB), ..PoolLimits::default() };
+    model.set_pool(&limits, Default::default());
     let before = ["a", "b"].map(|name| model.create(name, None).unwrap());
     let full = "pool default has a capacity of 2.5 GiB and uses 2 GiB, so 1 GiB more do not fit";
     assert_eq!(model.create("c", None).unwrap_err().to_string(), full);

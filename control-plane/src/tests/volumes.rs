@@ -77,7 +77,7 @@ async fn bad_volumes_are_refused_with_the_cause() {
     let coded = |data, parity| v1::CreateVolumeRequest { scheme: Some(v1::Scheme { data, parity }), ..new_volume("v") };
     for (request, code, text) in [
         (new_volume("../v"), Code::InvalidArgument, "not a valid volume name"),
-        (new_volume(&"v".repeat(100_000)), Code::OutOfRange, "too large"),
+        (new_volume(&"v".repeat(200_000)), Code::OutOfRange, "too large"),
         (sized((1 << 20) - 1), Code::InvalidArgument, "1 MiB to 1 PiB"),
         (sized(u64::MAX), Code::InvalidArgument, "1 MiB to 1 PiB"),
         (coded(17, 1), Code::InvalidArgument, "1 to 16 data strips"),

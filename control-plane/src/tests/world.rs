@@ -177,6 +177,7 @@ impl World {
                 .collect(),
             connected_hosts: desired.volumes.iter().map(|v| (v.spec.id, &v.hosts - &puppet.unreached_by)).collect(),
             stopping: puppet.stopping,
+            demands: BTreeMap::new(),
         };
         let said = Some((desired, report.clone()));
         let is_new = puppet.last != said;

@@ -10,7 +10,9 @@ use varve_crds::{
 use varve_proto::v1 as api;
 
 use super::{Controller, records::status, unless_gone};
-use crate::{Handle, capability::Access, from_kubernetes, handle::worker_of, host_nqn, required, v1};
+use crate::{
+    Handle, capability::Access, from_kubernetes, handle::worker_of, host_nqn, reduction::Reduction, required, v1,
+};
 
 /// Less than the attacher waits for a call, so that the reason reaches the pod's events.
 const HEAD_PATIENCE_MS: u32 = 10_000;
@@ -30,6 +32,8 @@ impl Controller {
         let (worker, host_nqn) = (&request.node_id, host_nqn(&request.node_id)?);
         let access = Access::parse(request.volume_capability.as_ref())?;
         let volume = self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?;
+        let reduction = Reduction::of(volume.options);
+        reduction.admit(&access)?;
         let node = Api::<Node>::all(self.kubernetes.clone()).get_metadata_opt(worker).await.map_err(from_kubernetes)?;
         node.ok_or_else(|| Status::not_found(format!("there is no worker {worker}")))?;
 
@@ -42,12 +46,20 @@ impl Controller {
             readonly: request.readonly,
             revoking: false,
         };
-        let others = next.published_nodes.iter().map(|other| &other.initiator_id).chain(&volume.hosts);
-        if let Some(other) = others.into_iter().find(|other| **other != host_nqn) {
+        // dm-vdo writes even when it is only read.
+        let read_only = (request.readonly || access.is_read_only()) && reduction == Reduction::None;
+        let recorded =
+            next.published_nodes.iter().filter(|it| !access.is_shared() || it.access_mode != publication.access_mode);
+        let allowed = volume
+            .hosts
+            .iter()
+            .filter(|host| !access.is_shared() || access.is_read_only() && !volume.readers.contains(host));
+        if let Some(other) = recorded.map(|other| &other.initiator_id).chain(allowed).find(|other| **other != host_nqn)
+        {
             let other = worker_of(other).unwrap_or(other);
             return Err(Status::failed_precondition(format!("the volume is still attached to {other}")));
         }
-        match next.published_nodes.first() {
+        match next.published_nodes.iter().find(|present| present.initiator_id == host_nqn) {
             _ if next.deleting => return Err(Status::not_found("the volume is being deleted")),
             None => next.published_nodes.push(publication),
             Some(present) if present.revoking => return Err(Status::aborted("the volume is still being detached")),
@@ -65,6 +77,7 @@ impl Controller {
             host_nqn,
             timeout_ms: Some(HEAD_PATIENCE_MS),
             generation: Some(status(&state).publication_generation),
+            read_only,
             preferred_node: state.spec.resolved.selected_storage_node.unwrap_or(near),
         };
         self.client.publish_volume(grant).await?;

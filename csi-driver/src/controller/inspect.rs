@@ -12,6 +12,7 @@ use crate::{
     capability::Access,
     handle::worker_of,
     parameters::Parameters,
+    reduction::Reduction,
     required, signed,
     v1::{self, list_volumes_response::Entry, validate_volume_capabilities_response::Confirmed},
 };
@@ -27,7 +28,8 @@ fn describe(volume: &api::Volume) -> Result<Entry, Status> {
         published_node_ids: volume.hosts.iter().filter_map(|host| worker_of(host)).map(Into::into).collect(),
         volume_condition: Some(v1::VolumeCondition { abnormal: volume.health() != api::Health::Ok, message }),
     };
-    let (capacity_bytes, volume_id) = (signed(volume.size_bytes), Handle::of(volume)?.to_string());
+    let (capacity_bytes, volume_id) =
+        (signed(Reduction::of(volume.options).inner(volume.size_bytes)), Handle::of(volume)?.to_string());
     Ok(Entry { volume: Some(v1::Volume { capacity_bytes, volume_id, ..Default::default() }), status: Some(status) })
 }
 
@@ -59,8 +61,9 @@ impl Controller {
         if volume_capabilities.is_empty() {
             return Err(Status::invalid_argument("volume_capabilities is missing"));
         }
-        self.client.get_volume(Handle::parse(&volume_id)?.request()).await?;
-        let (confirmed, message) = match volume_capabilities.iter().find_map(|it| Access::parse(Some(it)).err()) {
+        let reduction = Reduction::of(self.client.get_volume(Handle::parse(&volume_id)?.request()).await?.options);
+        let refusal = |it| Access::parse(Some(it)).and_then(|access| reduction.admit(&access)).err();
+        let (confirmed, message) = match volume_capabilities.iter().find_map(refusal) {
             Some(refusal) => (None, refusal.message().to_owned()),
             None => (Some(Confirmed { volume_capabilities }), String::new()),
         };

@@ -1,4 +1,4 @@
-//! The controller and group controller services.
+//! The controller, group controller and snapshot metadata services.
 //!
 //! Each step is recorded in the volume's VolumeState before it is taken. Every write there is a compare-and-swap, and
 //! the control plane refuses calls from an earlier generation, so a controller that was replaced can do no harm.
@@ -6,6 +6,8 @@
 mod abandoned;
 mod attach;
 mod inspect;
+mod metadata;
+mod placement;
 mod provision;
 mod records;
 mod snapshots;
@@ -100,6 +102,8 @@ impl v1::controller_server::Controller for Plugin {
             Type::CloneVolume,
             Type::GetVolume,
             Type::VolumeCondition,
+            Type::PublishReadonly,
+            Type::ModifyVolume,
         ];
         let capabilities = kinds.map(|kind| v1::ControllerServiceCapability { rpc: Some(Rpc { r#type: kind.into() }) });
         Ok(Response::new(v1::ControllerGetCapabilitiesResponse { capabilities: capabilities.into() }))
@@ -121,6 +125,14 @@ impl v1::controller_server::Controller for Plugin {
     ) -> Reply<v1::ControllerExpandVolumeResponse> {
         let (controller, request) = (self.controller.clone(), request.into_inner());
         self.turns.run("expand", request.volume_id.clone(), async move { controller.expand(request).await }).await
+    }
+
+    async fn controller_modify_volume(
+        &self,
+        request: Request<v1::ControllerModifyVolumeRequest>,
+    ) -> Reply<v1::ControllerModifyVolumeResponse> {
+        let (controller, request) = (self.controller.clone(), request.into_inner());
+        self.turns.run("modify", request.volume_id.clone(), async move { controller.modify(request).await }).await
     }
 
     async fn controller_publish_volume(

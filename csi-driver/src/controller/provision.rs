@@ -1,4 +1,4 @@
-//! Creating, growing and deleting volumes.
+//! Creating, changing and deleting volumes.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Api, ResourceExt};
@@ -11,14 +11,17 @@ use varve_crds::{
 use varve_proto::{limits::MIN_VOLUME_BYTES, v1 as api};
 use varve_types::{BLOCK_BYTES, MAX_VOLUME_BYTES, VolumeId, size::human};
 
-use super::{Controller, present, records::status, source, unless_gone};
+use super::{Controller, placement, present, records::status, source, unless_gone};
 use crate::{
     Handle, WORKER_KEY,
     capability::{Access, Filesystem},
     from_kubernetes,
     handle::stored_name,
     parameters::{ClusterChoice, MKFS_OPTIONS, Parameters, selected_node},
-    required, signed, v1,
+    reduction::Reduction,
+    required,
+    services::Services,
+    signed, v1,
 };
 
 const USUAL_BYTES: u64 = 1 << 30;
@@ -65,12 +68,9 @@ impl Controller {
         let name = required("name", &request.name)?;
         let access = Access::parse(request.volume_capabilities.first())?;
         request.volume_capabilities.iter().try_for_each(|capability| Access::parse(Some(capability)).map(drop))?;
-        if !request.mutable_parameters.is_empty() {
-            return Err(Status::invalid_argument("this release of Varve takes no VolumeAttributesClass"));
-        }
         let state = match self.records.named(name).await? {
             Some(state) => state,
-            None => self.resolve(&request, access.filesystem()).await?,
+            None => self.resolve(&request, &access).await?,
         };
         if status(&state).deleting {
             return Err(Status::aborted(format!("an earlier volume {name} is still being deleted")));
@@ -86,9 +86,18 @@ impl Controller {
             return Err(Status::already_exists(format!("volume {name} exists with another source")));
         }
 
-        let mut size_bytes = capacity_bytes;
+        let options =
+            Services(resolved.services.clone().unwrap_or_default()).options().map_err(Status::invalid_argument)?;
+        let asked = Parameters::parse(&request.parameters).and_then(|it| it.services.options()).unwrap_or_default();
+        if asked.encrypted() && !options.encrypted() || asked.authenticated() && !options.authenticated() {
+            let why = "was begun without the protection that its class asks for now: make the claim again";
+            return Err(Status::already_exists(format!("volume {name} {why}")));
+        }
+
+        let (options, mut size_bytes) = (Some(options), capacity_bytes);
         if status(&state).phase.is_some() {
-            size_bytes = self.client.get_volume(handle.request()).await?.size_bytes;
+            let volume = self.client.get_volume(handle.request()).await?;
+            size_bytes = Reduction::of(volume.options).inner(volume.size_bytes);
         } else {
             let near = match places(&request).first().and_then(|place| place.segments.get(WORKER_KEY)) {
                 Some(worker) => self.storage_node_on(worker, &self.cluster(&handle.cluster.to_string()).await?.name),
@@ -98,7 +107,8 @@ impl Controller {
             let creation = api::CreateVolumeRequest {
                 cluster: handle.cluster.to_string(),
                 name: volume_name,
-                size_bytes,
+                size_bytes: Reduction::of(options).outer(size_bytes),
+                options,
                 source: source::recorded(&resolved)?,
                 pool: resolved.pool,
                 scheme: scheme.map(|(data, parity)| api::Scheme { data, parity }),
@@ -134,21 +144,19 @@ impl Controller {
     }
 
     /// Settles all that the volume will be, its id included, and records that.
-    async fn resolve(
-        &self,
-        request: &v1::CreateVolumeRequest,
-        filesystem: Option<Filesystem>,
-    ) -> Result<VolumeState, Status> {
+    async fn resolve(&self, request: &v1::CreateVolumeRequest, access: &Access) -> Result<VolumeState, Status> {
+        let filesystem = access.filesystem();
         let parameters = Parameters::parse(&request.parameters).map_err(Status::invalid_argument)?;
         let mkfs_options = filesystem.map_or(Ok(None), |filesystem| parameters.mkfs_options(filesystem));
         let asked_source = source::asked_for(request)?;
-        let (source_cluster, source_bytes) = self.inspect_source(&asked_source).await?.unzip();
-        let least_bytes = source_bytes.unwrap_or(filesystem.map_or(MIN_VOLUME_BYTES, Filesystem::least_bytes));
+        let source = self.inspect_source(&asked_source).await?;
+        let least_bytes =
+            source.as_ref().map_or(filesystem.map_or(MIN_VOLUME_BYTES, Filesystem::least_bytes), |it| it.size_bytes);
         let capacity_bytes =
             size_for(request.capacity_range.unwrap_or_default(), least_bytes, parameters.max_size_bytes)?;
         let (cluster, topology) = cluster_for(&parameters.cluster, &places(request))?;
         let cluster = self.cluster(&cluster).await?.id;
-        if source_cluster.is_some_and(|source_cluster| source_cluster != cluster) {
+        if source.as_ref().is_some_and(|source| source.cluster != cluster) {
             return Err(Status::invalid_argument("the source is in another cluster than the class chooses"));
         }
         let pool =
@@ -160,14 +168,25 @@ impl Controller {
             _ => status,
         })?;
 
-        let (mut claim_ref, mut selected_storage_node) = (None, None);
+        let (mut claim_ref, mut annotations) = (None, Labels::new());
         if let Some((namespace, name)) = parameters.claim {
             let claims = Api::<PersistentVolumeClaim>::namespaced(self.kubernetes.clone(), &namespace);
             let claim = claims.get_metadata_opt(&name).await.map_err(from_kubernetes)?;
-            let selected = claim.as_ref().map_or(Ok(None), |claim| selected_node(claim.annotations()));
-            selected_storage_node = selected.map_err(Status::invalid_argument)?;
+            annotations = claim.as_ref().map(|claim| claim.annotations().clone()).unwrap_or_default();
             claim_ref = Some(ClaimRef { uid: claim.and_then(|claim| claim.uid()), namespace, name });
         }
+        let usual = source.map_or(Reduction::of(pool.defaults), |source| source.reduction);
+        let services = parameters
+            .services
+            .settle(usual, &annotations, &request.mutable_parameters)
+            .map_err(Status::invalid_argument)?;
+        let reduction = Reduction::of(Some(services.options().map_err(Status::invalid_argument)?));
+        request.volume_capabilities.iter().try_for_each(|it| reduction.admit(&Access::parse(Some(it))?))?;
+        let needed = placement::requirements(&services, reduction);
+        self.check_scheduled_worker(&annotations, &pool, &needed).await?;
+        let topology =
+            Some(topology.into_iter().flatten().chain(needed).collect()).filter(|all: &Labels| !all.is_empty());
+
         let volume_name = stored_name(&request.name);
         // The record of an earlier attempt may have been lost, with its volume left.
         let lookup = api::GetVolumeRequest { cluster: cluster.clone(), name: volume_name.clone() };
@@ -181,7 +200,8 @@ impl Controller {
             parity_chunks: parameters.scheme.map(|scheme| scheme.parity().into()),
             strip_bytes: parameters.strip.map(Into::into),
             max_size_bytes: parameters.max_size_bytes,
-            selected_storage_node,
+            selected_storage_node: selected_node(&annotations),
+            services: Some(services.0),
             mkfs_options: mkfs_options.map_err(Status::invalid_argument)?,
             topology,
             source_snapshot,
@@ -198,15 +218,36 @@ impl Controller {
         required("volume_id", &request.volume_id)?;
         let range = request.capacity_range.ok_or_else(|| Status::invalid_argument("capacity_range is missing"))?;
         let volume = self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?;
-        let max_size_bytes = self.records.of(&volume).await?.spec.resolved.max_size_bytes;
-        let size_bytes = size_for(
+        let spec = self.records.of(&volume).await?.spec;
+        let reduction = Reduction::of(volume.options);
+        let inner_bytes = size_for(
             v1::CapacityRange { required_bytes: range.required_bytes.max(1), ..range },
-            volume.size_bytes,
-            max_size_bytes,
+            reduction.inner(volume.size_bytes),
+            spec.resolved.max_size_bytes,
         )?;
+        if let Some(most) = reduction.most(spec.capacity_bytes).filter(|most| inner_bytes > *most) {
+            return Err(Status::out_of_range(format!(
+                "its dm-vdo can grow to {}, not {}",
+                human(most),
+                human(inner_bytes)
+            )));
+        }
+        let size_bytes = reduction.outer(inner_bytes).max(volume.size_bytes);
         let growth = api::ResizeVolumeRequest { cluster: volume.cluster_id, name: volume.id, size_bytes };
-        let capacity_bytes = signed(present(self.client.resize_volume(growth).await?.volume)?.size_bytes);
+        let capacity_bytes =
+            signed(reduction.inner(present(self.client.resize_volume(growth).await?.volume)?.size_bytes));
         Ok(v1::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
+    }
+
+    pub(super) async fn modify(
+        &self,
+        request: v1::ControllerModifyVolumeRequest,
+    ) -> Result<v1::ControllerModifyVolumeResponse, Status> {
+        let api::GetVolumeRequest { cluster, name } = Handle::parse(&request.volume_id)?.request();
+        let options = Services::mutable(&request.mutable_parameters).and_then(|services| services.options());
+        let options = Some(options.map_err(Status::invalid_argument)?);
+        self.client.update_volume(api::UpdateVolumeRequest { cluster, name, options }).await?;
+        Ok(v1::ControllerModifyVolumeResponse {})
     }
 
     pub(super) async fn delete(&self, request: v1::DeleteVolumeRequest) -> Result<v1::DeleteVolumeResponse, Status> {

@@ -12,7 +12,7 @@ use varve_crds::{
 };
 use varve_proto::v1;
 
-use crate::{Handle, from_kubernetes};
+use crate::{Handle, from_kubernetes, reduction::Reduction};
 
 pub(super) struct Records {
     pub(super) api: Api<VolumeState>,
@@ -49,7 +49,7 @@ impl Records {
                     let spec = VolumeStateSpec {
                         volume_id: handle.to_string(),
                         volume_name: volume.name.clone(),
-                        capacity_bytes: volume.size_bytes,
+                        capacity_bytes: Reduction::of(volume.options).inner(volume.size_bytes),
                         claim_ref: None,
                         resolved: Resolved { pool: volume.pool.clone(), ..Resolved::default() },
                     };

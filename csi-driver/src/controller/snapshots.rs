@@ -10,6 +10,7 @@ use crate::{
     Handle,
     handle::{SnapshotHandle, stored_name},
     parameters::KUBERNETES_PREFIX,
+    reduction::Reduction,
     required, signed,
     v1::{self, list_snapshots_response::Entry},
 };
@@ -17,7 +18,7 @@ use crate::{
 fn describe(snapshot: &api::Snapshot) -> v1::Snapshot {
     let api::Snapshot { cluster_id, pool_id, volume_id, .. } = snapshot;
     v1::Snapshot {
-        size_bytes: signed(snapshot.size_bytes),
+        size_bytes: signed(Reduction::of(snapshot.options).inner(snapshot.size_bytes)),
         snapshot_id: SnapshotHandle::text(cluster_id, &snapshot.id),
         source_volume_id: format!("{cluster_id}:{pool_id}:{volume_id}"),
         creation_time: Some(v1::Timestamp { seconds: signed(snapshot.created_unix_seconds) }),

@@ -8,6 +8,7 @@ use super::Controller;
 use crate::{
     Handle,
     handle::SnapshotHandle,
+    reduction::Reduction,
     v1::{self, volume_content_source::Type},
 };
 
@@ -31,19 +32,27 @@ pub(super) fn recorded(resolved: &Resolved) -> Result<Option<create_volume_reque
     })
 }
 
+pub(super) struct Source {
+    pub(super) cluster: String,
+    /// As Kubernetes knows it.
+    pub(super) size_bytes: u64,
+    pub(super) reduction: Reduction,
+}
+
 impl Controller {
-    /// The id of its cluster, and its size.
-    pub(super) async fn inspect_source(&self, source: &[Option<String>; 2]) -> Result<Option<(String, u64)>, Status> {
-        Ok(match source {
+    pub(super) async fn inspect_source(&self, source: &[Option<String>; 2]) -> Result<Option<Source>, Status> {
+        let (cluster, size_bytes, options) = match source {
             [Some(id), _] => {
                 let snapshot = self.client.get_snapshot(SnapshotHandle::parse("snapshot_id", id)?.request()).await?;
-                Some((snapshot.cluster_id, snapshot.size_bytes))
+                (snapshot.cluster_id, snapshot.size_bytes, snapshot.options)
             }
             [_, Some(id)] => {
                 let volume = self.client.get_volume(Handle::parse(id)?.request()).await?;
-                Some((volume.cluster_id, volume.size_bytes))
+                (volume.cluster_id, volume.size_bytes, volume.options)
             }
-            [None, None] => None,
-        })
+            [None, None] => return Ok(None),
+        };
+        let reduction = Reduction::of(options);
+        Ok(Some(Source { cluster, size_bytes: reduction.inner(size_bytes), reduction }))
     }
 }

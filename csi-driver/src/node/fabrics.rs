@@ -6,33 +6,23 @@ use std::{
     fs::{self, OpenOptions},
     io::{self, Write},
     net::SocketAddr,
-    os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
     process::Command,
 };
 
-use nix::{errno::Errno, sys::stat::makedev};
+use nix::errno::Errno;
 use varve_crds::names::fingerprint;
-use varve_proto::names::volume_nqn;
-use varve_types::VolumeId;
+use varve_proto::{
+    chap_secret,
+    names::{is_shared_nqn, volume_nqn},
+};
+use varve_types::{ChapKeys, VolumeId};
+
+use super::device::{Device, attribute, children};
 
 const FABRICS: &str = "/dev/nvme-fabrics";
 /// A silent head is noticed in two seconds, and no outage is ever long enough to fail I/O.
 const OPTIONS: &str = "keep_alive_tmo=2,reconnect_delay=1,ctrl_loss_tmo=-1";
-
-fn attribute(dir: &Path, name: &str) -> String {
-    fs::read_to_string(dir.join(name)).unwrap_or_default().trim().to_owned()
-}
-
-fn children(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// As sysfs and mountinfo write it: `259:0`.
-pub(super) fn parse_device_number(text: &str) -> Option<u64> {
-    let (major, minor) = text.split_once(':')?;
-    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
-}
 
 /// Says what the worker lacks, if it cannot attach volumes.
 pub(super) fn check_driver() -> Result<(), String> {
@@ -49,7 +39,7 @@ pub(super) fn check_driver() -> Result<(), String> {
     }
 }
 
-/// One path to a volume.
+/// One path to a subsystem.
 #[derive(Clone, Debug)]
 pub(super) struct Controller {
     dir: PathBuf,
@@ -58,9 +48,9 @@ pub(super) struct Controller {
 
 impl Controller {
     /// Those that are not being deleted already.
-    pub(super) fn all(volume: VolumeId, host_nqn: &str) -> Vec<Self> {
+    pub(super) fn all(nqn: &str, host_nqn: &str) -> Vec<Self> {
         let is_ours = |dir: &PathBuf| {
-            attribute(dir, "subsysnqn") == volume_nqn(volume)
+            attribute(dir, "subsysnqn") == nqn
                 && attribute(dir, "hostnqn") == host_nqn
                 && !attribute(dir, "state").starts_with("de")
         };
@@ -73,10 +63,17 @@ impl Controller {
     }
 
     /// It succeeds too if that path is there already.
-    pub(super) fn connect(volume: VolumeId, host_nqn: &str, address: SocketAddr) -> io::Result<()> {
-        let (ip, port, nqn, host_id) = (address.ip(), address.port(), volume_nqn(volume), fingerprint(host_nqn));
-        let line =
+    pub(super) fn connect(nqn: &str, host_nqn: &str, keys: Option<&ChapKeys>, address: SocketAddr) -> io::Result<()> {
+        let (ip, port, host_id) = (address.ip(), address.port(), fingerprint(host_nqn));
+        let mut line =
             format!("transport=tcp,traddr={ip},trsvcid={port},nqn={nqn},hostnqn={host_nqn},hostid={host_id},{OPTIONS}");
+        if let Some(ChapKeys { host, controller }) = keys {
+            // A kernel that does not know an option logs it, value and all.
+            if !fs::read_to_string(FABRICS).is_ok_and(|options| options.contains("dhchap_ctrl_secret")) {
+                return Err(io::Error::other("the worker's kernel has no DH-HMAC-CHAP"));
+            }
+            line += &format!(",dhchap_secret={},dhchap_ctrl_secret={}", chap_secret(host), chap_secret(controller));
+        }
         match OpenOptions::new().read(true).write(true).open(FABRICS)?.write_all(line.as_bytes()) {
             Err(error) if error.raw_os_error() == Some(Errno::EALREADY as i32) => Ok(()),
             outcome => outcome,
@@ -97,48 +94,26 @@ impl Controller {
 
 /// The block device of a volume. The kernel makes it once a path is optimized.
 #[derive(Clone, Debug)]
-pub(super) struct Namespace {
-    dir: PathBuf,
-    pub(super) path: PathBuf,
-    pub(super) number: u64,
-}
+pub(super) struct Namespace(pub(super) Device);
 
 impl Namespace {
-    /// `None` too while its node in /dev is missing, or is that of another device.
     pub(super) fn find(volume: VolumeId) -> Option<Self> {
-        let nqn = volume_nqn(volume);
-        let subsystems = children("/sys/class/nvme-subsystem").filter(|dir| attribute(dir, "subsysnqn") == nqn);
-        let dir = subsystems.flat_map(children).find(|dir| attribute(dir, "uuid").parse() == Ok(volume))?;
-        let (path, number) = (Path::new("/dev").join(dir.file_name()?), parse_device_number(&attribute(&dir, "dev"))?);
-        let node = fs::metadata(&path).ok()?;
-        (node.file_type().is_block_device() && node.rdev() == number).then_some(Self { dir, path, number })
-    }
-
-    pub(super) fn size_bytes(&self) -> u64 {
-        attribute(&self.dir, "size").parse::<u64>().unwrap_or(0).saturating_mul(512)
-    }
-
-    pub(super) fn set_read_only(&self, is_read_only: bool) -> io::Result<()> {
-        if attribute(&self.dir, "ro") == u8::from(is_read_only).to_string() {
-            return Ok(());
-        }
-        let output =
-            Command::new("blockdev").arg(if is_read_only { "--setro" } else { "--setrw" }).arg(&self.path).output()?;
-        output
-            .status
-            .success()
-            .then_some(())
-            .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr).trim()))
+        let own = volume_nqn(volume);
+        let may_have_it = |nqn: String| nqn == own || is_shared_nqn(&nqn);
+        let subsystems = children("/sys/class/nvme-subsystem").filter(|dir| may_have_it(attribute(dir, "subsysnqn")));
+        Device::at(subsystems.flat_map(children).find(|dir| attribute(dir, "uuid").parse() == Ok(volume))?).map(Self)
     }
 
     fn controller_dirs(&self) -> impl Iterator<Item = PathBuf> {
-        self.dir.parent().into_iter().flat_map(children).filter(|dir| dir.join("rescan_controller").exists())
+        self.0.dir.parent().into_iter().flat_map(children).filter(|dir| dir.join("rescan_controller").exists())
     }
 
     /// Whether a live path leads to the head.
     pub(super) fn is_served(&self) -> bool {
         let live = self.controller_dirs().filter(|dir| attribute(dir, "state") == "live");
-        live.flat_map(children).any(|path| attribute(&path, "ana_state") == "optimized")
+        let id = attribute(&self.0.dir, "nsid");
+        live.flat_map(children)
+            .any(|path| attribute(&path, "ana_state") == "optimized" && attribute(&path, "nsid") == id)
     }
 
     /// For a notice of growth that was missed. A path that is down rescans when it is back.

@@ -38,18 +38,27 @@ pub(super) fn judge(record: Format, contents: &Contents, wanted: Option<Filesyst
     }
 }
 
-async fn run(program: &str, arguments: impl IntoIterator<Item = &OsStr>) -> Result<(), Status> {
-    let output = Command::new(program).args(arguments).output().await.map_err(failed(format!("run {program}")))?;
-    if output.status.success() {
-        return Ok(());
+/// Gives what it printed.
+pub(super) fn run<'a>(
+    program: &str,
+    arguments: impl IntoIterator<Item = &'a OsStr>,
+) -> impl Future<Output = Result<String, Status>> {
+    let output = Command::new(program).args(arguments).output();
+    async move {
+        let output = output.await.map_err(failed(format!("run {program}")))?;
+        if output.status.success() {
+            return Ok(String::from_utf8_lossy(&output.stdout).into());
+        }
+        Err(Status::internal(format!("{program} failed: {}", one_line(String::from_utf8_lossy(&output.stderr).trim()))))
     }
-    Err(Status::internal(format!("{program} failed: {}", one_line(String::from_utf8_lossy(&output.stderr).trim()))))
 }
 
 pub(super) async fn make(filesystem: Filesystem, device: &Path, options: &[&str]) -> Result<(), Status> {
     let force = if filesystem == Filesystem::Xfs { "-f" } else { "-F" };
     let flags = ["-q", force].into_iter().chain(options.iter().copied());
-    run(&format!("mkfs.{filesystem}"), flags.map(OsStr::new).chain([device.as_os_str()]).collect::<Vec<_>>()).await
+    run(&format!("mkfs.{filesystem}"), flags.map(OsStr::new).chain([device.as_os_str()]).collect::<Vec<_>>())
+        .await
+        .map(drop)
 }
 
 pub(super) async fn mount(
@@ -60,7 +69,7 @@ pub(super) async fn mount(
 ) -> Result<(), Status> {
     let (kind, options) = (filesystem.to_string(), [&["defaults".to_owned()], options].concat().join(","));
     let flags = ["--internal-only", "--no-mtab", "-t", &kind, "-o", &options, "--"].map(OsStr::new);
-    run("mount", [&flags[..], &[device.as_os_str(), point.as_os_str()]].concat()).await
+    run("mount", [&flags[..], &[device.as_os_str(), point.as_os_str()]].concat()).await.map(drop)
 }
 
 pub(super) async fn grow(filesystem: Filesystem, device: &Path, point: &Path) -> Result<(), Status> {
@@ -68,6 +77,7 @@ pub(super) async fn grow(filesystem: Filesystem, device: &Path, point: &Path) ->
         Filesystem::Ext4 => run("resize2fs", [device.as_os_str()]).await,
         Filesystem::Xfs => run("xfs_growfs", [OsStr::new("-d"), point.as_os_str()]).await,
     }
+    .map(drop)
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
 //! The node service.
 
+mod device;
 mod fabrics;
 mod filesystem;
 mod mounts;
 mod paths;
 mod publish;
 mod stage;
+mod vdo;
 
 use std::{io, sync::Arc};
 
@@ -16,7 +18,7 @@ use tonic::{Request, Response, Status};
 use varve_proto::admin::Client;
 
 use crate::{
-    Handle, REGION_KEY, Reply, WORKER_KEY, ZONE_KEY, from_kubernetes, host_nqn,
+    Handle, REGION_KEY, Reply, VDO_KEY, WORKER_KEY, ZONE_KEY, from_kubernetes, host_nqn,
     turns::Turns,
     v1::{
         self,
@@ -79,7 +81,8 @@ impl v1::node_server::Node for Plugin {
         // The kubelet makes a label of it, whose value has at most 63 characters.
         let own =
             (WORKER_KEY.to_owned(), node_id[..node_id.floor_char_boundary(63)].trim_end_matches(['.', '-']).into());
-        let segments = labels.into_iter().chain([own]).collect();
+        let vdo = blocking(vdo::is_available).await.then(|| (VDO_KEY.into(), "true".into()));
+        let segments = labels.into_iter().chain([own]).chain(vdo).collect();
         Ok(Response::new(v1::NodeGetInfoResponse { node_id, accessible_topology: Some(v1::Topology { segments }) }))
     }
 

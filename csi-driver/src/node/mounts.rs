@@ -12,7 +12,7 @@ use nix::{
     sys::statvfs::{FsFlags, statvfs},
 };
 
-use super::fabrics::parse_device_number;
+use super::device::parse_device_number;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Mount {

@@ -1,17 +1,25 @@
 //! Keeping each staged volume connected to all of its exports, and to no others.
+//!
+//! Volumes that share a subsystem share its paths, which end only when their nodes have nothing left for the worker.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
     net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
 };
+use tonic::Status;
 use varve_proto::{
     mirror::{Contact, Mirror},
     v1 as api,
 };
-use varve_types::VolumeId;
+use varve_types::ChapKeys;
 
 use super::{Worker, blocking, fabrics::Controller};
 
@@ -28,14 +36,27 @@ fn addresses(volume: &api::Volume) -> Vec<SocketAddr> {
 }
 
 impl Worker {
+    async fn keys(&self, volume: &api::Volume) -> Result<Option<ChapKeys>, Status> {
+        if !volume.options.unwrap_or_default().authenticated() {
+            return Ok(None);
+        }
+        let (cluster, name, host_nqn) = (volume.cluster_id.clone(), volume.id.clone(), self.host_nqn.clone());
+        Ok(self.client.get_host_keys(api::GetHostKeysRequest { cluster, name, host_nqn }).await?.try_into()?)
+    }
+
     /// Returns what went wrong with each path that is still missing.
-    pub(super) async fn connect_paths(&self, id: VolumeId, volume: &api::Volume) -> Vec<String> {
-        let (present, mut troubles) = (Controller::all(id, &self.host_nqn), Vec::new());
-        for address in addresses(volume).into_iter().filter(|it| !present.iter().any(|path| path.address == Some(*it)))
-        {
-            let host_nqn = self.host_nqn.clone();
+    pub(super) async fn connect_paths(&self, volume: &api::Volume) -> Vec<String> {
+        let (present, mut missing, mut troubles) =
+            (Controller::all(&volume.nqn, &self.host_nqn), addresses(volume), Vec::new());
+        missing.retain(|address| !present.iter().any(|path| path.address == Some(*address)));
+        let keys = match if missing.is_empty() { Ok(None) } else { self.keys(volume).await } {
+            Ok(keys) => keys,
+            Err(status) => return vec![format!("its keys: {}", status.message())],
+        };
+        for address in missing {
+            let (nqn, host_nqn, keys) = (volume.nqn.clone(), self.host_nqn.clone(), keys.clone());
             let outcome = match timeout(KNOCK_DEADLINE, TcpStream::connect(address)).await {
-                Ok(Ok(_)) => blocking(move || Controller::connect(id, &host_nqn, address)).await,
+                Ok(Ok(_)) => blocking(move || Controller::connect(&nqn, &host_nqn, keys.as_ref(), address)).await,
                 Ok(Err(error)) => Err(error),
                 Err(elapsed) => Err(elapsed.into()),
             };
@@ -57,7 +78,10 @@ impl Worker {
                     let current = mirror.clusters.values().filter(|_| mirror.contact == Contact::Following);
                     current.flat_map(|cluster| cluster.volumes.values().cloned()).collect()
                 };
-                let tended = futures_util::future::join_all(volumes.iter().map(|volume| self.tend(volume))).await;
+                let mut subsystems = BTreeMap::<_, Vec<_>>::new();
+                volumes.iter().for_each(|volume| subsystems.entry(&volume.nqn).or_default().push(volume));
+                let tended =
+                    futures_util::future::join_all(subsystems.values().map(|volumes| self.tend(volumes))).await;
                 tokio::select! {
                     _ = mirror.changed() => {}
                     () = self.staged.notified() => {}
@@ -71,29 +95,32 @@ impl Worker {
         }
     }
 
-    /// False if something is left to do.
-    async fn tend(&self, volume: &api::Volume) -> bool {
-        let Ok(id) = volume.id.parse() else { return true };
-        let wanted = addresses(volume);
+    /// For the volumes of one subsystem. False if something is left to do.
+    async fn tend(&self, volumes: &[&api::Volume]) -> bool {
+        let [volume, ..] = volumes else { return true };
+        let wanted: BTreeSet<_> = volumes.iter().flat_map(|volume| addresses(volume)).collect();
         let is_wanted = |path: &Controller| path.address.is_some_and(|address| wanted.contains(&address));
         let is_right =
             |paths: &[Controller]| paths.is_empty() || paths.len() == wanted.len() && paths.iter().all(is_wanted);
         // Without any path it is not staged here. That is looked at again in its turn, since it may be being unstaged.
-        if is_right(&Controller::all(id, &self.host_nqn)) {
+        if is_right(&Controller::all(&volume.nqn, &self.host_nqn)) {
             return true;
         }
         let Ok(_turn) = self.turns.take(&volume.id).await else { return false };
-        if is_right(&Controller::all(id, &self.host_nqn)) {
+        if is_right(&Controller::all(&volume.nqn, &self.host_nqn)) {
             return true;
         }
-        self.connect_paths(id, volume).await;
-        let (kept, stale): (Vec<_>, Vec<_>) = Controller::all(id, &self.host_nqn).into_iter().partition(is_wanted);
+        for volume in volumes {
+            self.connect_paths(volume).await;
+        }
+        let (kept, stale): (Vec<_>, Vec<_>) =
+            Controller::all(&volume.nqn, &self.host_nqn).into_iter().partition(is_wanted);
         // The block device goes with the last path. A live one ends by itself when its node drops the export.
         for path in stale.into_iter().filter(|path| !path.is_live() && kept.iter().any(Controller::is_live)) {
             let address = path.address;
             let outcome = blocking(move || path.disconnect()).await;
             tracing::info!(volume = volume.name, ?address, ?outcome, "disconnected a path that is no longer exported");
         }
-        is_right(&Controller::all(id, &self.host_nqn))
+        is_right(&Controller::all(&volume.nqn, &self.host_nqn))
     }
 }

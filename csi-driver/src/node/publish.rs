@@ -11,16 +11,20 @@ use std::{
 use nix::sys::statvfs::{FsFlags, statvfs};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
+use varve_types::VolumeId;
 
 use super::{
     blocking,
+    device::Device,
     fabrics::Namespace,
     failed, filesystem,
     mounts::{self, Mount},
+    vdo,
 };
 use crate::{
     Handle,
     capability::{Access, Filesystem, Form},
+    reduction::vdo_inner,
     required, signed,
     v1::{self, volume_usage::Unit},
 };
@@ -28,18 +32,24 @@ use crate::{
 const GROWTH_DEADLINE: Duration = Duration::from_secs(30);
 const RESCAN_INTERVAL: Duration = Duration::from_millis(250);
 
+/// The device that pods get.
+pub(super) fn top_device(volume: VolumeId) -> Option<Device> {
+    let Namespace(below) = Namespace::find(volume)?;
+    Some(vdo::find(volume).unwrap_or(below))
+}
+
 fn mount_at(point: &Path) -> Result<Option<Mount>, Status> {
     mounts::at(point).map_err(failed("read the mount table"))
 }
 
 /// Whether it is the volume's filesystem, or its device node.
-fn leads_to(mount: &Mount, namespace: &Namespace) -> bool {
-    mount.device == namespace.number || is_node_of(mount, namespace)
+fn leads_to(mount: &Mount, device: &Device) -> bool {
+    mount.device == device.number || is_node_of(mount, device)
 }
 
 /// Other mounts are not looked at, since a filesystem that is waiting for its server would hold that up.
-fn is_node_of(mount: &Mount, namespace: &Namespace) -> bool {
-    mount.filesystem.ends_with("tmpfs") && fs::metadata(&mount.point).is_ok_and(|node| node.rdev() == namespace.number)
+fn is_node_of(mount: &Mount, device: &Device) -> bool {
+    mount.filesystem.ends_with("tmpfs") && fs::metadata(&mount.point).is_ok_and(|node| node.rdev() == device.number)
 }
 
 pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodePublishVolumeResponse, Status> {
@@ -48,24 +58,24 @@ pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodeP
     let access = Access::parse(request.volume_capability.as_ref())?;
     let staging = Path::new(required("staging_target_path", &request.staging_target_path)?);
     let not_staged = || Status::failed_precondition("the volume is not staged on this worker");
-    let namespace = Namespace::find(Handle::parse(&request.volume_id)?.volume).ok_or_else(not_staged)?;
+    let device = top_device(Handle::parse(&request.volume_id)?.volume).ok_or_else(not_staged)?;
     let is_read_only = request.readonly || access.is_read_only();
     if access.form == Form::Block {
         // A read-only mount of a device node lets writes through. The device's own flag holds for all its pods, so it is
         // set only for the first. Beside a writer, a reader is held back by the kubelet's rule in its cgroup.
         let mounts = mounts::all().map_err(failed("read the mount table"))?;
-        if !is_read_only || !mounts.iter().any(|mount| is_node_of(mount, &namespace)) {
-            namespace.set_read_only(is_read_only).map_err(failed("set whether the device is read-only"))?;
+        if !is_read_only || !mounts.iter().any(|mount| is_node_of(mount, &device)) {
+            device.set_read_only(is_read_only).map_err(failed("set whether the device is read-only"))?;
         }
     }
     match mount_at(target)? {
-        Some(mount) if leads_to(&mount, &namespace) => {}
+        Some(mount) if leads_to(&mount, &device) => {}
         Some(_) => return Err(Status::already_exists(format!("another device is mounted at {}", target.display()))),
         None => {
             let (source, made) = match access.form {
-                Form::Block => (&*namespace.path, File::options().append(true).create(true).open(target).map(drop)),
+                Form::Block => (&*device.path, File::options().append(true).create(true).open(target).map(drop)),
                 // Binding the bare folder would put the pod's data on the worker's own disk.
-                Form::Mount { .. } if mount_at(staging)?.is_none_or(|it| it.device != namespace.number) => {
+                Form::Mount { .. } if mount_at(staging)?.is_none_or(|it| it.device != device.number) => {
                     return Err(not_staged());
                 }
                 Form::Mount { .. } => (staging, fs::create_dir_all(target)),
@@ -90,45 +100,52 @@ pub(super) fn unpublish(request: v1::NodeUnpublishVolumeRequest) -> Result<v1::N
 }
 
 /// The mount at `path`, and the volume's device unless that has gone from under it.
-fn locate(volume_id: &str, path: &str) -> Result<(Mount, Option<Namespace>), Status> {
+fn locate(volume_id: &str, path: &str) -> Result<(Mount, Option<Device>), Status> {
     required("volume_id", volume_id)?;
     let path = Path::new(required("volume_path", path)?);
-    let namespace = Namespace::find(Handle::parse(volume_id)?.volume);
-    let mount = mount_at(path)?.filter(|mount| namespace.as_ref().is_none_or(|namespace| leads_to(mount, namespace)));
-    Ok((mount.ok_or_else(|| Status::not_found(format!("the volume is not mounted at {}", path.display())))?, namespace))
+    let device = top_device(Handle::parse(volume_id)?.volume);
+    let mount = mount_at(path)?.filter(|mount| device.as_ref().is_none_or(|device| leads_to(mount, device)));
+    Ok((mount.ok_or_else(|| Status::not_found(format!("the volume is not mounted at {}", path.display())))?, device))
 }
 
 pub(super) async fn expand(request: v1::NodeExpandVolumeRequest) -> Result<v1::NodeExpandVolumeResponse, Status> {
     let wanted = request.capacity_range.unwrap_or_default().required_bytes;
-    let (mount, namespace) = blocking(move || locate(&request.volume_id, &request.volume_path)).await?;
-    let namespace = namespace.ok_or_else(|| Status::not_found("the volume's device is gone"))?;
-    let deadline = Instant::now() + GROWTH_DEADLINE;
-    while signed(namespace.size_bytes()) < wanted {
+    let id = request.volume_id.clone();
+    let (mount, device) = blocking(move || locate(&request.volume_id, &request.volume_path)).await?;
+    let volume = Handle::parse(&id)?.volume;
+    let (device, namespace) =
+        device.zip(Namespace::find(volume)).ok_or_else(|| Status::not_found("the volume's device is gone"))?;
+    let (deadline, has_vdo) = (Instant::now() + GROWTH_DEADLINE, device.number != namespace.0.number);
+    while signed(if has_vdo { vdo_inner(namespace.0.size_bytes()) } else { device.size_bytes() }) < wanted {
         if Instant::now() > deadline {
-            return Err(Status::unavailable(format!("the device still has {} bytes", namespace.size_bytes())));
+            return Err(Status::unavailable(format!("the device still has {} bytes", device.size_bytes())));
         }
         namespace.rescan();
         sleep(RESCAN_INTERVAL).await;
     }
-    if mount.device == namespace.number {
+    if has_vdo {
+        vdo::grow(volume, &namespace.0, &device).await?;
+    }
+    if mount.device == device.number {
         let filesystem = Filesystem::parse(&mount.filesystem).map_err(Status::failed_precondition)?;
         // The pod's own mount may be read-only.
         let all = mounts::all().map_err(failed("read the mount table"))?;
         let writable = all.into_iter().find(|other| other.device == mount.device && !other.is_read_only);
-        filesystem::grow(filesystem, &namespace.path, &writable.unwrap_or(mount).point).await?;
+        filesystem::grow(filesystem, &device.path, &writable.unwrap_or(mount).point).await?;
     }
-    Ok(v1::NodeExpandVolumeResponse { capacity_bytes: signed(namespace.size_bytes()) })
+    Ok(v1::NodeExpandVolumeResponse { capacity_bytes: signed(device.size_bytes()) })
 }
 
 pub(super) fn stats(request: v1::NodeGetVolumeStatsRequest) -> Result<v1::NodeGetVolumeStatsResponse, Status> {
-    let (mount, namespace) = locate(&request.volume_id, &request.volume_path)?;
+    let (mount, device) = locate(&request.volume_id, &request.volume_path)?;
+    let namespace = Namespace::find(Handle::parse(&request.volume_id)?.volume);
     let usage = |unit: Unit, total, free, available| v1::VolumeUsage {
         unit: unit.into(),
         total: signed(total),
         used: signed(u64::saturating_sub(total, free)),
         available: signed(available),
     };
-    let (usage, trouble) = match &namespace {
+    let (usage, trouble) = match &device {
         None => (Vec::new(), Some("its device is gone: it was detached by force, so restart the pod".to_owned())),
         Some(it) if it.number != mount.device => (vec![usage(Unit::Bytes, it.size_bytes(), it.size_bytes(), 0)], None),
         Some(_) => match statvfs(&mount.point) {

@@ -18,7 +18,7 @@ const NONCE: u64 = 7;
 const NUMBER: SegmentNumber = SegmentNumber { epoch: Epoch(1), sequence: 2 };
 const SEGMENT: SegmentKey = SegmentKey { number: NUMBER, group: GroupId(3) };
 const ADDRESS: BlockAddress = BlockAddress { segment: SEGMENT, offset: 4096 };
-const STORED: StoredBlock = StoredBlock { address: ADDRESS, meta: BlockMeta { crc: 5 } };
+const STORED: StoredBlock = StoredBlock { address: ADDRESS, meta: BlockMeta::whole(5) };
 const RANGE: BlockRange = BlockRange { start: BlockNumber(1), end: BlockNumber(9) };
 
 /// Where a structure keeps its checksum.
@@ -205,7 +205,10 @@ fn table_entries() -> Vec<TableEntry> {
 }
 
 fn segment_entries() -> Vec<(SegmentKey, SegmentEntry)> {
-    let blocks = SegmentUse::Blocks { references: 3, summary: SummaryRef { address: ADDRESS, pages: 1 } };
+    let blocks = SegmentUse::Blocks {
+        references: varve_format::References { blocks: 3, bytes: 9000 },
+        summary: SummaryRef { address: ADDRESS, pages: 1 },
+    };
     let uses = [blocks, SegmentUse::Map(RunId(NUMBER)), SegmentUse::Summary];
     uses.map(|usage| (SEGMENT, SegmentEntry { rows: 4, data_units: 2, usage })).into()
 }
@@ -215,20 +218,27 @@ fn root() -> Root {
     let run = Run { id: RunId(NUMBER), root: STORED, height: 1, data_entries: 2, zero_entries: 3, hides_blocks: 4 };
     let layers = &mut root.layers;
     layers.own[0] = Layer { runs: vec![run], snapshot: Some(SnapshotId::from_bytes([2; 16])), ..layers.top().clone() };
-    layers.own.push(Layer::empty(LayerId(1), Some(LayerId(0))));
-    (layers.orders_done.0, layers.borrowed) = (1, vec![Stack { owner: root.volume, runs: vec![run] }]);
+    layers.own.push(Layer::empty(LayerId(1), Some(LayerId(0)), None));
+    (layers.orders_done.0, layers.borrowed) = (1, vec![Stack { owner: root.volume, key: None, runs: vec![run] }]);
     root.table.snapshot.push(TableChunk { address: ADDRESS, pages: 2 });
     (root.table.changed, root.table.removed) = (segment_entries(), vec![SEGMENT]);
     (root.pinned, root.discards) = (segment_entries(), vec![Discard { sequence: Sequence(1), range: RANGE }]);
+    root.reservations.registrants.insert([1; 16], 2);
+    root.reservations.held = Some((varve_types::ReservationKind::WriteExclusive, [1; 16]));
     root
 }
 
 /// The largest is last.
 fn records() -> Vec<Bytes> {
     let (start, blocks) = (RANGE.start, vec![STORED.meta]);
-    let placed = Record::Placed { start, blocks: blocks.clone(), address: ADDRESS };
+    let packed = StoredBlock { meta: BlockMeta::of(&[0; 100]), ..STORED };
+    let placed = Record::Placed { start, blocks: vec![STORED, packed] };
+    let reserved = Record::Reservations(root().reservations);
     let write = Record::Write { start, blocks, data: vec![0; 4096].into() };
-    [Record::Zero(RANGE), Record::Checkpoint(shared(b"root")), placed, write].iter().map(Record::encode).collect()
+    [Record::Zero(RANGE), Record::Checkpoint(shared(b"root")), placed, reserved, write]
+        .iter()
+        .map(Record::encode)
+        .collect()
 }
 
 fn batch() -> Vec<u8> {

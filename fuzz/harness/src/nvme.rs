@@ -6,7 +6,7 @@
 //! The block device must be asked only for whole blocks within it, and another host must be served afterwards.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     rc::Rc,
     time::Duration,
@@ -20,6 +20,7 @@ use varve_nvme::{
     host::{Controller, Options},
 };
 use varve_sim::{Process, Sim};
+use varve_types::{PeerKey, Reservations};
 
 use crate::{
     Tally,
@@ -29,6 +30,8 @@ use crate::{
 const PATH: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1)), 4420);
 const VOLUME: &str = "nqn.2026-01.io.varve:volume";
 const HOST: &str = "nqn.2026-01.io.varve:host";
+/// In the first step's action: the host has to pass DH-HMAC-CHAP, so all that it sends goes to that exchange.
+const AUTHENTICATES: u8 = 0x80;
 const BYSTANDER: &str = "nqn.2026-01.io.varve:bystander";
 const SIZE_BYTES: u64 = 1 << 30;
 const FIRST_CONTROLLER: u16 = 100;
@@ -51,7 +54,7 @@ const RESPONSE: u8 = 5;
 const HOST_DATA: u8 = 6;
 
 /// Holds nothing, and checks what it is asked.
-struct Strict(Rc<dyn Runtime>);
+struct Strict(Rc<dyn Runtime>, RefCell<Rc<Reservations>>);
 
 impl Strict {
     fn check(&self, offset: u64, len: u64) -> LocalFuture<'static, Result<(), BlockError>> {
@@ -81,22 +84,34 @@ impl BlockDevice for Strict {
     fn zero<'a>(&'a self, offset: u64, len: u64, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
         self.check(offset, len)
     }
+
+    fn reservations(&self) -> Rc<Reservations> {
+        self.1.borrow().clone()
+    }
+
+    fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(async move { self.confirm(issuer).await.map(|()| _ = self.1.replace(Rc::new(reservations))) })
+    }
+
+    fn confirm<'a>(&'a self, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 pub(crate) fn run(input: &[u8]) -> Tally {
     let sim = Sim::new(1);
     let (node, host) = (sim.start_process(PATH.ip()), sim.start_process([10, 0, 0, 2].into()));
-    let (target, device) = (Target::new(node.runtime(), Limits::default()), Rc::new(Strict(node.runtime())));
+    let (target, device) =
+        (Target::new(node.runtime(), Limits::default()), Rc::new(Strict(node.runtime(), RefCell::default())));
     node.runtime().spawn(target.clone().serve(node.network().listen(PATH).unwrap()));
-    target.set_export(Export {
-        nqn: VOLUME.into(),
-        uuid: uuid::Uuid::from_u128(1),
-        size_bytes: SIZE_BYTES,
-        hosts: [HOST.into(), BYSTANDER.into()].into(),
-        controller_ids: FIRST_CONTROLLER..=199,
-        paths: vec![PATH],
-    });
-    target.set_device(VOLUME, Some(device.clone()));
+    let mut export = Export::plain(VOLUME, uuid::Uuid::from_u128(1), SIZE_BYTES, &[HOST, BYSTANDER], PATH);
+    export.controller_ids = FIRST_CONTROLLER..=199;
+    if steps(input).next().is_some_and(|(setup, _)| setup & AUTHENTICATES != 0) {
+        export.hosts.get_mut(HOST).unwrap().keys = Some(PeerKey([1; 32]).chap_keys(VOLUME, HOST));
+    }
+    let id = &export.id.clone();
+    target.set_export(export);
+    target.set_device(id, Some(device.clone()));
     target.set_ready();
 
     let (runtime, tally, mut steps) = (host.runtime(), Rc::new(Cell::default()), steps(input));
@@ -111,16 +126,16 @@ pub(crate) fn run(input: &[u8]) -> Tally {
                 RAW => connection.send(Bytes::copy_from_slice(rest)),
                 WAIT => runtime.sleep(Duration::from_millis(u16::from_le_bytes(take(&mut rest)).into())).await,
                 HANG_UP => connection.close(),
-                TOGGLE_DEVICE => {
-                    target.set_device(VOLUME, target.device(VOLUME).is_none().then(|| device.clone() as _))
-                }
+                TOGGLE_DEVICE => target.set_device(id, target.device(id).is_none().then(|| device.clone() as _)),
                 _ => connection.send(frame(rest, digests)),
             }
         }
         runtime.sleep(Duration::from_millis(500)).await;
         let tally = tally.get();
 
-        target.set_device(VOLUME, Some(device.clone()));
+        target.set_device(id, Some(device.clone()));
+        // The host may have reserved the volume, as is its right.
+        device.1.take();
         let options = Options { depth: 1, ..Options::new(BYSTANDER) };
         let bystander = Controller::connect(runtime.clone(), &*host.network(), PATH, VOLUME, &options).await.unwrap();
         bystander.write(0, vec![1; 4096].into()).await.unwrap();

@@ -60,7 +60,8 @@ fn map(server_address: SocketAddr) -> ClusterMap {
 pub(crate) fn run(input: &[u8]) -> Tally {
     let sim = Sim::new(1);
     let [server, middle, client] = [SERVER.ip(), MIDDLE.ip(), [10, 0, 0, 3].into()].map(|ip| sim.start_process(ip));
-    let identity = |node| Identity { cluster: LABEL.cluster, node, key: PeerKey([9; 32]) };
+    let identity =
+        |node| Identity { cluster: LABEL.cluster, node, key: PeerKey([9; 32]), needs_tls: Default::default() };
     let (_, store) = blank_store(&sim, &server);
     let serving = Peers::new(server.runtime(), server.network(), identity(LABEL.node), [store]);
     server.runtime().spawn(serving.serve(server.network().listen(SERVER).unwrap()));

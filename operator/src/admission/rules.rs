@@ -145,8 +145,10 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
     review.images(&["storageNodes.image"], config);
     review.tcp_only("fabricType");
     review.one_core("vcpuCount");
-    review.unsupported(&["enableNodeAffinity", "kms", "backup", "storageNodes.enableJournalDevice"]);
+    review.unsupported(&["enableNodeAffinity", "backup", "storageNodes.enableJournalDevice"]);
     review.unsupported(&["enableVolumeAutoPlacement", "volumeAutoPlacement", "volumeMigrationSettings"]);
+    let fault = review.value("kms.vault.endpoint").as_str().and_then(|url| varve_key_store::check_url(url).err());
+    review.refuse_if(fault.is_some(), "kms.vault.endpoint", fault.unwrap_or_default());
     review.meaningless(&["minHugePagesSize"], NO_HUGE_PAGES);
     review.meaningless(&["disableDataRealignment"], "moving a volume moves no data");
     review.meaningless(&["storageNodes.enableFormat4K"], "Varve writes 4 KiB blocks to drives of any sector size");
@@ -248,18 +250,11 @@ pub(super) fn guarded_changes(before: &StorageNode, after: &StorageNode) -> Vec<
 pub(crate) fn pool(pool: &StoragePool) -> Findings {
     let mut review = Review::of(&pool.spec);
     review.tcp_only("volumeDefaults.fabric");
-    review.unsupported(&["allowedNodes", "limits.iops", "limits.throughput"]);
+    review.unsupported(&["volumeDefaults.enableReplication"]);
     review.findings.refusals.extend(crate::pool::limits(pool).err());
-    let services = ["Compression", "ClientCompression", "ClientDeduplication", "Replication", "DHCHAP"];
-    for field in services.map(|it| format!("enable{it}")).iter().map(String::as_str).chain([
-        "iops",
-        "throughput",
-        "priorityClass",
-    ]) {
-        review.unsupported(&[&format!("volumeDefaults.{field}")]);
-    }
-    let field = "volumeDefaults.maxNamespacesPerSubsystem";
-    review.refuse_if(review.value(field).as_u64() > Some(1), field, "this release of Varve has one namespace in each");
+    let field = "volumeDefaults.priorityClass";
+    let fault = review.value(field).as_str().and_then(|class| class.parse::<varve_types::PriorityClass>().err());
+    review.refuse_if(fault.is_some(), field, fault.unwrap_or_default());
     let field = "volumeDefaults.tune2fsReservedBlocks";
     let is_percentage = |text: &str| text.is_empty() || text.parse().is_ok_and(|it: f64| (0.0..=50.0).contains(&it));
     review.refuse_if(!review.value(field).as_str().is_none_or(is_percentage), field, "write a percentage from 0 to 50");
@@ -269,7 +264,15 @@ pub(crate) fn pool(pool: &StoragePool) -> Findings {
 pub(crate) fn driver(driver: &SimplyblockDriver, config: &Config) -> Findings {
     let mut review = Review::of(&driver.spec);
     review.images(&["image"], config);
-    for sidecar in ["provisioner", "attacher", "resizer", "snapshotter", "healthMonitor", "nodeDriverRegistrar"] {
+    for sidecar in [
+        "provisioner",
+        "attacher",
+        "resizer",
+        "snapshotter",
+        "snapshotMetadata",
+        "healthMonitor",
+        "nodeDriverRegistrar",
+    ] {
         review.images(&[&format!("sidecarImages.{sidecar}")], config);
     }
     review.unsupported(&["pnfs", "sidecarImages.csiAddons"]);

@@ -42,8 +42,35 @@ fn settings(spec: &StorageClusterSpec) -> v1::ClusterSettings {
         warning_percent: warning.or(Some(critical.min(80))),
         critical_percent: Some(critical),
         max_volumes_per_node: spec.max_subsystem_count.map(u32::from).or(MAX_VOLUMES_PER_HEAD.try_into().ok()),
+        peer_tls: spec.enable_peer_tls.or(Some(false)),
         ..Default::default()
     }
+}
+
+/// Returns what the control plane has against it, if anything.
+async fn configure_keys(cluster: &StorageCluster, link: &Link) -> Result<Option<String>> {
+    let (name, spec) = (cluster.name_any(), &cluster.spec);
+    let vault =
+        spec.kms.as_ref().and_then(|kms| kms.vault.as_ref()).map(|it| it.endpoint.trim_end_matches('/').to_owned());
+    let rotation = spec.key_rotation.as_ref().filter(|rotation| rotation.enabled);
+    let schedule = rotation
+        .map(|it| it.schedule.as_deref().map(str::trim).filter(|it| !it.is_empty()).unwrap_or("@weekly").to_owned());
+    let present = link.client.get_keyring(v1::KeyringRequest { cluster: name.clone() }).await?;
+    // One at a time, so that a bad schedule does not send keys to the wrong store.
+    let changes = [
+        ("kms", (vault.is_some() && vault != present.vault).then_some((vault, None))),
+        ("keyRotation", (schedule != present.schedule).then(|| (None, Some(schedule.unwrap_or_default())))),
+    ];
+    for (field, change) in changes {
+        let Some((vault, schedule)) = change else { continue };
+        match link.client.update_keyring(v1::UpdateKeyringRequest { cluster: name.clone(), vault, schedule }).await {
+            Err(status) if status.code() != tonic::Code::Unavailable => {
+                return Ok(Some(format!("spec.{field}: {}", status.message())));
+            }
+            outcome => _ = outcome?,
+        }
+    }
+    Ok(None)
 }
 
 pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> Result<()> {
@@ -148,6 +175,8 @@ async fn run(
         link.client.update_cluster(v1::UpdateClusterRequest { cluster: name.clone(), settings: Some(wanted) }).await?;
     }
 
+    let keys = if refusal.is_none() { configure_keys(cluster, link).await? } else { None };
+
     // Only slots that are on record count, so a restart cannot exceed the budget.
     let nodes = context.caches.nodes.select(|node| node.spec.cluster_ref == name);
     let admitted = joining::admitted(cluster, &nodes, &overview, context);
@@ -175,7 +204,7 @@ async fn run(
     }
     let held =
         cluster.is_deleted().then(|| format!("its deletion waits until its {} volume(s) are deleted", report.volumes));
-    let messages: Vec<_> = [held, status.message.take(), update].into_iter().flatten().collect();
+    let messages: Vec<_> = [held, status.message.take(), keys, update].into_iter().flatten().collect();
     context
         .report(
             cluster,

@@ -1,5 +1,6 @@
 //! The ControlPlane: installing one or finding it, and connecting to it.
 
+mod keys;
 mod service_ca;
 mod store;
 mod workloads;

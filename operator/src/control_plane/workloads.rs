@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use varve_crds::control_plane::{Component, Local, Store};
 use varve_pki::{Authority, Holder, Identity};
 
-use super::store;
+use super::{keys, store};
 use crate::{
     Result,
     certificates::{Files, Trust},
@@ -16,6 +16,8 @@ use crate::{
 pub(super) const REPLICAS: &str = "varve-control-plane";
 /// The Secret with which the `varve` command works in a replica's pod.
 const ADMIN: &str = "varve-admin";
+/// The Secret, if a user has made it, that says how to log in to Vault.
+const VAULT: &str = "varve-vault";
 const ETCD: &str = "varve-etcd";
 const ETCD_CLIENT: &str = "varve-etcd-client";
 /// As the schema has it.
@@ -35,7 +37,7 @@ pub(super) struct Installed {
     pub(super) shortage: Option<String>,
 }
 
-/// All that `install` makes, but for the store and the authorities.
+/// All that `install` makes, but for the store, the keys and the authorities.
 pub(super) async fn remove(context: &Context) -> Result<()> {
     for name in [REPLICAS, ETCD] {
         context.remove(Kind::StatefulSet, name).await?;
@@ -47,7 +49,7 @@ pub(super) async fn remove(context: &Context) -> Result<()> {
     for name in [REPLICAS, ADMIN, ETCD, ETCD_CLIENT] {
         context.remove_secret(name).await?;
     }
-    Ok(())
+    keys::hold(context, false).await
 }
 
 struct Installer<'a> {
@@ -74,6 +76,8 @@ pub(super) async fn install(
     };
     let mut certificates = vec![context.secret(REPLICAS, Owner::NONE, for_replicas).await?];
     let mut line = format!("run control-plane --listen {any}:{PORT} --tls-dir /etc/varve/tls");
+    keys::provide(context).await?;
+    line += &format!(" --key-secret {} --vault-dir /etc/varve/vault", keys::SECRET);
     let for_commands = |present: &Files| {
         let mut files = context.tls_files(present, issuer, &Holder::Varve(Identity::Admin { name: ADMIN.into() }))?;
         let urls = json!(urls(local, &context.config.namespace));
@@ -81,7 +85,7 @@ pub(super) async fn install(
         Ok(files)
     };
     context.secret(ADMIN, Owner::NONE, for_commands).await?;
-    let mut secrets = vec![("tls", REPLICAS.to_owned()), ("admin", ADMIN.to_owned())];
+    let mut secrets = vec![("tls", REPLICAS.to_owned()), ("admin", ADMIN.to_owned()), ("vault", VAULT.to_owned())];
     let mut sets = Vec::new();
     if local.replicas == 1 {
         line += " --store-dir /var/lib/varve/store";
@@ -208,13 +212,18 @@ impl Installer<'_> {
             }
         };
         let has_folder = has_store && store.storage_class_name.is_none();
+        let volume = |(dir, secret): &(&str, String)| {
+            let mut volume = secret_volume(dir, secret);
+            volume["secret"]["optional"] = (secret == VAULT).into();
+            volume
+        };
         let pod = json!({
             "serviceAccountName": "varve-control-plane",
             // The kubelet makes the folder for root, and gives it no SELinux label that a container may write to.
             "securityContext": has_folder.then(|| json!({"runAsUser": 0, "seLinuxOptions": {"type": "spc_t"}})),
             "containers": [program],
-            "volumes": secrets.iter().map(|(dir, secret)| secret_volume(dir, secret)).collect::<Vec<_>>(),
-            "automountServiceAccountToken": false,
+            "volumes": secrets.iter().map(volume).collect::<Vec<_>>(),
+            "automountServiceAccountToken": name == REPLICAS,
             "priorityClassName": "system-cluster-critical",
             "nodeSelector": selector,
             "tolerations": local.tolerations,

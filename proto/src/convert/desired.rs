@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use varve_types::{
-    BLOCK_BYTES, ClusterId, ClusterMap, DesiredState, DeviceEntry, DeviceId, Epoch, ExportPath, Generation, Group,
-    GroupId, GroupSlot, Handover, Layout, MAX_VOLUME_BYTES, NodeEntry, NodeId, PeerKey, Role, VolumeAssignment,
-    VolumeId, VolumeSpec,
+    Allowance, BLOCK_BYTES, ClusterId, ClusterMap, DataKey, DesiredState, DeviceEntry, DeviceId, Encoding, Epoch,
+    ExportPath, Generation, Group, GroupId, GroupSlot, Handover, KeyId, Layout, MAX_VOLUME_BYTES, NodeEntry, NodeId,
+    PeerKey, PoolId, Quality, Role, SectorSize, Sharing, SubsystemId, VolumeAssignment, VolumeId, VolumeSpec,
 };
 
-use super::{ConvertError, advertised_address, device_ids_from_wire, id_from_wire, required};
+use super::{ConvertError, advertised_address, device_ids_from_wire, id_from_wire, required, services::ceilings};
 use crate::{
     names::{check_name, check_nqn},
     v1::{self, volume_assignment},
@@ -20,7 +20,14 @@ impl From<&DesiredState> for v1::DesiredState {
             revision: desired.revision,
             cluster: desired.cluster.to_bytes().into(),
             node: desired.node.to_bytes().into(),
-            peer_key: Some(v1::PeerKey { secret: desired.peer_key.0.into() }),
+            peer_key: Some(v1::Secret { bytes: desired.peer_key.0.into() }),
+            allowances: (desired.allowances.iter())
+                .map(|(pool, it)| v1::Allowance {
+                    pool: pool.to_bytes().into(),
+                    of_pool: Some(it.of_pool.into()),
+                    share: Some(it.share.into()),
+                })
+                .collect(),
             map: Some((&desired.map).into()),
             volumes: desired.volumes.iter().map(Into::into).collect(),
             tombstones: desired.tombstones.iter().map(|volume| volume.to_bytes().into()).collect(),
@@ -37,7 +44,11 @@ impl TryFrom<v1::DesiredState> for DesiredState {
     type Error = ConvertError;
 
     fn try_from(desired: v1::DesiredState) -> Result<Self, ConvertError> {
-        let secret = desired.peer_key.ok_or(ConvertError::Missing("the peer key"))?.secret;
+        let secret = desired.peer_key.ok_or(ConvertError::Missing("the peer key"))?;
+        let allowance = |it: v1::Allowance| {
+            let pool = id_from_wire("a pool id", &it.pool, PoolId::from_bytes)?;
+            Ok((pool, Allowance { of_pool: ceilings(it.of_pool), share: ceilings(it.share) }))
+        };
         let tombstones = desired.tombstones.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
         let scrub = |order: &v1::ScrubOrder| {
             Ok((id_from_wire("a device id", &order.device, DeviceId::from_bytes)?, order.pass))
@@ -46,7 +57,8 @@ impl TryFrom<v1::DesiredState> for DesiredState {
             revision: desired.revision,
             cluster: id_from_wire("the cluster id", &desired.cluster, ClusterId::from_bytes)?,
             node: node_id(&desired.node)?,
-            peer_key: PeerKey(secret.try_into().map_err(|_| ConvertError::Length("the peer key"))?),
+            peer_key: PeerKey(secret.open("the peer key")?),
+            allowances: desired.allowances.into_iter().map(allowance).collect::<Result<_, ConvertError>>()?,
             map: required("the cluster map", desired.map)?,
             volumes: desired.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             tombstones: tombstones.collect::<Result<_, _>>()?,
@@ -85,7 +97,7 @@ impl From<&ClusterMap> for v1::ClusterMap {
             slots: group.slots.iter().map(Into::into).collect(),
             retired: group.retired,
         });
-        Self { nodes: nodes.collect(), devices: devices.collect(), groups: groups.collect() }
+        Self { nodes: nodes.collect(), devices: devices.collect(), groups: groups.collect(), peer_tls: map.peer_tls }
     }
 }
 
@@ -93,7 +105,7 @@ impl TryFrom<v1::ClusterMap> for ClusterMap {
     type Error = ConvertError;
 
     fn try_from(message: v1::ClusterMap) -> Result<Self, ConvertError> {
-        let mut map = Self::default();
+        let mut map = Self { peer_tls: message.peer_tls, ..Self::default() };
         for node in message.nodes {
             check_name("node", &node.name)?;
             let peer_address = advertised_address("peer address", &node.peer_address)?;
@@ -197,6 +209,17 @@ impl From<&VolumeAssignment> for v1::VolumeAssignment {
             plan: Some((&volume.plan).into()),
             controller_ids: Some((&volume.controller_ids).into()),
             paths: volume.paths.iter().map(path).collect(),
+            readers: volume.readers.iter().cloned().collect(),
+            authenticates: volume.authenticates,
+            subsystem: volume.sharing.map(|sharing| sharing.subsystem.to_bytes().into()),
+            namespace: volume.sharing.map_or(1, |sharing| sharing.namespace.into()),
+            pool: volume.quality.pool.to_bytes().into(),
+            ceilings: Some(volume.quality.ceilings.into()),
+            priority: v1::Priority::from(volume.quality.priority).into(),
+            sector_bytes: volume.spec.encoding.sector.bytes(),
+            compressed: volume.spec.encoding.is_compressed,
+            key_id: volume.spec.encoding.key.map(|id| id.to_bytes().into()),
+            key: volume.key.as_ref().map(|key| v1::Secret { bytes: key.0.into() }),
         }
     }
 }
@@ -221,8 +244,26 @@ impl TryFrom<v1::VolumeAssignment> for VolumeAssignment {
         let paths = volume.paths.iter().map(|path| {
             Ok(ExportPath { node: node_id(&path.node)?, address: advertised_address("NVMe address", &path.address)? })
         });
+        let encoding = Encoding {
+            sector: SectorSize::new(volume.sector_bytes).ok_or(ConvertError::Range("a sector size"))?,
+            is_compressed: volume.compressed,
+            key: volume.key_id.as_ref().map(|id| id_from_wire("a key id", id, KeyId::from_bytes)).transpose()?,
+        };
+        let namespace =
+            u16::try_from(volume.namespace).ok().filter(|id| *id > 0).ok_or(ConvertError::Range("a namespace id"))?;
+        let subsystem = volume.subsystem.as_ref().map(|id| id_from_wire("a subsystem id", id, SubsystemId::from_bytes));
         Ok(Self {
+            sharing: subsystem.transpose()?.map(|subsystem| Sharing { subsystem, namespace }),
+            quality: Quality {
+                pool: id_from_wire("a pool id", &volume.pool, PoolId::from_bytes)?,
+                ceilings: ceilings(volume.ceilings),
+                priority: volume.priority().class().unwrap_or_default(),
+            },
+            key: volume.key.map(|key| key.open("a data key").map(DataKey)).transpose()?,
+            readers: volume.readers.into_iter().collect(),
+            authenticates: volume.authenticates,
             spec: VolumeSpec {
+                encoding,
                 id: id_from_wire("a volume id", &volume.id, VolumeId::from_bytes)?,
                 size_bytes,
                 layout,

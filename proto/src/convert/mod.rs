@@ -4,12 +4,14 @@ mod desired;
 mod epochs;
 mod orders;
 mod report;
+mod services;
 #[cfg(test)]
 mod tests;
 
 use std::{net::SocketAddr, ops::RangeInclusive};
 
 pub use report::NodeHello;
+pub use services::chap_secret;
 use varve_types::{DeviceId, Layout, Scheme, SchemeError, StripSize, VolumeStats};
 
 use crate::{

@@ -1,6 +1,9 @@
 //! A head's plan, and its progress with that.
 
-use varve_types::{Action, Cue, Epoch, Order, OrderNumber, Outcome, Plan, Poise, Progress, SnapshotId};
+use varve_types::{
+    Action, Answer, Cue, Epoch, Extents, Inquiry, InquiryId, Order, OrderNumber, Outcome, Plan, Poise, Progress,
+    SnapshotId,
+};
 
 use super::{ConvertError, at_most, id_from_wire};
 use crate::{
@@ -13,9 +16,40 @@ use crate::{
     },
 };
 
+fn snapshot_id(bytes: Vec<u8>) -> Result<SnapshotId, ConvertError> {
+    id_from_wire("a snapshot id", &bytes, SnapshotId::from_bytes)
+}
+
+fn answer_to_wire(answer: &Answer) -> v1::Answer {
+    match answer {
+        Ok(Extents { ranges, resume_at }) => {
+            let blocks = ranges.iter().map(|range| v1::Range { start: range.start, end: range.end }).collect();
+            v1::Answer { failure: None, blocks, resume_at: *resume_at }
+        }
+        Err(why) => v1::Answer { failure: Some(one_line(why)), ..Default::default() },
+    }
+}
+
+fn answer_from_wire(v1::Answer { failure, blocks, resume_at }: v1::Answer) -> Result<Answer, ConvertError> {
+    at_most("extents", blocks.len(), Extents::MAX_RANGES)?;
+    let ranges = blocks.into_iter().map(|range| range.start..range.end).collect();
+    Ok(failure.map_or(Ok(Extents { ranges, resume_at }), |why| Err(one_line(&why))))
+}
+
 impl From<&Plan> for v1::Plan {
-    fn from(Plan { orders, flatten, keep_open, barred }: &Plan) -> Self {
+    fn from(Plan { orders, flatten, inquiries, keep_open, barred }: &Plan) -> Self {
+        let inquiry = |(id, &Inquiry { snapshot, base, from_block }): (&InquiryId, _)| {
+            (
+                id.0,
+                v1::Inquiry {
+                    snapshot: snapshot.to_bytes().into(),
+                    base: base.map(|id| id.to_bytes().into()),
+                    from_block,
+                },
+            )
+        };
         Self {
+            inquiries: inquiries.iter().map(inquiry).collect(),
             orders: orders.iter().map(Into::into).collect(),
             flatten: *flatten,
             keep_open: *keep_open,
@@ -27,12 +61,20 @@ impl From<&Plan> for v1::Plan {
 impl TryFrom<v1::Plan> for Plan {
     type Error = ConvertError;
 
-    fn try_from(v1::Plan { orders, flatten, keep_open, barred }: v1::Plan) -> Result<Self, ConvertError> {
+    fn try_from(v1::Plan { orders, flatten, inquiries, keep_open, barred }: v1::Plan) -> Result<Self, ConvertError> {
         at_most("orders", orders.len(), MAX_ORDERS + 1)?;
         if !orders.is_sorted_by(|a, b| a.number < b.number) {
             return Err(ConvertError::Range("an order's number"));
         }
+        at_most("inquiries", inquiries.len(), Inquiry::MAX_OPEN)?;
+        let inquiry = |(id, v1::Inquiry { snapshot, base, from_block })| {
+            Ok((
+                InquiryId(id),
+                Inquiry { snapshot: snapshot_id(snapshot)?, base: base.map(snapshot_id).transpose()?, from_block },
+            ))
+        };
         Ok(Self {
+            inquiries: inquiries.into_iter().map(inquiry).collect::<Result<_, ConvertError>>()?,
             orders: orders.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             flatten,
             keep_open,
@@ -65,13 +107,12 @@ impl TryFrom<v1::Order> for Order {
     type Error = ConvertError;
 
     fn try_from(order: v1::Order) -> Result<Self, ConvertError> {
-        let id = |bytes: Vec<u8>| id_from_wire("a snapshot id", &bytes, SnapshotId::from_bytes);
         let action = match order.action.ok_or(ConvertError::Missing("an order's action"))? {
-            order::Action::Take(bytes) => Action::Take(id(bytes)?),
-            order::Action::Delete(bytes) => Action::Delete(id(bytes)?),
-            order::Action::Lend(bytes) => Action::Lend(id(bytes)?),
-            order::Action::Recall(bytes) => Action::Recall(id(bytes)?),
-            order::Action::Revert(bytes) => Action::Revert(id(bytes)?),
+            order::Action::Take(bytes) => Action::Take(snapshot_id(bytes)?),
+            order::Action::Delete(bytes) => Action::Delete(snapshot_id(bytes)?),
+            order::Action::Lend(bytes) => Action::Lend(snapshot_id(bytes)?),
+            order::Action::Recall(bytes) => Action::Recall(snapshot_id(bytes)?),
+            order::Action::Revert(bytes) => Action::Revert(snapshot_id(bytes)?),
             order::Action::Retire(_) => Action::Retire,
         };
         let cue = order.cue.map(|cue| match cue {
@@ -98,6 +139,8 @@ impl From<&Progress> for v1::Progress {
             epoch: progress.epoch.0,
             orders_done: progress.orders_done.0,
             outcomes: outcomes.collect(),
+            locked: progress.is_locked,
+            answers: progress.answers.iter().map(|(id, answer)| (id.0, answer_to_wire(answer))).collect(),
             poise: progress.poise.map(|(number, poise)| match poise {
                 Poise::Armed => progress::Poise::Armed(number.0),
                 Poise::Holding => progress::Poise::Holding(number.0),
@@ -127,6 +170,8 @@ impl TryFrom<v1::Progress> for Progress {
             };
             Ok((OrderNumber(number), outcome))
         });
+        at_most("answers", progress.answers.len(), Inquiry::MAX_OPEN)?;
+        let answers = progress.answers.into_iter().map(|(id, answer)| Ok((InquiryId(id), answer_from_wire(answer)?)));
         if progress.orders_done >= 1 << 63 {
             return Err(ConvertError::Range("an order's number"));
         }
@@ -134,6 +179,8 @@ impl TryFrom<v1::Progress> for Progress {
             epoch: Epoch(progress.epoch),
             orders_done: OrderNumber(progress.orders_done),
             outcomes: outcomes.collect::<Result<_, _>>()?,
+            is_locked: progress.locked,
+            answers: answers.collect::<Result<_, ConvertError>>()?,
             poise: progress.poise.map(|poise| match poise {
                 progress::Poise::Armed(number) => (OrderNumber(number), Poise::Armed),
                 progress::Poise::Holding(number) => (OrderNumber(number), Poise::Holding),

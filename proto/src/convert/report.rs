@@ -3,13 +3,13 @@
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use varve_types::{
-    CopyReport, CopyState, DeviceId, DeviceReport, DeviceState, Epoch, Generation, GroupId, HeadReport, HeadState,
-    NodeReport, ScrubReport, VolumeId,
+    CopyReport, CopyState, DeviceId, DeviceReport, DeviceState, Epoch, FULL_DEMAND, Generation, GroupId, HeadReport,
+    HeadState, NodeReport, PoolId, ScrubReport, VolumeId,
 };
 
 use super::{ConvertError, advertised_address, at_most, id_from_wire};
 use crate::{
-    limits::{MAX_DEVICES_PER_NODE, MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_VOLUMES},
+    limits::{MAX_DEVICES_PER_NODE, MAX_GROUPS, MAX_HOSTS_PER_VOLUME, MAX_POOLS, MAX_VOLUMES},
     names::{check_name, check_nqn, one_line},
     v1::{self, copy_report, head_report},
 };
@@ -59,6 +59,12 @@ impl From<&NodeReport> for v1::NodeReport {
             heads: report.heads.iter().map(Into::into).collect(),
             connected_hosts: connected_hosts.collect(),
             stopping: report.stopping,
+            demands: (report.demands.iter())
+                .map(|(pool, demand)| v1::Demand {
+                    pool: pool.to_bytes().into(),
+                    thousandths: demand.into_array().map(Into::into).into(),
+                })
+                .collect(),
         }
     }
 }
@@ -81,7 +87,14 @@ impl TryFrom<v1::NodeReport> for NodeReport {
             Ok((id_from_wire("a volume id", &export.volume, VolumeId::from_bytes)?, export.hosts.into_iter().collect()))
         });
         let connected_hosts = connected_hosts.collect::<Result<_, ConvertError>>()?;
+        at_most("pools", report.demands.len(), MAX_POOLS)?;
+        let demands = report.demands.into_iter().map(|demand| {
+            let parts: [u32; 4] = demand.thousandths.try_into().map_err(|_| ConvertError::Length("a demand"))?;
+            let parts = parts.map(|part| u16::try_from(part).unwrap_or(FULL_DEMAND).min(FULL_DEMAND));
+            Ok((id_from_wire("a pool id", &demand.pool, PoolId::from_bytes)?, parts.into()))
+        });
         Ok(Self {
+            demands: demands.collect::<Result<_, ConvertError>>()?,
             applied_revision: report.applied_revision,
             devices,
             heads,
@@ -144,9 +157,10 @@ impl From<&CopyReport> for v1::CopyReport {
     fn from(copy: &CopyReport) -> Self {
         let state = match copy.state {
             CopyState::Running => copy_report::State::Running(copy_report::Running {}),
-            CopyState::Waiting { ref reason } => {
-                copy_report::State::Waiting(copy_report::Waiting { reason: one_line(reason) })
-            }
+            CopyState::Waiting { ref reason, volume } => copy_report::State::Waiting(copy_report::Waiting {
+                reason: one_line(reason),
+                volume: volume.map(|id| id.to_bytes().into()),
+            }),
             CopyState::Done { lost, heard_all } => copy_report::State::Done(copy_report::Done { lost, heard_all }),
         };
         let CopyReport { group, since, total_bytes, done_bytes, .. } = *copy;
@@ -161,7 +175,10 @@ impl TryFrom<v1::CopyReport> for CopyReport {
         let v1::CopyReport { group, since, total_bytes, done_bytes, state } = copy;
         let state = match state.ok_or(ConvertError::Missing("a copy's state"))? {
             copy_report::State::Running(_) => CopyState::Running,
-            copy_report::State::Waiting(waiting) => CopyState::Waiting { reason: one_line(&waiting.reason) },
+            copy_report::State::Waiting(waiting) => CopyState::Waiting {
+                reason: one_line(&waiting.reason),
+                volume: waiting.volume.map(|id| id_from_wire("a volume id", &id, VolumeId::from_bytes)).transpose()?,
+            },
             copy_report::State::Done(copy_report::Done { lost, heard_all }) => CopyState::Done { lost, heard_all },
         };
         Ok(Self { group: GroupId(group), since: Generation(since), total_bytes, done_bytes, state })

@@ -9,6 +9,7 @@ use crate::v1;
 const NODE: NodeId = NodeId::from_bytes([1; 16]);
 const DEVICES: [DeviceId; 2] = [DeviceId::from_bytes([2; 16]), DeviceId::from_bytes([3; 16])];
 const DRAINED: DeviceId = DeviceId::from_bytes([7; 16]);
+const POOL: PoolId = PoolId::from_bytes([9; 16]);
 const VOLUME: VolumeId = VolumeId::from_bytes([4; 16]);
 
 fn desired() -> DesiredState {
@@ -19,6 +20,12 @@ fn desired() -> DesiredState {
     let actions = actions.map(|of| of(SnapshotId::from_bytes([8; 16]))).into_iter().chain([Action::Retire]);
     let cues = [Some(Cue::Arm), Some(Cue::Cut), Some(Cue::Release(Epoch(2))), Some(Cue::Abort), None, None];
     let orders = actions.zip(cues).zip(1..).map(|((action, cue), n)| Order { number: OrderNumber(n), action, cue });
+    let key = DataKey([201; 64]);
+    let inquiry = Inquiry {
+        snapshot: SnapshotId::from_bytes([8; 16]),
+        base: Some(SnapshotId::from_bytes([9; 16])),
+        from_block: 5,
+    };
     DesiredState {
         revision: 7,
         cluster: ClusterId::from_bytes([5; 16]),
@@ -30,20 +37,39 @@ fn desired() -> DesiredState {
                 .map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true, condemned: id == DRAINED }))
                 .into(),
             groups: [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
+            peer_tls: true,
         },
         volumes: vec![VolumeAssignment {
-            spec: VolumeSpec { id: VOLUME, size_bytes: 1 << 20, layout, min_copies: 1 },
+            spec: VolumeSpec {
+                id: VOLUME,
+                size_bytes: 1 << 20,
+                layout,
+                min_copies: 1,
+                encoding: Encoding { sector: SectorSize::Small, is_compressed: true, key: Some(key.id()) },
+            },
             name: "v".into(),
             nqn: "nqn.2026-01.io.varve:v".into(),
             role: Role::Leaving,
             rejournal: Some(Epoch(4)),
             hosts: ["nqn.2026-01.io.varve:host".into()].into(),
-            plan: Plan { orders: orders.collect(), flatten: true, keep_open: false, barred: true },
+            readers: ["nqn.2026-01.io.varve:host".into()].into(),
+            authenticates: true,
+            sharing: Some(Sharing { subsystem: SubsystemId::from_bytes([9; 16]), namespace: 7 }),
+            quality: Quality { pool: POOL, ceilings: [1, 2, 3, 4].into(), priority: PriorityClass::High },
+            key: Some(key),
+            plan: Plan {
+                orders: orders.collect(),
+                flatten: true,
+                inquiries: [(InquiryId(1), inquiry)].into(),
+                keep_open: false,
+                barred: true,
+            },
             controller_ids: 1..=4096,
             paths: vec![ExportPath { node: NODE, address: "[::1]:2".parse().unwrap() }],
         }],
         tombstones: [VolumeId::from_bytes([6; 16])].into(),
         scrubs: [(DEVICES[0], 3)].into(),
+        allowances: [(POOL, Allowance { of_pool: [5, 6, 7, 8].into(), share: [1, 2, 3, 4].into() })].into(),
     }
 }
 
@@ -67,7 +93,7 @@ where
 #[test]
 fn desired_states_cross_the_wire() {
     check(v1::DesiredState::from(&desired()), &desired());
-    assert!(!format!("{:?}", v1::DesiredState::from(&desired())).contains("201"), "the peer key is printed");
+    assert!(!format!("{:?}", v1::DesiredState::from(&desired())).contains("201"), "a key is printed");
 }
 
 #[test]
@@ -96,7 +122,7 @@ fn reports_cross_the_wire() {
         group_bytes: [(GroupId(1), 5)].into(),
         copies: [
             CopyState::Running,
-            CopyState::Waiting { reason: "x".into() },
+            CopyState::Waiting { reason: "x".into(), volume: Some(VolumeId::random()) },
             CopyState::Done { lost: 1, heard_all: true },
         ]
         .map(copy)
@@ -117,6 +143,12 @@ fn reports_cross_the_wire() {
         outcomes: (1..).map(OrderNumber).zip(outcomes).collect(),
         poise: Some((OrderNumber(4), Poise::Holding)),
         barred: false,
+        is_locked: true,
+        answers: [
+            (InquiryId(1), Ok(Extents { ranges: vec![1..2, 4..6], resume_at: Some(9) })),
+            (InquiryId(2), Err("why".into())),
+        ]
+        .into(),
         borrows: true,
         borrowed_bytes: 5,
         coded_as: "4+2".parse().ok(),
@@ -132,6 +164,7 @@ fn reports_cross_the_wire() {
         heads: states.map(|state| HeadReport { volume: VOLUME, state, stats, progress: Some(progress.clone()) }).into(),
         connected_hosts: [(VOLUME, ["nqn.2026-01.io.varve:host".into()].into())].into(),
         stopping: true,
+        demands: [(POOL, [1, 2, 3, 1000].into())].into(),
     };
     check(v1::NodeReport::from(&report), &report);
 }

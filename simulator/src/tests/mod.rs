@@ -4,6 +4,7 @@ mod capacity;
 mod failover;
 mod repair;
 mod seeds;
+mod services;
 mod snapshots;
 
 use std::{rc::Rc, time::Duration};

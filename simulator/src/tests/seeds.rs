@@ -36,6 +36,11 @@ fn the_fixed_seeds_keep_every_promise_and_reach_every_mechanism() {
         Reverted,
         Flattened,
         Recoded,
+        OptionsChanged,
+        KeyAwaited,
+        ExtentsChecked,
+        SectorsChecked,
+        ReservationsChecked,
     ];
     for event in expected {
         assert!(totals.get(&event).is_some_and(|count| *count >= 10), "{event:?} is too rare: {totals:?}");

@@ -1,12 +1,15 @@
 //! The names of blocks, segments and journal records.
 
-use std::{fmt, ops::Add};
+use std::{fmt, num::NonZeroU16, ops::Add};
 
 use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use varve_types::{BLOCK_BYTES, Epoch, GroupId, MAX_VOLUME_BYTES};
 
-use crate::codec::{Decoded, require, require_known};
+use crate::{
+    PACKED_BYTES, PAGE_BYTES,
+    codec::{Decoded, require, require_known},
+};
 
 /// A journal record's place in a volume's history. It runs on from one epoch to the next, and starts at 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -143,37 +146,70 @@ impl BlockAddress {
     }
 }
 
-/// How a block is stored. The format also records a length and a codec; this version writes and reads only
-/// whole, uncompressed blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// How a block is stored: whole, or else compressed with LZ4 and packed. The checksum is of the stored bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockMeta {
     pub crc: u32,
+    /// Never 0, which lets a map entry do without a tag.
+    len: NonZeroU16,
 }
 
 impl BlockMeta {
+    /// A block that shrinks less is stored whole. So no list of blocks takes more pages than it has blocks.
+    pub const MAX_PACKED_BYTES: usize = PAGE_BYTES / 8 * 7;
+    /// The least that XTS encrypts.
+    pub const MIN_PACKED_BYTES: usize = 16;
     const CODEC_NONE: u16 = 0;
-    const STORED_BYTES: u16 = 4096;
+    const CODEC_LZ4: u16 = 1;
 
-    pub fn of(block: &[u8]) -> Self {
-        Self { crc: crc32fast::hash(block) }
+    pub const fn whole(crc: u32) -> Self {
+        Self { crc, len: NonZeroU16::new(4096).expect("it is not 0") }
+    }
+
+    pub fn packed(crc: u32, len: u16) -> Decoded<Self> {
+        require((Self::MIN_PACKED_BYTES..=Self::MAX_PACKED_BYTES).contains(&len.into()), "stored block length")?;
+        Ok(Self { crc, len: NonZeroU16::new(len).expect("it is in range") })
+    }
+
+    /// # Panics
+    /// If no block has that length.
+    pub fn of(stored: &[u8]) -> Self {
+        match (crc32fast::hash(stored), stored.len()) {
+            (crc, PAGE_BYTES) => Self::whole(crc),
+            (crc, len) => Self::packed(crc, len.try_into().unwrap_or(0)).expect("a stored block"),
+        }
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.len.get() as usize
+    }
+
+    pub const fn is_packed(self) -> bool {
+        self.bytes() < PAGE_BYTES
+    }
+
+    pub(crate) const fn stored_len(self) -> u16 {
+        self.len.get()
     }
 
     pub(crate) fn put(&self, out: &mut Vec<u8>) {
         out.put_u32_le(self.crc);
-        out.put_u16_le(Self::STORED_BYTES);
-        out.put_u16_le(Self::CODEC_NONE);
+        out.put_u16_le(self.len.get());
+        out.put_u16_le(if self.is_packed() { Self::CODEC_LZ4 } else { Self::CODEC_NONE });
     }
 
     pub(crate) fn get(input: &mut impl Buf) -> Decoded<Self> {
-        let crc = input.try_get_u32_le()?;
-        require_known(input.try_get_u16_le()?, Self::STORED_BYTES, "stored block length")?;
-        require_known(input.try_get_u16_le()?, Self::CODEC_NONE, "codec")?;
-        Ok(Self { crc })
+        let (crc, len, codec) = (input.try_get_u32_le()?, input.try_get_u16_le()?, input.try_get_u16_le()?);
+        if codec == Self::CODEC_LZ4 {
+            return Self::packed(crc, len);
+        }
+        require_known(codec, Self::CODEC_NONE, "codec")?;
+        require(usize::from(len) == PAGE_BYTES, "stored block length").map(|()| Self::whole(crc))
     }
 }
 
 /// The checksum lives with the reference, which exposes lost and misdirected writes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StoredBlock {
     pub address: BlockAddress,
     pub meta: BlockMeta,
@@ -189,6 +225,31 @@ impl StoredBlock {
     }
 
     pub(crate) fn get(input: &mut impl Buf) -> Decoded<Self> {
-        Ok(Self { address: BlockAddress::get(input)?, meta: BlockMeta::get(input)? })
+        Self::checked(BlockAddress::get(input)?, BlockMeta::get(input)?)
+    }
+
+    /// Of a map page, which is never compressed.
+    pub(crate) fn get_page(input: &mut impl Buf) -> Decoded<PageRef> {
+        let page = Self::get(input)?;
+        require(!page.meta.is_packed(), "page reference").map(|()| page)
+    }
+
+    pub(crate) fn checked(address: BlockAddress, meta: BlockMeta) -> Decoded<Self> {
+        let within = address.offset as usize % PAGE_BYTES;
+        require(if meta.is_packed() { within < PACKED_BYTES } else { within == 0 }, "block offset")?;
+        Ok(Self { address, meta })
+    }
+
+    /// Where the next block of its kind would begin.
+    pub fn end(&self) -> BlockAddress {
+        let (within, len) = (self.address.offset as usize % PAGE_BYTES, self.meta.bytes());
+        let passes_a_checksum = self.meta.is_packed() && within + len >= PACKED_BYTES;
+        let step = u32::from(self.meta.stored_len()) + if passes_a_checksum { 4 } else { 0 };
+        BlockAddress { offset: self.address.offset + step, ..self.address }
+    }
+
+    /// The numbers of its pages in the segment: one or two.
+    pub fn pages(&self) -> std::ops::Range<u32> {
+        self.address.offset / BLOCK_BYTES..self.end().offset.div_ceil(BLOCK_BYTES)
     }
 }

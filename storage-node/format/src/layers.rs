@@ -1,7 +1,7 @@
 //! A volume's layers: the one that is written, those that its snapshots have frozen, and those of other volumes.
 
 use bytes::{Buf, BufMut, Bytes};
-use varve_types::{OrderNumber, SnapshotId, VolumeId};
+use varve_types::{KeyId, OrderNumber, SnapshotId, VolumeId};
 
 use crate::{
     FormatError, PageRef, SegmentNumber, Sequence,
@@ -12,6 +12,7 @@ use crate::{
 
 const IMAGE_MAGIC: [u8; 8] = *b"VARVEIMG";
 const CIPHER_NONE: u32 = 0;
+const CIPHER_AES_256_XTS: u32 = 1;
 
 const HAS_PARENT: u8 = 1;
 const IS_SNAPSHOT: u8 = 2;
@@ -43,6 +44,7 @@ pub struct Layer {
     /// What shows through where its runs say nothing. Without one, that is the borrowed runs.
     pub parent: Option<LayerId>,
     pub snapshot: Option<SnapshotId>,
+    pub key: Option<KeyId>,
     /// Clones read it and its ancestors, so none of their pages or blocks may move.
     pub is_lent: bool,
     /// Newest first. The last is the base.
@@ -53,6 +55,7 @@ pub struct Layer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stack {
     pub owner: VolumeId,
+    pub key: Option<KeyId>,
     pub runs: Vec<Run>,
 }
 
@@ -82,7 +85,7 @@ impl Run {
     }
 
     fn get(input: &mut Bytes) -> Decoded<Self> {
-        let (id, root, height) = (RunId(SegmentNumber::get(input)?), PageRef::get(input)?, input.try_get_u8()?);
+        let (id, root, height) = (RunId(SegmentNumber::get(input)?), PageRef::get_page(input)?, input.try_get_u8()?);
         let mut count = || {
             let count = input.try_get_u64_le()?;
             require(count < 1 << 48, "entry count").map(|()| count)
@@ -91,22 +94,24 @@ impl Run {
     }
 }
 
-/// A cipher and the id of a key, of which there are none yet, and then the runs.
-fn put_runs(out: &mut Vec<u8>, runs: &[Run]) {
-    out.put_u32_le(CIPHER_NONE);
-    out.put_bytes(0, 16);
+/// The cipher of their blocks and the id of its key, and then the runs.
+fn put_runs(out: &mut Vec<u8>, key: Option<KeyId>, runs: &[Run]) {
+    out.put_u32_le(if key.is_some() { CIPHER_AES_256_XTS } else { CIPHER_NONE });
+    out.put_slice(&key.map_or([0; 16], KeyId::to_bytes));
     put_list(out, runs, Run::put);
 }
 
-fn get_runs(input: &mut Bytes) -> Decoded<Vec<Run>> {
-    require_known(input.try_get_u32_le()?, CIPHER_NONE, "cipher")?;
-    get_array::<16>(input)?;
-    get_list(input, Run::get)
+fn get_runs(input: &mut Bytes) -> Decoded<(Option<KeyId>, Vec<Run>)> {
+    let (cipher, key) = (input.try_get_u32_le()?, KeyId::from_bytes(get_array(input)?));
+    if cipher != CIPHER_NONE {
+        require_known(cipher, CIPHER_AES_256_XTS, "cipher")?;
+    }
+    Ok(((cipher != CIPHER_NONE).then_some(key), get_list(input, Run::get)?))
 }
 
 impl Layer {
-    pub fn empty(id: LayerId, parent: Option<LayerId>) -> Self {
-        Self { id, parent, snapshot: None, is_lent: false, runs: Vec::new() }
+    pub fn empty(id: LayerId, parent: Option<LayerId>, key: Option<KeyId>) -> Self {
+        Self { id, parent, snapshot: None, key, is_lent: false, runs: Vec::new() }
     }
 
     fn put(&self, out: &mut Vec<u8>) {
@@ -116,7 +121,7 @@ impl Layer {
         out.put_u8(flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag).sum());
         self.parent.inspect(|parent| out.put_u64_le(parent.0));
         self.snapshot.inspect(|snapshot| out.put_slice(&snapshot.to_bytes()));
-        put_runs(out, &self.runs);
+        put_runs(out, self.key, &self.runs);
     }
 
     fn get(input: &mut Bytes) -> Decoded<Self> {
@@ -126,29 +131,36 @@ impl Layer {
         }
         let parent = (flags & HAS_PARENT != 0).then(|| input.try_get_u64_le()).transpose()?.map(LayerId);
         let snapshot = (flags & IS_SNAPSHOT != 0).then(|| get_array(input)).transpose()?.map(SnapshotId::from_bytes);
-        Ok(Self { id, parent, snapshot, is_lent: flags & IS_LENT != 0, runs: get_runs(input)? })
+        let (key, runs) = get_runs(input)?;
+        Ok(Self { id, parent, snapshot, key, is_lent: flags & IS_LENT != 0, runs })
     }
 }
 
 impl Stack {
     fn put(&self, out: &mut Vec<u8>) {
         out.put_slice(&self.owner.to_bytes());
-        put_runs(out, &self.runs);
+        put_runs(out, self.key, &self.runs);
     }
 
     fn get(input: &mut Bytes) -> Decoded<Self> {
-        Ok(Self { owner: VolumeId::from_bytes(get_array(input)?), runs: get_runs(input)? })
+        let (owner, (key, runs)) = (VolumeId::from_bytes(get_array(input)?), get_runs(input)?);
+        Ok(Self { owner, key, runs })
     }
 }
 
 impl Layers {
     pub fn blank() -> Self {
-        let (own, eras) = (vec![Layer::empty(LayerId(0), None)], vec![(Sequence(0), LayerId(0))]);
+        let (own, eras) = (vec![Layer::empty(LayerId(0), None, None)], vec![(Sequence(0), LayerId(0))]);
         Self { orders_done: OrderNumber(0), own, eras, borrowed: Vec::new() }
     }
 
     pub fn top(&self) -> &Layer {
         self.own.last().expect("there is always a top")
+    }
+
+    /// Whether every block that they lead to has this key.
+    pub fn all_have(&self, key: Option<KeyId>) -> bool {
+        self.own.iter().map(|layer| layer.key).chain(self.borrowed.iter().map(|stack| stack.key)).all(|it| it == key)
     }
 
     pub fn find(&self, id: LayerId) -> Option<&Layer> {

@@ -4,7 +4,7 @@
 //! writes and about 10 after random ones. A page's checksum is in the reference to it.
 
 use bytes::{Buf, BufMut};
-use varve_types::{Epoch, GroupId};
+use varve_types::{BLOCK_BYTES, Epoch, GroupId};
 
 use crate::{
     BlockAddress, BlockMeta, BlockNumber, FormatError, PAGE_BYTES, PageRef, SegmentKey, SegmentNumber, StoredBlock,
@@ -28,10 +28,12 @@ const ZEROS: u8 = 2;
 const EPOCH: u8 = 4;
 const SEQUENCE: u8 = 8;
 const GROUP: u8 = 16;
-/// The block is not right after the one before: its offset, in blocks.
+/// The block is whole, and not right after the one before: its offset, in pages.
 const OFFSET: u8 = 32;
-// 64 is kept for an offset in bytes, and 128 for a stored length and a codec.
-const KNOWN_BITS: u8 = 63;
+/// The block is packed, and not right after the one before: its offset, in bytes.
+const BYTE_OFFSET: u8 = 64;
+/// The block is compressed with LZ4: its stored length.
+const PACKED: u8 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mapping {
@@ -48,6 +50,8 @@ pub struct MapEntry {
     pub start: BlockNumber,
     pub mapping: Mapping,
 }
+
+const _: () = assert!(size_of::<MapEntry>() == 32, "the cache holds millions");
 
 impl MapEntry {
     pub fn end(&self) -> BlockNumber {
@@ -118,14 +122,16 @@ impl LeafBuilder {
             Mapping::Zeros { blocks } => put_if(true, ZEROS, blocks),
             Mapping::Data(StoredBlock { address, meta }) => {
                 let (new, old) = (address.segment, self.next.address.segment);
-                assert_eq!(address.offset % varve_types::BLOCK_BYTES, 0);
+                assert!(StoredBlock::checked(address, meta).is_ok());
                 put_if(new.number.epoch != old.number.epoch, EPOCH, new.number.epoch.0.into());
                 put_if(new.number.sequence != old.number.sequence, SEQUENCE, new.number.sequence.into());
                 put_if(new.group != old.group, GROUP, new.group.0.into());
-                let offset = address.offset / varve_types::BLOCK_BYTES;
-                put_if(address.offset != self.next.address.offset, OFFSET, offset.into());
+                let (is_elsewhere, is_packed) = (address.offset != self.next.address.offset, meta.is_packed());
+                put_if(is_elsewhere && !is_packed, OFFSET, (address.offset / BLOCK_BYTES).into());
+                put_if(is_elsewhere && is_packed, BYTE_OFFSET, address.offset.into());
+                put_if(is_packed, PACKED, meta.stored_len().into());
                 self.out.put_u32_le(meta.crc);
-                self.next.address = address.skip(1);
+                self.next.address = StoredBlock { address, meta }.end();
             }
         }
         self.next.start = entry.end();
@@ -164,7 +170,7 @@ impl MapPage {
             }
             INDEX => {
                 let entries = get_list(&mut input, |input| {
-                    Ok(IndexEntry { start: BlockNumber::get(input)?, page: PageRef::get(input)? })
+                    Ok(IndexEntry { start: BlockNumber::get(input)?, page: PageRef::get_page(input)? })
                 })?;
                 require(!entries.is_empty() && entries.is_sorted_by(|a, b| a.start < b.start), "index order")?;
                 Ok(Self::Index(entries))
@@ -177,9 +183,6 @@ impl MapPage {
 impl Prediction {
     fn get_entry(&mut self, input: &mut &[u8]) -> Decoded<MapEntry> {
         let flags = input.try_get_u8()?;
-        if flags & !KNOWN_BITS != 0 {
-            return Err(FormatError::Unsupported { what: "map entry kind", value: flags.into() });
-        }
         let gap: u64 = if flags & GAP == 0 { 0 } else { get_varint(input)? };
         let start = BlockNumber::checked(self.start.0 + gap)?;
         let mapping = if flags & ZEROS == 0 {
@@ -188,10 +191,17 @@ impl Prediction {
             let epoch = Epoch(get_or(EPOCH, old.number.epoch.0)?);
             let number = SegmentNumber { epoch, sequence: get_or(SEQUENCE, old.number.sequence)? };
             let segment = SegmentKey { number, group: GroupId(get_or(GROUP, old.group.0)?) };
-            let offset = get_or(OFFSET, self.address.offset / varve_types::BLOCK_BYTES)?;
-            let address = BlockAddress::checked(segment, offset.saturating_mul(varve_types::BLOCK_BYTES))?;
-            self.address = address.skip(1);
-            Mapping::Data(StoredBlock { address, meta: BlockMeta { crc: input.try_get_u32_le()? } })
+            let offset = match flags & OFFSET {
+                0 => get_or(BYTE_OFFSET, self.address.offset)?,
+                _ => get_or(OFFSET, 0)?.saturating_mul(BLOCK_BYTES),
+            };
+            let meta = match (flags & PACKED != 0).then(|| get_varint(input)).transpose()? {
+                Some(len) => BlockMeta::packed(input.try_get_u32_le()?, len)?,
+                None => BlockMeta::whole(input.try_get_u32_le()?),
+            };
+            let stored = StoredBlock::checked(BlockAddress::checked(segment, offset)?, meta)?;
+            self.address = stored.end();
+            Mapping::Data(stored)
         } else {
             Mapping::Zeros { blocks: get_varint(input)? }
         };

@@ -1,14 +1,15 @@
 //! A volume's root: with the journal records from `replay_from` on, it leads to all of the volume.
 
 use bytes::{Buf, BufMut, Bytes};
-use varve_types::{BLOCK_BYTES, VolumeId};
+use varve_types::{Reservations, SectorSize, VolumeId};
 
 use crate::{
-    BlockRange, Layers, SegmentEntry, SegmentKey, Sequence, TableRoot,
+    BlockRange, FormatError, Layers, SegmentEntry, SegmentKey, Sequence, TableRoot,
     codec::{
         Decoded, MUST_UNDERSTAND, begin_document, get_array, get_list, get_section, open_document, put_list,
         put_section, require, require_known, seal_document, skip_unknown,
     },
+    reservations,
     segment_table::{get_entry, put_entry},
 };
 
@@ -18,6 +19,7 @@ const VOLUME: u16 = MUST_UNDERSTAND | 1;
 const LAYERS: u16 = MUST_UNDERSTAND | 2;
 const TABLE: u16 = MUST_UNDERSTAND | 3;
 const REPLAY: u16 = MUST_UNDERSTAND | 4;
+const RESERVATIONS: u16 = MUST_UNDERSTAND | 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Discard {
@@ -29,6 +31,7 @@ pub struct Discard {
 pub struct Root {
     pub volume: VolumeId,
     pub size_bytes: u64,
+    pub sector: SectorSize,
     pub layers: Layers,
     pub table: TableRoot,
     /// Records before this one are in the layers' runs.
@@ -38,6 +41,8 @@ pub struct Root {
     /// Segments whose summaries are not yet in the runs. Opening reads these, and needs no table for it.
     pub pinned: Vec<(SegmentKey, SegmentEntry)>,
     pub discards: Vec<Discard>,
+    /// As of a record at or after `replay_from`, so replay may go through older ones on its way to the newest.
+    pub reservations: Reservations,
 }
 
 impl Root {
@@ -45,12 +50,14 @@ impl Root {
         Self {
             volume,
             size_bytes,
+            sector: SectorSize::default(),
             layers: Layers::blank(),
             table: TableRoot::default(),
             mapped_before: Sequence(1),
             replay_from: Sequence(1),
             pinned: Vec::new(),
             discards: Vec::new(),
+            reservations: Reservations::default(),
         }
     }
 
@@ -59,8 +66,8 @@ impl Root {
         put_section(&mut out, VOLUME, |out| {
             out.put_slice(&self.volume.to_bytes());
             out.put_u64_le(self.size_bytes);
-            // The sector size that hosts see, then the compatible and the incompatible features.
-            out.put_u32_le(BLOCK_BYTES);
+            out.put_u32_le(self.sector.bytes());
+            // The compatible and the incompatible features.
             out.put_bytes(0, 16);
         });
         put_section(&mut out, LAYERS, |out| self.layers.put(out));
@@ -74,29 +81,37 @@ impl Root {
                 discard.range.put(out);
             });
         });
+        if self.reservations != Reservations::default() {
+            put_section(&mut out, RESERVATIONS, |out| reservations::put(&self.reservations, out));
+        }
         seal_document(out).into()
     }
 
     pub fn decode(bytes: &Bytes) -> Decoded<Self> {
         let mut input = open_document(bytes, MAGIC)?;
         let [mut volume, mut layers, mut table, mut replay] = [const { Bytes::new() }; 4];
+        let mut reservations = Reservations::default();
         while !input.is_empty() {
             match get_section(&mut input)? {
                 (VOLUME, body) => volume = body,
                 (LAYERS, body) => layers = body,
                 (TABLE, body) => table = body,
                 (REPLAY, body) => replay = body,
+                (RESERVATIONS, mut body) => reservations = reservations::get(&mut body)?,
                 (other, _) => skip_unknown(other, "root section")?,
             }
         }
 
         let (id, size_bytes) = (VolumeId::from_bytes(get_array(&mut volume)?), volume.try_get_u64_le()?);
-        require_known(volume.try_get_u32_le()?, BLOCK_BYTES, "sector size")?;
+        let sector_bytes = volume.try_get_u32_le()?;
+        let unknown = FormatError::Unsupported { what: "sector size", value: sector_bytes.into() };
         let (_compatible, incompatible) = (volume.try_get_u64_le()?, volume.try_get_u64_le()?);
         require_known(incompatible, 0u64, "feature set")?;
         let root = Self {
             volume: id,
             size_bytes,
+            sector: SectorSize::new(sector_bytes).ok_or(unknown)?,
+            reservations,
             layers: Layers::get(&mut layers)?,
             table: TableRoot::get(&mut table)?,
             mapped_before: Sequence::get(&mut replay)?,

@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::{
-    BlockAddress, FormatError, RunId, SegmentKey, SegmentNumber,
+    BlockAddress, BlockMeta, FormatError, RunId, SegmentKey, SegmentNumber,
     codec::{Decoded, get_list, open_page, put_list, require, seal_page},
 };
 
@@ -18,10 +18,33 @@ pub struct SummaryRef {
     pub pages: u16,
 }
 
+/// Entries of runs that point into one segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct References {
+    pub blocks: u16,
+    /// What those blocks take there.
+    pub bytes: u32,
+}
+
+impl References {
+    pub fn count(&mut self, block: BlockMeta) {
+        self.blocks += 1;
+        self.bytes += u32::from(block.stored_len());
+    }
+
+    pub fn plus(self, more: Self) -> Self {
+        Self { blocks: self.blocks + more.blocks, bytes: self.bytes + more.bytes }
+    }
+
+    pub fn minus(self, gone: Self) -> Option<Self> {
+        Some(Self { blocks: self.blocks.checked_sub(gone.blocks)?, bytes: self.bytes.checked_sub(gone.bytes)? })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SegmentUse {
     /// `references` counts the entries of all runs that point here, also those that a newer one hides.
-    Blocks { references: u16, summary: SummaryRef },
+    Blocks { references: References, summary: SummaryRef },
     /// Lives as long as the run.
     Map(RunId),
     /// Holds another segment's summary, and lives as long as that.
@@ -43,7 +66,8 @@ pub(crate) fn put_entry((key, entry): &(SegmentKey, SegmentEntry), out: &mut Vec
     match entry.usage {
         SegmentUse::Blocks { references, summary } => {
             out.put_u8(BLOCKS);
-            out.put_u16_le(references);
+            out.put_u16_le(references.blocks);
+            out.put_u32_le(references.bytes);
             summary.address.put(out);
             out.put_u16_le(summary.pages);
         }
@@ -60,7 +84,7 @@ pub(crate) fn get_entry(input: &mut impl Buf) -> Decoded<(SegmentKey, SegmentEnt
     let (rows, data_units) = (input.try_get_u16_le()?, input.try_get_u16_le()?);
     let usage = match input.try_get_u8()? {
         BLOCKS => {
-            let references = input.try_get_u16_le()?;
+            let references = References { blocks: input.try_get_u16_le()?, bytes: input.try_get_u32_le()? };
             let summary = SummaryRef { address: BlockAddress::get(input)?, pages: input.try_get_u16_le()? };
             require(summary.pages <= 128, "summary length")?;
             SegmentUse::Blocks { references, summary }
@@ -80,8 +104,8 @@ pub struct TableChunk {
 }
 
 impl TableChunk {
-    /// Entries are at most 37 bytes.
-    pub const ENTRIES_PER_PAGE: usize = 110;
+    /// Entries are at most 41 bytes.
+    pub const ENTRIES_PER_PAGE: usize = 99;
 
     fn seed(snapshot: SegmentNumber, page: u32) -> Vec<u8> {
         let mut seed = b"segments".to_vec();

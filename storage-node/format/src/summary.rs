@@ -59,6 +59,6 @@ pub fn decode_summary_page(segment: SegmentKey, page: u32, bytes: &[u8]) -> Deco
         let (block, number) = (BlockNumber::get(input)?, input.try_get_u64_le()?);
         let (sequence, is_move) = (Sequence(number & !MOVE), number & MOVE != 0);
         let address = BlockAddress::checked(segment, input.try_get_u32_le()?)?;
-        Ok(SummaryRecord { block, sequence, is_move, stored: StoredBlock { address, meta: BlockMeta::get(input)? } })
+        Ok(SummaryRecord { block, sequence, is_move, stored: StoredBlock::checked(address, BlockMeta::get(input)?)? })
     })
 }

@@ -13,7 +13,7 @@ fn key(sequence: u32) -> SegmentKey {
 
 fn stored(sequence: u32, block: u32) -> StoredBlock {
     let address = BlockAddress { segment: key(sequence), offset: block * BLOCK_BYTES };
-    StoredBlock { address, meta: BlockMeta { crc: sequence ^ block } }
+    StoredBlock { address, meta: BlockMeta::whole(sequence ^ block) }
 }
 
 fn superblock() -> Superblock {
@@ -59,8 +59,11 @@ fn shard_header() -> ShardHeader {
 
 fn segment_entries() -> Vec<(SegmentKey, SegmentEntry)> {
     let summary = SummaryRef { address: stored(1, 2000).address, pages: 14 };
-    let usages =
-        [SegmentUse::Blocks { references: 7, summary }, SegmentUse::Map(RunId(key(9).number)), SegmentUse::Summary];
+    let usages = [
+        SegmentUse::Blocks { references: References { blocks: 7, bytes: 20_000 }, summary },
+        SegmentUse::Map(RunId(key(9).number)),
+        SegmentUse::Summary,
+    ];
     (1..).zip(usages).map(|(n, usage)| (key(n), SegmentEntry { rows: 255, data_units: 32, usage })).collect()
 }
 
@@ -71,9 +74,9 @@ fn root() -> Root {
         vec![Run { id, root: stored(9, 3), height: 2, data_entries: 50, zero_entries: 1, hides_blocks: 8 }];
     let layers = &mut root.layers;
     (layers.own[0].snapshot, layers.own[0].is_lent) = (Some(SnapshotId::from_bytes([5; 16])), true);
-    layers.own.push(Layer::empty(LayerId(2), Some(LayerId(0))));
+    layers.own.push(Layer::empty(LayerId(2), Some(LayerId(0)), Some(KeyId::from_bytes([8; 16]))));
     layers.eras.push((Sequence(90), LayerId(2)));
-    layers.borrowed = vec![Stack { owner: VolumeId::from_bytes([6; 16]), runs: layers.own[0].runs.clone() }];
+    layers.borrowed = vec![Stack { owner: VolumeId::from_bytes([6; 16]), key: None, runs: layers.own[0].runs.clone() }];
     layers.orders_done = OrderNumber(3);
     root.table = TableRoot {
         floor: key(20).number,
@@ -86,14 +89,22 @@ fn root() -> Root {
     root.pinned = segment_entries()[..1].to_vec();
     let range = BlockRange { start: BlockNumber(5), end: BlockNumber::END };
     root.discards = vec![Discard { sequence: Sequence(150), range }];
+    (root.sector, root.reservations) = (SectorSize::Small, reservations());
     root
 }
 
+fn reservations() -> Reservations {
+    let held = Some((ReservationKind::ExclusiveAccess, [2; 16]));
+    Reservations { generation: 5, registrants: [([1; 16], 11), ([2; 16], 22)].into(), held }
+}
+
 fn records() -> Vec<Record> {
-    let (start, blocks) = (BlockNumber(1 << 35), vec![BlockMeta { crc: 1 }, BlockMeta { crc: 2 }]);
+    let (start, blocks) = (BlockNumber(1 << 35), vec![BlockMeta::whole(1), BlockMeta::packed(2, 904).unwrap()]);
+    let packed = StoredBlock { address: BlockAddress { segment: key(4), offset: 40_000 }, meta: blocks[1] };
     vec![
-        Record::Write { start, blocks: blocks.clone(), data: vec![5; 8192].into() },
-        Record::Placed { start, blocks, address: stored(4, 8).address },
+        Record::Write { start, blocks, data: vec![5; 5000].into() },
+        Record::Placed { start, blocks: vec![stored(4, 8), packed] },
+        Record::Reservations(reservations()),
         Record::Zero(BlockRange { start, end: start + 9 }),
         Record::Checkpoint(root().encode()),
     ]
@@ -134,6 +145,10 @@ fn mixed_leaf() -> (Vec<u8>, Vec<MapEntry>) {
         start: BlockNumber(u64::from(n) << 26),
         mapping: match n % 5 {
             0 => Mapping::Zeros { blocks: 1 << 26 },
+            1 => Mapping::Data(StoredBlock {
+                address: BlockAddress { offset: n * 3, ..stored(n, 0).address },
+                meta: BlockMeta::packed(n, 3000).unwrap(),
+            }),
             _ => Mapping::Data(stored(u32::MAX - n / 2, n * 7)),
         },
     }))
@@ -210,13 +225,13 @@ fn version_1_keeps_its_bytes() {
             "superblock 9d1f0e53",
             "table page ccb2ee15",
             "shard header a9261763",
-            "frame 8833e545",
-            "root 5676e80d",
+            "frame 302fd77d",
+            "root 16531b76",
             "image 032c1066",
             "summary 93428586",
             "leaf ce49b23e",
             "index a01f7d9d",
-            "segment table 67a73f12"
+            "segment table bbe42b06"
         ]
     );
 }
@@ -303,4 +318,33 @@ fn damaged_bytes_never_panic_a_decoder() {
         *(if decoded.contains(&true) { &mut accepted } else { &mut refused }) += 1;
     }
     assert!(accepted > 1000 && refused > 1000, "{accepted} accepted, {refused} refused");
+}
+
+#[test]
+fn blocks_of_any_lengths_come_out_of_their_pages_and_their_leaves_as_they_went_in() {
+    for seed in 0..200 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let mut block = |_| {
+            // Quarters of a packed page end exactly at its checksum.
+            let len = [PAGE_BYTES, PACKED_BYTES / 4, rng.usize(16..=BlockMeta::MAX_PACKED_BYTES)][rng.usize(..3)];
+            std::iter::repeat_with(|| rng.u8(..)).take(len).collect()
+        };
+        let blocks: Vec<Bytes> = (0..1 + seed % 40).map(&mut block).collect();
+        let start = stored(2, 5).address;
+        let (pages, places) = lay_out(VOLUME, start, blocks.iter().map(|data| (BlockMeta::of(data), data)));
+        assert_eq!(pages.len(), Footprint::of(places.iter().map(|place| place.meta)).pages());
+        assert!(pages.len() <= blocks.len());
+        for (place, data) in places.iter().zip(&blocks) {
+            let own = &pages[place.pages().start as usize - 5..place.pages().end as usize - 5];
+            assert_eq!(cut_out(place, own).as_ref(), Some(data));
+            let at = |page| stored(2, page).address;
+            assert_eq!(is_packed_page(VOLUME, at(place.pages().start), &own[0]), place.meta.is_packed());
+            assert!(!is_packed_page(VOLUME, at(place.pages().start + 1), &own[0]), "a misplaced page passes");
+        }
+        let entry = |(place, block)| MapEntry { start: BlockNumber(block), mapping: Mapping::Data(place) };
+        let entries: Vec<_> = places.into_iter().zip(0..).map(entry).collect();
+        let mut leaf = LeafBuilder::new(entries[0]);
+        entries[1..].iter().for_each(|entry| leaf.push(*entry));
+        assert_eq!(MapPage::decode(&leaf.finish()), Ok(MapPage::Leaf(entries)));
+    }
 }

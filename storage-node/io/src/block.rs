@@ -3,6 +3,7 @@
 use std::{cell::Cell, rc::Rc};
 
 use bytes::Bytes;
+use varve_types::Reservations;
 
 use crate::LocalFuture;
 
@@ -36,6 +37,9 @@ pub enum BlockError {
     /// A path error: the host should try again, here or elsewhere.
     #[error("this node does not serve the volume now")]
     NotServing,
+    /// A path error too.
+    #[error("the command has waited too long under a ceiling")]
+    Throttled,
     #[error("the controller that sent the command is gone")]
     Revoked,
 }
@@ -48,6 +52,17 @@ pub enum BlockError {
 pub trait BlockDevice {
     fn size_bytes(&self) -> u64;
 
+    /// What a command has to wait for under the device's ceilings, if it has any. It comes before the command's
+    /// buffers, which other devices' commands need too.
+    fn admit<'a>(
+        &'a self,
+        _read_bytes: u64,
+        _write_bytes: u64,
+        _: &'a Issuer,
+    ) -> Option<LocalFuture<'a, Result<(), BlockError>>> {
+        None
+    }
+
     /// The parts, joined, are exactly `len` bytes.
     fn read<'a>(&'a self, offset: u64, len: u32, issuer: &'a Issuer)
     -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>>;
@@ -56,4 +71,13 @@ pub trait BlockDevice {
 
     /// Makes the range read as zeros and gives its space back. It may be as long as the device.
     fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>>;
+
+    /// The last that were kept. Like a read, they count only once [`BlockDevice::confirm`] has succeeded after them.
+    fn reservations(&self) -> Rc<Reservations>;
+
+    /// Replaces them, as durably as a write.
+    fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>>;
+
+    /// Succeeds if no other node has taken over.
+    fn confirm<'a>(&'a self, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>>;
 }

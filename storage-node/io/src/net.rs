@@ -76,6 +76,11 @@ impl Inbox {
         Ok(self.buffer.split_to(len).freeze())
     }
 
+    /// What was received and not taken.
+    pub fn into_rest(self) -> BytesMut {
+        self.buffer
+    }
+
     /// Drops bytes that were peeked at.
     pub fn skip(&mut self, len: usize) {
         self.buffer.advance(len);

@@ -47,6 +47,8 @@ pub enum TakeoverError {
     NoCheckpoint,
     #[error("the volume's root or journal cannot be read: {0}")]
     Format(#[from] FormatError),
+    #[error("its data has another key or sector size than the control plane has on record")]
+    OtherEncoding,
     #[error("the new journal cannot be created on device {device}: {cause}")]
     Create { device: DeviceId, cause: CallError },
     #[error("too few members of the new journal take writes")]
@@ -118,11 +120,9 @@ impl Candidacy {
     ) -> Result<Takeover<'a>, TakeoverError> {
         let (Self { id, grant, limit_bytes }, runtime, volume) = (self, peers.runtime(), spec.id);
         let (history, memory, lease_ends) = match &grant.predecessor {
-            Predecessor::None => {
-                (History::starting_at(Root::blank(volume, spec.size_bytes)), memory.reserve(0).await, None)
-            }
+            Predecessor::None => (History::starting_at(blank(spec)), memory.reserve(0).await, None),
             Predecessor::Source { image } => {
-                let mut root = Root::blank(volume, spec.size_bytes);
+                let mut root = blank(spec);
                 root.layers.borrowed = Image::decode(&image.clone().into())?.0;
                 (History::starting_at(root), memory.reserve(0).await, None)
             }
@@ -141,6 +141,10 @@ impl Candidacy {
             return Err(FormatError::Invalid("root").into());
         }
 
+        if !history.root.layers.all_have(spec.encoding.key) || history.root.sector != spec.encoding.sector {
+            return Err(TakeoverError::OtherEncoding);
+        }
+
         let journal = Journal::start(peers.clone(), id, &grant.journal, history.root.replay_from, limit_bytes);
         for record in &history.records {
             journal.append(record.clone());
@@ -152,6 +156,12 @@ impl Candidacy {
         authority.activate(Activation { volume, epoch: grant.epoch, recovered: grant.predecessor.epoch() }).await?;
         Ok(Takeover { journal, history, lease_wait, memory })
     }
+}
+
+fn blank(spec: VolumeSpec) -> Root {
+    let mut root = Root { sector: spec.encoding.sector, ..Root::blank(spec.id, spec.size_bytes) };
+    root.layers.own[0].key = spec.encoding.key;
+    root
 }
 
 /// Returns how large the journal may grow.

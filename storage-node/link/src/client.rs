@@ -20,6 +20,7 @@ use crate::{
     Identity, LinkError, Message,
     frame::{CallId, Incoming, Kind, Outgoing},
     handshake::{self, Attempt, Hello},
+    tls,
 };
 
 /// For the connection and the handshake together.
@@ -98,6 +99,7 @@ impl Route {
         let connected = self.network.connect(self.address).await;
         let stream =
             connected.map_err(|error| LinkError::Unreachable { kind: error.kind(), cause: error.to_string() })?;
+        let stream = if self.identity.needs_tls.get() { tls::dial(&self.identity.key, stream).await? } else { stream };
         let mut inbox = Inbox::new(stream.clone());
         let hello = Hello::new(&*self.runtime, &self.identity, self.peer, attempt);
         handshake::as_dialler(&self.identity, &hello, &*stream, &mut inbox).await?;

@@ -22,6 +22,10 @@ pub enum LinkError {
     WrongNode { meant: NodeId, reached: NodeId },
     #[error("the other end did not prove that it holds this node's peer key")]
     WrongKey,
+    #[error("the other end does not use TLS, which this cluster requires")]
+    Plaintext,
+    #[error("TLS failed: {0}")]
+    Tls(String),
     #[error("the connection was lost: {0}")]
     Disconnected(io::ErrorKind),
     #[error("a call went unanswered for {0:?}")]

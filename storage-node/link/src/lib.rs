@@ -3,8 +3,8 @@
 //! - A request reaches the handler at most once, and never after a later request of the same [`Link`], even
 //!   across a redial.
 //! - A call that fails may have been handled, or may yet be.
-//! - Both ends prove that they hold the cluster's key when they connect. What follows is neither encrypted nor
-//!   signed, so this keeps strangers out but does not stop someone who can alter packets on the path.
+//! - Both ends prove that they hold the cluster's key when they connect. Without TLS what follows is neither
+//!   encrypted nor signed, so this keeps strangers out but does not stop someone who can alter packets on the path.
 
 mod client;
 mod error;
@@ -14,6 +14,9 @@ mod server;
 mod session;
 #[cfg(test)]
 mod tests;
+mod tls;
+
+use std::{cell::Cell, rc::Rc};
 
 use bytes::Bytes;
 pub use client::Link;
@@ -39,4 +42,6 @@ pub struct Identity {
     pub cluster: ClusterId,
     pub node: NodeId,
     pub key: PeerKey,
+    /// Whether new connections need TLS. One that has it is always accepted.
+    pub needs_tls: Rc<Cell<bool>>,
 }

@@ -15,6 +15,7 @@ use crate::{
     Identity, LinkError, Message,
     handshake::{self, Attempt, LinkId},
     session::{Handler, Session},
+    tls,
 };
 
 /// Longer than a dialler waits, so that it never cuts an honest handshake short.
@@ -75,6 +76,14 @@ struct Newest {
     session: Weak<Session>,
 }
 
+struct Greeted {
+    stream: Rc<dyn Stream>,
+    inbox: Inbox,
+    peer: NodeId,
+    attempt: Attempt,
+    has_tls: bool,
+}
+
 impl Server {
     fn note_stranger(&self, arrival: u64, stream: Rc<dyn Stream>) {
         let mut strangers = self.strangers.borrow_mut();
@@ -86,21 +95,33 @@ impl Server {
         strangers.insert(arrival, stream);
     }
 
+    async fn greet(&self, mut stream: Rc<dyn Stream>) -> Result<Greeted, LinkError> {
+        let mut inbox = Inbox::new(stream.clone());
+        let has_tls = inbox.peek(1).await? == [tls::HANDSHAKE_RECORD];
+        if has_tls {
+            stream = tls::accept(&self.identity.key, stream, inbox.into_rest()).await?;
+            inbox = Inbox::new(stream.clone());
+        } else if self.identity.needs_tls.get() {
+            return Err(LinkError::Plaintext);
+        }
+        let (peer, attempt) = handshake::as_acceptor(&*self.runtime, &self.identity, &*stream, &mut inbox).await?;
+        Ok(Greeted { stream, inbox, peer, attempt, has_tls })
+    }
+
     async fn attend(self: Rc<Self>, arrival: u64, stream: Rc<dyn Stream>) {
         let address = stream.peer_address();
-        let mut inbox = Inbox::new(stream.clone());
-        let handshake = handshake::as_acceptor(&*self.runtime, &self.identity, &*stream, &mut inbox);
-        let outcome = self.runtime.timeout(HANDSHAKE_DEADLINE, handshake).await;
+        let outcome = self.runtime.timeout(HANDSHAKE_DEADLINE, self.greet(stream)).await;
         self.strangers.borrow_mut().remove(&arrival);
-        let (peer, attempt) = match outcome.unwrap_or(Err(LinkError::HandshakeTimeout(HANDSHAKE_DEADLINE))) {
-            Ok(dialler) => dialler,
-            Err(cause) => return self.warn(format_args!("no handshake with {address}: {cause}")),
-        };
+        let Greeted { stream, inbox, peer, attempt, has_tls } =
+            match outcome.unwrap_or(Err(LinkError::HandshakeTimeout(HANDSHAKE_DEADLINE))) {
+                Ok(dialler) => dialler,
+                Err(cause) => return self.warn(format_args!("no handshake with {address}: {cause}")),
+            };
         let session = Session::start(self.runtime.clone(), stream);
         if !self.supersede(peer, attempt, &session) {
             return session.close();
         }
-        match session.run(inbox, &self.handler).await {
+        match session.run(inbox, &self.handler, || !has_tls && self.identity.needs_tls.get()).await {
             cause @ (LinkError::Disconnected(_) | LinkError::Closed) => tracing::debug!(%peer, %cause, "peer left"),
             cause => self.warn(format_args!("closed the connection of node {peer} at {address}: {cause}")),
         }

@@ -37,8 +37,13 @@ impl Session {
     }
 
     /// Serves until the connection ends, and says why it did.
-    pub(crate) async fn run(self: Rc<Self>, mut inbox: Inbox, handler: &Handler) -> LinkError {
-        let Err(cause) = self.dispatch(&mut inbox, handler).await;
+    pub(crate) async fn run(
+        self: Rc<Self>,
+        mut inbox: Inbox,
+        handler: &Handler,
+        lacks_tls: impl Fn() -> bool,
+    ) -> LinkError {
+        let Err(cause) = self.dispatch(&mut inbox, handler, lacks_tls).await;
         self.close();
         cause
     }
@@ -49,9 +54,17 @@ impl Session {
         self.changed.notify();
     }
 
-    async fn dispatch(self: &Rc<Self>, inbox: &mut Inbox, handler: &Handler) -> Result<Infallible, LinkError> {
+    async fn dispatch(
+        self: &Rc<Self>,
+        inbox: &mut Inbox,
+        handler: &Handler,
+        lacks_tls: impl Fn() -> bool,
+    ) -> Result<Infallible, LinkError> {
         loop {
             let frame = Incoming::read_header(inbox).await?;
+            if lacks_tls() {
+                return Err(LinkError::Plaintext);
+            }
             if frame.kind != Kind::Request {
                 return Err(LinkError::Malformed("a reply in place of a request"));
             }

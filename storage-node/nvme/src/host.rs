@@ -1,9 +1,10 @@
 //! An NVMe/TCP host, for benchmarks and tests.
 //!
-//! A [`Controller`] uses one path and the first namespace, and neither retries nor reconnects: every error reaches the
+//! A [`Controller`] uses one path and one namespace, and neither retries nor reconnects: every error reaches the
 //! caller. A [`Multipath`] keeps one on each path, and carries commands through failures.
 
 mod admin;
+mod authenticate;
 mod discovery;
 mod error;
 mod multipath;
@@ -14,6 +15,7 @@ use std::{cell::Cell, net::SocketAddr, ops::Range, rc::Rc, time::Duration};
 
 use bytes::Bytes;
 use varve_io::{Network, Runtime};
+use varve_types::ChapKeys;
 use zerocopy::IntoBytes;
 
 pub use self::{
@@ -32,6 +34,9 @@ use crate::wire::{
 #[derive(Clone, Debug)]
 pub struct Options {
     pub host_nqn: String,
+    /// For a target that asks for them.
+    pub keys: Option<ChapKeys>,
+    pub namespace: u32,
     /// Asks for header and data digests, and fails if the target declines them.
     pub digests: bool,
     /// How many commands may be in flight. The host opens as many I/O queues as that takes and the target grants;
@@ -47,6 +52,8 @@ impl Options {
     pub fn new(host_nqn: impl Into<String>) -> Self {
         Self {
             host_nqn: host_nqn.into(),
+            keys: None,
+            namespace: NAMESPACE,
             digests: false,
             depth: 127,
             keep_alive: Duration::from_secs(15),
@@ -131,14 +138,18 @@ impl Controller {
                 data.extend_from_slice(range.as_bytes());
             }
             let last_range = u32::try_from(batch.len() - 1).expect("a batch is short");
-            let command = Command::new(nvm::DATASET_MANAGEMENT, NAMESPACE, &[last_range, nvm::DEALLOCATE]);
+            let command =
+                Command::new(nvm::DATASET_MANAGEMENT, self.session.namespace(), &[last_range, nvm::DEALLOCATE]);
             self.queue().submit("Dataset Management", command, data.into()).await?;
         }
         Ok(())
     }
 
     pub async fn flush(&self) -> Result<(), Error> {
-        self.queue().submit("Flush", Command::new(nvm::FLUSH, NAMESPACE, &[]), Bytes::new()).await.map(drop)
+        self.queue()
+            .submit("Flush", Command::new(nvm::FLUSH, self.session.namespace(), &[]), Bytes::new())
+            .await
+            .map(drop)
     }
 
     /// Closes all its connections, and ends every command with `cause`.
@@ -152,7 +163,7 @@ impl Controller {
 
     fn on_blocks(&self, opcode: u8, offset: u64, len: u64, max_len: u64) -> Result<Command, Error> {
         let (first, count) = self.blocks(offset, len, max_len.min(self.block_bytes() << u16::BITS))?;
-        Ok(Command::on_blocks(opcode, first, count))
+        Ok(Command::on_blocks(opcode, self.session.namespace(), first, count))
     }
 
     fn blocks(&self, offset: u64, len: u64, max_len: u64) -> Result<(u64, u32), Error> {

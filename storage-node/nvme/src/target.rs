@@ -1,10 +1,12 @@
-//! The NVMe/TCP target: one subsystem with one namespace per export, and discovery, all on the same port.
+//! The NVMe/TCP target: a namespace for each export, in a subsystem of its own or a shared one, and discovery, all on
+//! the same port.
 //!
-//! - A host reaches only the subsystems that list it.
+//! - A host reaches only the namespaces that list it.
 //! - Whatever ends a controller's I/O revokes its [`varve_io::Issuer`] first, so no write outlives its controller.
 //! - A refusal that a retry could overcome never carries Do Not Retry.
 
 mod admin;
+mod authenticate;
 mod budget;
 mod connect;
 mod connection;
@@ -16,7 +18,10 @@ mod identify;
 mod io_command;
 mod io_queue;
 mod logs;
+mod namespace;
 mod queue;
+mod reservations;
+mod reserve;
 mod subsystem;
 
 use std::{
@@ -30,11 +35,11 @@ use std::{
 
 use uuid::Uuid;
 use varve_io::{BlockDevice, Listener, Runtime};
+use varve_types::{ChapKeys, SectorSize, SubsystemId};
 
-use self::{budget::Budget, connection::Door, controller::Ending, discovery::Discovery, subsystem::Subsystem};
+use self::{budget::Budget, connection::Door, discovery::Discovery, namespace::Namespace, subsystem::Subsystem};
+use crate::wire::command::NAMESPACE;
 
-/// The size of every namespace's blocks.
-const BLOCK_BYTES: u32 = 4096;
 /// The most data in one command, and in one H2CData: older Linux hosts answer an R2T with a single PDU.
 const MAX_TRANSFER_BYTES: u32 = 1 << 20;
 /// A write up to this size comes with its command, and needs no R2T.
@@ -73,19 +78,52 @@ impl Default for Limits {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExportId {
+    pub nqn: String,
+    /// 1 unless the subsystem is shared, and at most 65,535.
+    pub namespace: u32,
+}
+
+impl ExportId {
+    /// Of an export that has its subsystem to itself.
+    pub fn sole(nqn: &str) -> Self {
+        Self { nqn: nqn.into(), namespace: NAMESPACE }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostAccess {
+    pub is_read_only: bool,
+    /// If set, it has to authenticate. They are the same for all exports of a subsystem.
+    pub keys: Option<ChapKeys>,
+}
+
 /// A volume as this node offers it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Export {
-    pub nqn: String,
-    /// The serial number, NGUID and namespace UUID derive from it, so that all nodes show the same.
+    pub id: ExportId,
+    /// The NGUID and the namespace UUID derive from it, so that all nodes show the same.
     pub uuid: Uuid,
+    /// Set if other exports may be in the subsystem.
+    pub shared: Option<SubsystemId>,
+    pub sector: SectorSize,
     pub size_bytes: u64,
-    /// The NQNs of the hosts that may connect.
-    pub hosts: BTreeSet<String>,
+    /// The hosts that may connect, by NQN.
+    pub hosts: BTreeMap<String, HostAccess>,
     /// This node's ids. Hosts refuse two controllers of one subsystem with the same id, so nodes must not overlap.
     pub controller_ids: RangeInclusive<u16>,
     /// Every node's address for this subsystem, for the discovery log.
     pub paths: Vec<SocketAddr>,
+}
+
+impl Export {
+    /// With whole blocks for sectors, in a subsystem of its own, and with hosts that may write and need no key.
+    pub fn plain(nqn: &str, uuid: Uuid, size_bytes: u64, hosts: &[&str], path: SocketAddr) -> Self {
+        let hosts = hosts.iter().map(|host| ((*host).to_owned(), HostAccess::default())).collect();
+        let (id, sector) = (ExportId::sole(nqn), SectorSize::Block);
+        Self { id, uuid, shared: None, sector, size_bytes, hosts, controller_ids: 1..=4096, paths: vec![path] }
+    }
 }
 
 pub struct Target {
@@ -134,55 +172,65 @@ impl Target {
 
     /// Creates or updates an export. One with a new `uuid` is another volume, and starts without a device.
     pub fn set_export(&self, export: Export) {
-        let Some(subsystem) = self.subsystem(&export.nqn) else {
-            self.discovery.announce(None, Some(&export));
-            self.subsystems.borrow_mut().insert(export.nqn.clone(), Rc::new(Subsystem::new(export)));
-            return;
-        };
-        if subsystem.export().uuid != export.uuid {
-            self.remove_export(&export.nqn);
-            self.set_export(export);
-        } else if *subsystem.export() != export {
-            self.discovery.announce(Some(&subsystem.export()), Some(&export));
-            subsystem.update(export);
+        match self.namespace(&export.id) {
+            Some((_, namespace)) if namespace.export().uuid != export.uuid => {
+                self.remove_export(&export.id);
+                self.set_export(export);
+            }
+            Some((_, namespace)) if *namespace.export() == export => {}
+            Some((subsystem, namespace)) => {
+                self.discovery.announce(Some(&namespace.export()), Some(&export));
+                subsystem.update(&namespace, export);
+            }
+            None => {
+                self.discovery.announce(None, Some(&export));
+                let mut subsystems = self.subsystems.borrow_mut();
+                subsystems.entry(export.id.nqn.clone()).or_insert_with(|| Rc::new(Subsystem::new(&export))).add(export);
+            }
         }
     }
 
-    /// Makes an export's path optimized, or with `None` inaccessible. Giving up a device ends the controllers that
-    /// used it. Does nothing if there is no such export.
-    pub fn set_device(&self, nqn: &str, device: Option<Rc<dyn BlockDevice>>) {
-        if let Some(subsystem) = self.subsystem(nqn) {
-            subsystem.set_device(device);
+    /// Makes an export's path optimized, or with `None` inaccessible. Giving up a device ends the commands that used it
+    /// and, unless the subsystem is shared, their controllers. Does nothing if there is no such export.
+    pub fn set_device(&self, id: &ExportId, device: Option<Rc<dyn BlockDevice>>) {
+        if let Some((subsystem, namespace)) = self.namespace(id) {
+            subsystem.set_device(&namespace, device);
         }
     }
 
     /// Sets how much of an export holds data, which hosts see as its utilization. Until then they see all of it.
-    pub fn set_usage(&self, nqn: &str, used_bytes: u64) {
-        if let Some(subsystem) = self.subsystem(nqn) {
-            subsystem.used_bytes.set(used_bytes);
-        }
+    pub fn set_usage(&self, id: &ExportId, used_bytes: u64) {
+        self.namespace(id).inspect(|(_, namespace)| namespace.used_bytes.set(used_bytes));
     }
 
-    /// Ends the export's controllers. A host that reconnects is refused for good, once the target is ready.
-    pub fn remove_export(&self, nqn: &str) {
-        let Some(subsystem) = self.subsystems.borrow_mut().remove(nqn) else { return };
-        subsystem.controllers.end_where(Ending::ExportRemoved, |_| true);
-        subsystem.set_device(None);
-        self.discovery.announce(Some(&subsystem.export()), None);
+    /// A host that has no other namespace in the subsystem loses its controllers, and is refused for good once the
+    /// target is ready.
+    pub fn remove_export(&self, id: &ExportId) {
+        let Some((subsystem, namespace)) = self.namespace(id) else { return };
+        subsystem.remove(&namespace);
+        if subsystem.namespaces().is_empty() {
+            self.subsystems.borrow_mut().remove(&id.nqn);
+        }
+        self.discovery.announce(Some(&namespace.export()), None);
     }
 
     /// What an export's optimized path leads to.
-    pub fn device(&self, nqn: &str) -> Option<Rc<dyn BlockDevice>> {
-        self.subsystem(nqn)?.device()
+    pub fn device(&self, id: &ExportId) -> Option<Rc<dyn BlockDevice>> {
+        self.namespace(id)?.1.device()
     }
 
     /// The NQNs of the hosts that have a live controller on an export.
-    pub fn connected_hosts(&self, nqn: &str) -> BTreeSet<String> {
-        let controllers = self.subsystem(nqn).into_iter().flat_map(|subsystem| subsystem.controllers.live());
+    pub fn connected_hosts(&self, id: &ExportId) -> BTreeSet<String> {
+        let controllers = self.namespace(id).into_iter().flat_map(|(subsystem, namespace)| subsystem.users(&namespace));
         controllers.map(|controller| controller.host.nqn.clone()).collect()
     }
 
     fn subsystem(&self, nqn: &str) -> Option<Rc<Subsystem>> {
         self.subsystems.borrow().get(nqn).cloned()
+    }
+
+    fn namespace(&self, id: &ExportId) -> Option<(Rc<Subsystem>, Rc<Namespace>)> {
+        let subsystem = self.subsystem(&id.nqn)?;
+        subsystem.namespace(id.namespace).map(|namespace| (subsystem, namespace))
     }
 }

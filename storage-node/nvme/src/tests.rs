@@ -9,8 +9,11 @@ mod limits;
 mod multipath;
 mod protocol;
 mod raw;
+mod reservations;
+mod services;
 
 use std::{
+    collections::BTreeMap,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     rc::Rc,
     time::Duration,
@@ -23,7 +26,7 @@ use varve_sim::Sim;
 
 use self::device::RamDevice;
 use crate::{
-    Export, Limits, Status, Target,
+    Export, ExportId, HostAccess, Limits, Status, Target,
     host::{Controller, Error, Options},
 };
 
@@ -38,14 +41,12 @@ const MIB: u32 = 1 << 20;
 const SIZE: u64 = 1 << 30;
 
 fn export() -> Export {
-    Export {
-        nqn: VOLUME.into(),
-        uuid: Uuid::from_u128(0x0011_2233_4455_6677_8899_aabb_ccdd_eeff),
-        size_bytes: SIZE,
-        hosts: [HOST.into(), OTHER_HOST.into()].into(),
-        controller_ids: 100..=199,
-        paths: vec![PATH],
-    }
+    let uuid = Uuid::from_u128(0x0011_2233_4455_6677_8899_aabb_ccdd_eeff);
+    Export { controller_ids: 100..=199, ..Export::plain(VOLUME, uuid, SIZE, &[HOST, OTHER_HOST], PATH) }
+}
+
+fn allowing<T: ToString>(hosts: &[T]) -> BTreeMap<String, HostAccess> {
+    hosts.iter().map(|host| (host.to_string(), HostAccess::default())).collect()
 }
 
 /// A listening target, and the machine that its hosts run on.
@@ -72,7 +73,7 @@ impl Lab {
     fn serving(seed: u64, limits: Limits) -> Self {
         let lab = Self::starting(seed, limits);
         lab.target.set_export(export());
-        lab.target.set_device(VOLUME, Some(lab.device.clone()));
+        lab.target.set_device(&export().id, Some(lab.device.clone()));
         lab.target.set_ready();
         lab
     }

@@ -2,10 +2,12 @@
 //!
 //! Layouts follow NVMe 1.4, NVMe over Fabrics 1.1 and its TCP binding, and are little-endian.
 
+pub(crate) mod chap;
 pub(crate) mod command;
 pub(crate) mod identify;
 pub(crate) mod log;
 pub(crate) mod pdu;
+pub(crate) mod reservation;
 pub(crate) mod status;
 
 /// The name under which every target answers discovery.

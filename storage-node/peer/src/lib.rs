@@ -84,7 +84,8 @@ impl Peers {
             return;
         }
         let unchanged = |node: &NodeId, address| map.nodes.get(node).is_some_and(|node| node.peer_address == address);
-        self.links.borrow_mut().retain(|node, (address, _)| unchanged(node, *address));
+        let is_same_kind = self.identity.needs_tls.replace(map.peer_tls) == map.peer_tls;
+        self.links.borrow_mut().retain(|node, (address, _)| is_same_kind && unchanged(node, *address));
         let before = self.map.replace(Rc::new(map));
         self.note_map(&before);
     }

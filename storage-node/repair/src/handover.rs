@@ -15,7 +15,7 @@ use futures_util::{StreamExt, future::join_all, stream};
 use varve_device::{DeviceError, Request, Response, Seat, ShardId};
 use varve_format::{ShardEntry, Standing};
 use varve_peer::CallError;
-use varve_types::{CopyReport, CopyState, DeviceId, Generation, Group, GroupId};
+use varve_types::{CopyReport, CopyState, DeviceId, Generation, Group, GroupId, VolumeId};
 
 use crate::{
     Keeper,
@@ -33,16 +33,26 @@ const CONCURRENT_SHARDS: usize = 4;
 enum Hindrance {
     #[error("device {0} does not answer")]
     Unheard(DeviceId),
-    #[error("a copy cannot be confirmed until device {0} answers, or the volume's head rewrites the segment")]
-    Unconfirmed(DeviceId),
-    #[error("a segment that a crash cut short waits for the volume's head to rewrite it")]
-    Unfinished,
+    #[error("a copy cannot be confirmed until device {0} answers, or the head of volume {1} rewrites the segment")]
+    Unconfirmed(DeviceId, VolumeId),
+    #[error("a segment that a crash cut short waits for the head of volume {0} to rewrite it")]
+    Unfinished(VolumeId),
     #[error("device {0} refuses: {1}")]
     Refused(DeviceId, CallError),
     #[error(transparent)]
     Rebuild(#[from] RebuildError),
     #[error("the slot has been handed on")]
     Superseded,
+}
+
+impl From<Hindrance> for CopyState {
+    fn from(hindrance: Hindrance) -> Self {
+        let volume = match hindrance {
+            Hindrance::Unconfirmed(_, volume) | Hindrance::Unfinished(volume) => Some(volume),
+            _ => None,
+        };
+        Self::Waiting { reason: hindrance.to_string(), volume }
+    }
 }
 
 impl From<DeviceError> for Hindrance {
@@ -143,7 +153,7 @@ impl Keeper {
             return true;
         };
         let mut pass = Pass { keeper: self, id, group, slot, since, fenced: Vec::new(), tally: RefCell::default() };
-        let state = pass.run().await.unwrap_or_else(|hindrance| CopyState::Waiting { reason: hindrance.to_string() });
+        let state = pass.run().await.unwrap_or_else(CopyState::from);
         let is_over = is_over(&state);
         pass.report(|copy| {
             if let CopyState::Done { lost, .. } = state {
@@ -269,7 +279,7 @@ impl Pass<'_> {
     }
 
     /// The owner's map has checksums for what an unfinished segment's shards cannot confirm, so it may yet save it.
-    fn wait_for_owner(&self, listed: &Listed) -> Result<(), Hindrance> {
+    fn wait_for_owner(&self, id: ShardId, listed: &Listed) -> Result<(), Hindrance> {
         let is_finished = |shard: &ShardEntry| shard.sealed && !shard.is_doubtful();
         if listed
             .iter()
@@ -280,14 +290,14 @@ impl Pass<'_> {
         }
         let (now, mut deadlines) = (self.keeper.runtime().now(), self.keeper.owner_deadlines.borrow_mut());
         let deadline = *deadlines.entry((self.id, self.since)).or_insert(now + OWNER_PATIENCE);
-        if now < deadline { Err(Hindrance::Unfinished) } else { Ok(()) }
+        if now < deadline { Err(Hindrance::Unfinished(id.volume)) } else { Ok(()) }
     }
 
     /// An earlier holder drops its shards when the handover ends, and a guess must not take the place of one.
     fn keep_original(&self, id: ShardId, unheard: &[Holder]) -> Result<(), Hindrance> {
         let is_guess = self.keeper.store.shard(id).is_some_and(|shard| shard.standing == Standing::Guessed);
         let has_original = |holder: &&Holder| is_guess && holder.slot == self.slot && self.keeper.is_awaited(holder);
-        unheard.iter().find(has_original).map_or(Ok(()), |holder| Err(Hindrance::Unconfirmed(holder.device)))
+        unheard.iter().find(has_original).map_or(Ok(()), |holder| Err(Hindrance::Unconfirmed(holder.device, id.volume)))
     }
 
     async fn copy(&self, id: ShardId, listed: Listed) -> Result<(), Hindrance> {
@@ -300,7 +310,7 @@ impl Pass<'_> {
                 let finding = self.keeper.check(id).await?;
                 match finding.condition {
                     Condition::Damaged => {
-                        self.wait_for_owner(&listed)?;
+                        self.wait_for_owner(id, &listed)?;
                         self.note_lost(finding.unheard);
                     }
                     Condition::Sound | Condition::Repaired => {}
@@ -329,7 +339,7 @@ impl Pass<'_> {
         match self.keeper.rebuild(&mut search).await? {
             _ if is_dead => {}
             rebuilt if rebuilt.damaged => {
-                self.wait_for_owner(&listed)?;
+                self.wait_for_owner(id, &listed)?;
                 self.note_lost(search.unheard);
             }
             _ => self.keep_original(id, &search.unheard)?,

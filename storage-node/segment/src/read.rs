@@ -10,7 +10,7 @@ use futures_util::{
 };
 use itertools::Itertools;
 use varve_device::{DeviceError, MAX_READ_BYTES, Reply, Request, Seat, ShardId};
-use varve_format::{BlockAddress, PAGE_BYTES, SegmentNumber, StoredBlock};
+use varve_format::{BlockAddress, PAGE_BYTES, SegmentNumber, StoredBlock, cut_out, is_packed_page};
 use varve_peer::{Call, CallError};
 use varve_types::{BLOCK_BYTES, DeviceId, Group, GroupId, Layout, VolumeId};
 
@@ -79,21 +79,46 @@ fn locate(layout: Layout, offset: u32) -> (usize, u32) {
 }
 
 impl SegmentStore {
-    /// Reads blocks from wherever they are, checked against their references.
+    /// Reads blocks from wherever they are, as they are stored, checked against their references.
     pub async fn read_blocks(&self, volume: VolumeId, blocks: &[StoredBlock]) -> Result<Vec<Bytes>, ReadError> {
-        let read = async |blocks: &[StoredBlock]| {
-            let check = |index: usize, page: &[u8]| crc32fast::hash(page) == blocks[index].meta.crc;
-            self.read(volume, blocks[0].address, blocks.len(), &check).await
+        match blocks {
+            [block] if !block.meta.is_packed() => {
+                self.read(volume, block.address, 1, &|_, page| crc32fast::hash(page) == block.meta.crc).await
+            }
+            _ => Box::pin(self.read_scattered(volume, blocks)).await,
+        }
+    }
+
+    async fn read_scattered(&self, volume: VolumeId, blocks: &[StoredBlock]) -> Result<Vec<Bytes>, ReadError> {
+        let mut order: Vec<usize> = (0..blocks.len()).collect();
+        order.sort_by_key(|index| blocks[*index].address);
+        let sorted: Vec<_> = order.iter().map(|index| blocks[*index]).collect();
+        let touch = |a: &StoredBlock, b: &StoredBlock| {
+            a.address.segment == b.address.segment && b.pages().start <= a.pages().end
         };
-        if blocks.len() == 1 {
-            return read(blocks).await;
-        }
-        let runs = join_all(blocks.chunk_by(|a, b| a.address.skip(1) == b.address).map(read)).await;
-        let mut pages = Vec::with_capacity(blocks.len());
+        let runs = join_all(sorted.chunk_by(touch).map(|run| self.read_together(volume, run))).await;
+        let (mut found, mut order) = (vec![Bytes::new(); blocks.len()], order.into_iter());
         for run in runs {
-            pages.extend(run?);
+            run?.into_iter().zip(&mut order).for_each(|(stored, index)| found[index] = stored);
         }
-        Ok(pages)
+        Ok(found)
+    }
+
+    /// Reads ascending blocks of one segment, along with the pages between them.
+    pub async fn read_together(&self, volume: VolumeId, blocks: &[StoredBlock]) -> Result<Vec<Bytes>, ReadError> {
+        let (segment, first) = (blocks[0].address.segment, blocks[0].pages().start);
+        let index = |page: u32| (page - first) as usize;
+        let mut expected = vec![None; blocks.iter().map(|block| index(block.pages().end)).max().unwrap_or(0)];
+        blocks.iter().for_each(|block| block.pages().for_each(|page| expected[index(page)] = Some((page, block.meta))));
+        let address = |page: u32| BlockAddress { segment, offset: page * BLOCK_BYTES };
+        let check = |nth: usize, bytes: &[u8]| match expected[nth] {
+            Some((page, meta)) if meta.is_packed() => is_packed_page(volume, address(page), bytes),
+            Some((_, meta)) => crc32fast::hash(bytes) == meta.crc,
+            None => true,
+        };
+        let pages = self.read(volume, address(first), expected.len(), &check).await?;
+        let cut = |block: &StoredBlock| cut_out(block, &pages[index(block.pages().start)..]);
+        blocks.iter().map(cut).collect::<Option<_>>().ok_or(ReadError::Lost(segment.number))
     }
 
     /// Reads `count` consecutive pages. Only pages that pass `check` are returned.

@@ -11,6 +11,8 @@ pub struct ClusterMap {
     pub devices: BTreeMap<DeviceId, DeviceEntry>,
     /// Stored addresses name groups, so a group stays for as long as any segment may be in it.
     pub groups: BTreeMap<GroupId, Group>,
+    /// Whether nodes dial each other with TLS, and refuse connections without.
+    pub peer_tls: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,22 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     net::SocketAddr,
     ops::RangeInclusive,
 };
 
-use crate::{ClusterId, ClusterMap, DeviceId, Epoch, Layout, NodeId, Plan, VolumeId};
-
-/// The secret with which the nodes of one cluster authenticate each other.
-#[derive(Clone, PartialEq, Eq)]
-pub struct PeerKey(pub [u8; 32]);
-
-impl fmt::Debug for PeerKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("PeerKey(..)")
-    }
-}
+use crate::{
+    Allowance, ClusterId, ClusterMap, DataKey, DeviceId, Encoding, Epoch, Layout, NodeId, PeerKey, Plan, PoolId,
+    Quality, Sharing, VolumeId,
+};
 
 /// All that one node should be doing. Each one replaces the one before.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +25,8 @@ pub struct DesiredState {
     pub tombstones: BTreeSet<VolumeId>,
     /// This node's devices that owe a scrub, each with the number of that pass. Leaving one out ends its scrub.
     pub scrubs: BTreeMap<DeviceId, u64>,
+    /// For each pool that has ceilings and a head here.
+    pub allowances: BTreeMap<PoolId, Allowance>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,12 +37,13 @@ pub struct VolumeSpec {
     pub layout: Layout,
     /// From 1 to m+1. While too few failure domains are up for m, new data may get as little parity as this less one.
     pub min_copies: u8,
+    pub encoding: Encoding,
 }
 
 impl VolumeSpec {
     /// One that never settles for less parity than its scheme has.
     pub fn new(id: VolumeId, size_bytes: u64, layout: Layout) -> Self {
-        Self { id, size_bytes, layout, min_copies: layout.scheme.parity() + 1 }
+        Self { id, size_bytes, layout, min_copies: layout.scheme.parity() + 1, encoding: Encoding::default() }
     }
 }
 
@@ -72,6 +67,14 @@ pub struct VolumeAssignment {
     pub rejournal: Option<Epoch>,
     /// The allow-list. When it is empty the head closes the volume, unless the plan keeps it open.
     pub hosts: BTreeSet<String>,
+    /// Those of the hosts that may not write.
+    pub readers: BTreeSet<String>,
+    /// Whether hosts have to pass DH-HMAC-CHAP.
+    pub authenticates: bool,
+    pub sharing: Option<Sharing>,
+    pub quality: Quality,
+    /// Unset while the control plane cannot get it. A node keeps one that it has had for as long as it has the volume.
+    pub key: Option<DataKey>,
     /// Empty for a standby.
     pub plan: Plan,
     /// Belongs to this node's export: no other export of the volume overlaps it.

@@ -68,9 +68,21 @@ uuid_id!(
     /// Written on the device when it is formatted, so it follows the device from host to host.
     DeviceId
 );
+uuid_id!(
+    /// A fingerprint of a data key, from which the key cannot be had.
+    KeyId
+);
 uuid_id!(PoolId);
 uuid_id!(SnapshotId);
+uuid_id!(
+    /// Of an NVMe subsystem that several volumes share.
+    SubsystemId
+);
 uuid_id!(VolumeId);
+uuid_id!(
+    /// Names a wrapping key in the key store.
+    WrapperId
+);
 
 number_id!(
     /// Unique within a cluster. Stored block addresses contain it.

@@ -5,24 +5,37 @@
 mod cluster_map;
 mod control;
 mod ids;
+mod inquiries;
+mod keys;
 mod orders;
 mod packed_map;
 mod report;
+mod reservations;
 mod scheme;
+mod services;
 pub mod size;
 
 pub use cluster_map::{ClusterMap, DeviceEntry, Group, GroupSlot, Handover, NodeEntry};
 pub use control::{
-    Activation, AuthorityError, DesiredState, EpochGrant, ExportPath, JournalSet, PeerKey, Predecessor, Role,
-    VolumeAssignment, VolumeSpec,
+    Activation, AuthorityError, DesiredState, EpochGrant, ExportPath, JournalSet, Predecessor, Role, VolumeAssignment,
+    VolumeSpec,
 };
-pub use ids::{ClusterId, DeviceId, Epoch, Generation, GroupId, NodeId, PoolId, SnapshotId, VolumeId};
+pub use ids::{
+    ClusterId, DeviceId, Epoch, Generation, GroupId, KeyId, NodeId, PoolId, SnapshotId, SubsystemId, VolumeId,
+    WrapperId,
+};
+pub use inquiries::{Answer, Extents, Inquiry, InquiryId};
+pub use keys::{ChapKey, ChapKeys, DataKey, PeerKey, WrappingKey};
 pub use orders::{Action, Cue, Order, OrderNumber, Outcome, Plan, Poise, Progress};
 pub use packed_map::PackedMap;
 pub use report::{
     CopyReport, CopyState, DeviceReport, DeviceState, HeadReport, HeadState, NodeReport, ScrubReport, VolumeStats,
 };
+pub use reservations::{HostId, ReservationKind, Reservations};
 pub use scheme::{Layout, Scheme, SchemeError, StripSize};
+pub use services::{
+    Allowance, Ceilings, Demand, Encoding, FULL_DEMAND, PriorityClass, Quality, Rates, SectorSize, Sharing,
+};
 
 /// The unit of mapping, checksumming and write atomicity.
 pub const BLOCK_BYTES: u32 = 4096;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Scheme, SnapshotId};
+use crate::{Answer, Epoch, Inquiry, InquiryId, Scheme, SnapshotId};
 
 /// Counts a volume's orders from 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,6 +53,7 @@ pub struct Plan {
     pub orders: Vec<Order>,
     /// Copy what the volume reads from the one that it was cloned from.
     pub flatten: bool,
+    pub inquiries: BTreeMap<InquiryId, Inquiry>,
     /// It has work to do, and stays open without hosts.
     pub keep_open: bool,
     /// It takes no commands: it has no hosts, or is about to be reverted.
@@ -81,10 +82,14 @@ pub enum Poise {
 pub struct Progress {
     pub epoch: Epoch,
     pub orders_done: OrderNumber,
-    /// Of the plan's orders to take and to lend that are done. Images are large, so only the first few are given.
+    /// Of the plan's orders to take and to lend that are done, and of reverts that were missed. Images are large, so only
+    /// the first few are given.
     pub outcomes: BTreeMap<OrderNumber, Outcome>,
     pub poise: Option<(OrderNumber, Poise)>,
     pub barred: bool,
+    /// It is encrypted, and its head lacks the key.
+    pub is_locked: bool,
+    pub answers: BTreeMap<InquiryId, Answer>,
     /// Whether it reads another volume's segments.
     pub borrows: bool,
     /// An upper bound of what flattening has yet to copy.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{DeviceId, Epoch, Generation, GroupId, Progress, VolumeId};
+use crate::{Demand, DeviceId, Epoch, Generation, GroupId, PoolId, Progress, VolumeId};
 
 /// All that one node is doing. Each one replaces the one before.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +15,8 @@ pub struct NodeReport {
     pub connected_hosts: BTreeMap<VolumeId, BTreeSet<String>>,
     /// It has been asked to stop, and waits a moment for its heads to be moved.
     pub stopping: bool,
+    /// For each pool of which it has an allowance.
+    pub demands: BTreeMap<PoolId, Demand>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,8 +78,8 @@ pub struct CopyReport {
 pub enum CopyState {
     /// Also while it waits for its turn.
     Running,
-    /// It tries again by itself.
-    Waiting { reason: String },
+    /// It tries again by itself. If `volume` is set, it waits for that one's head to rewrite a segment.
+    Waiting { reason: String, volume: Option<VolumeId> },
     /// It has every shard, except that `lost` could not be rebuilt whole. Unless `heard_all`, an earlier holder that
     /// did not answer may have those, and it tries again when that one is back.
     Done { lost: u64, heard_all: bool },

@@ -13,14 +13,16 @@ use std::{
 use varve_format::Sequence;
 use varve_io::{Runtime, Signal};
 use varve_journal::Journal;
-use varve_types::{Layout, VolumeId, VolumeSpec};
+use varve_types::{Layout, Reservations, VolumeId, VolumeSpec};
 
 use crate::{
     Resources,
     chores::{Agenda, ChoreState},
+    codec::Codec,
     ledger::Ledger,
     map::Map,
     resources::Share,
+    sectors::Turns,
     stream::Stream,
     write::{Numbered, Piece},
 };
@@ -56,6 +58,7 @@ pub(crate) struct Head {
     pub(crate) layout: Layout,
     pub(crate) min_copies: u8,
     pub(crate) size_bytes: Cell<u64>,
+    pub(crate) codec: Codec,
     pub(crate) journal: Journal,
     pub(crate) map: RefCell<Map>,
     pub(crate) ledger: Rc<Ledger>,
@@ -66,6 +69,9 @@ pub(crate) struct Head {
     pub(crate) unapplied: RefCell<VecDeque<Numbered>>,
     /// Records before this one are in the map.
     pub(crate) applied: Cell<Sequence>,
+    /// As of that record.
+    pub(crate) reservations: RefCell<Rc<Reservations>>,
+    pub(crate) turns: Turns,
     pub(crate) buffered_blocks: Share,
     pub(crate) memtable_entries: Share,
     pub(crate) journal_bytes: Share,
@@ -88,7 +94,8 @@ impl Head {
     }
 
     pub(crate) fn spec(&self) -> VolumeSpec {
-        VolumeSpec { id: self.id, size_bytes: self.size_bytes.get(), layout: self.layout, min_copies: self.min_copies }
+        let Self { id, layout, min_copies, .. } = *self;
+        VolumeSpec { id, size_bytes: self.size_bytes.get(), layout, min_copies, encoding: self.codec.encoding() }
     }
 
     /// Runs `task` until it ends or the volume halts. After a halt it is not polled once more.

@@ -11,7 +11,8 @@ use std::{
 };
 
 use varve_format::{
-    Root, RunId, SegmentEntry, SegmentKey, SegmentNumber, SegmentUse, Sequence, SummaryRecord, TableChunk, TableRoot,
+    References, Root, RunId, SegmentEntry, SegmentKey, SegmentNumber, SegmentUse, Sequence, SummaryRecord, TableChunk,
+    TableRoot,
 };
 use varve_io::Signal;
 use varve_types::{Epoch, GroupId, PackedMap};
@@ -22,9 +23,11 @@ const MAX_DOUBTED: usize = 4096;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
     pub(crate) references: u64,
+    pub(crate) referenced_bytes: u64,
     pub(crate) data_units: u64,
     pub(crate) pinned_segments: usize,
     pub(crate) pinned_blocks: u64,
+    pub(crate) pinned_bytes: u64,
     /// Entries that the next root has to carry itself.
     pub(crate) changed_segments: usize,
 }
@@ -49,6 +52,7 @@ struct Pin {
     /// The last record that has a block in the segment.
     newest: Sequence,
     blocks: u64,
+    bytes: u64,
 }
 
 /// What the sweep should do with a shard that it finds.
@@ -87,10 +91,10 @@ struct State {
     revision: u64,
 }
 
-fn references(entry: &SegmentEntry) -> u64 {
+fn references(entry: &SegmentEntry) -> References {
     match entry.usage {
-        SegmentUse::Blocks { references, .. } => references.into(),
-        SegmentUse::Map(_) | SegmentUse::Summary => 0,
+        SegmentUse::Blocks { references, .. } => references,
+        SegmentUse::Map(_) | SegmentUse::Summary => References::default(),
     }
 }
 
@@ -100,10 +104,13 @@ impl State {
             Some(entry) => self.entries.insert(key, entry),
             None => self.entries.remove(&key),
         };
-        let weigh =
-            |entry: Option<SegmentEntry>| entry.map_or((0, 0), |entry| (references(&entry), entry.data_units.into()));
+        let weigh = |entry: Option<SegmentEntry>| {
+            entry.map(|entry| (references(&entry), u64::from(entry.data_units))).unwrap_or_default()
+        };
         let (before, after) = (weigh(old), weigh(entry));
-        self.totals.references = self.totals.references + after.0 - before.0;
+        self.totals.references = self.totals.references + u64::from(after.0.blocks) - u64::from(before.0.blocks);
+        self.totals.referenced_bytes =
+            self.totals.referenced_bytes + u64::from(after.0.bytes) - u64::from(before.0.bytes);
         self.totals.data_units = self.totals.data_units + after.1 - before.1;
         if let Some(entry) = &entry {
             *self.holdings.entry((key.group, kind(entry))).or_default() += after.1;
@@ -141,11 +148,13 @@ impl State {
 
     fn pin(&mut self, key: SegmentKey, records: &[SummaryRecord]) {
         let newest = records.iter().map(|record| record.sequence).max().unwrap_or_default();
-        self.pins.insert(key, Pin { newest, blocks: records.len() as u64 });
+        let bytes = records.iter().map(|record| record.stored.meta.bytes() as u64).sum();
+        self.pins.insert(key, Pin { newest, blocks: records.len() as u64, bytes });
+        self.totals.pinned_bytes += bytes;
         self.totals.pinned_blocks += records.len() as u64;
     }
 
-    fn count_references(&mut self, key: SegmentKey, change: impl FnOnce(u16) -> u16) -> bool {
+    fn count_references(&mut self, key: SegmentKey, change: impl FnOnce(References) -> References) -> bool {
         let Some(mut entry) = self.entries.get(&key).copied() else { return false };
         if let SegmentUse::Blocks { references, .. } = &mut entry.usage {
             *references = change(*references);
@@ -155,7 +164,9 @@ impl State {
     }
 
     fn remove_if_unused(&mut self, key: SegmentKey) {
-        let unused = |entry: &SegmentEntry| matches!(entry.usage, SegmentUse::Blocks { references: 0, .. });
+        let unused = |entry: &SegmentEntry| {
+            matches!(entry.usage, SegmentUse::Blocks { references: References { blocks: 0, .. }, .. })
+        };
         if !self.pins.contains_key(&key) && self.entries.get(&key).is_some_and(unused) {
             self.remove(key);
         }
@@ -243,25 +254,26 @@ impl Ledger {
     }
 
     /// A flush has put every record before `mapped_before` in a run, which has these references.
-    pub(crate) fn note_flush(&self, added: &BTreeMap<SegmentKey, u16>, mapped_before: Sequence) {
+    pub(crate) fn note_flush(&self, added: &BTreeMap<SegmentKey, References>, mapped_before: Sequence) {
         self.change(|state| {
             for (key, count) in added {
-                let filed = state.pins.contains_key(key) && state.count_references(*key, |old| old + count);
+                let filed = state.pins.contains_key(key) && state.count_references(*key, |old| old.plus(*count));
                 assert!(filed, "the memtable refers to the unpinned segment {}", key.number);
             }
             let unpinned: Vec<_> = state.pins.extract_if(.., |_, pin| pin.newest < mapped_before).collect();
             for (key, pin) in unpinned {
                 state.totals.pinned_blocks -= pin.blocks;
+                state.totals.pinned_bytes -= pin.bytes;
                 state.remove_if_unused(key);
             }
         });
     }
 
     /// A merge has replaced `runs`, and dropped these references. Some name segments that the cleaner has removed.
-    pub(crate) fn note_merge(&self, dropped: &BTreeMap<SegmentKey, u16>, runs: &[RunId]) {
+    pub(crate) fn note_merge(&self, dropped: &BTreeMap<SegmentKey, References>, runs: &[RunId]) {
         self.change(|state| {
             for (key, count) in dropped {
-                state.count_references(*key, |old| old.checked_sub(*count).expect("each reference was counted"));
+                state.count_references(*key, |old| old.minus(*count).expect("each reference was counted"));
                 state.remove_if_unused(*key);
             }
             // A run's segments are numbered after its id.

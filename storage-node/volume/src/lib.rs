@@ -8,6 +8,7 @@
 //! - A segment is deleted only after a checkpoint that does not list it is durable.
 
 mod chores;
+mod codec;
 mod error;
 mod head;
 mod ledger;
@@ -15,6 +16,7 @@ mod map;
 mod read;
 mod replay;
 mod resources;
+mod sectors;
 mod segments;
 mod stream;
 mod volume;

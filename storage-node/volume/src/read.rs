@@ -70,15 +70,15 @@ impl Head {
             (map.recent(range.start), map.tree.view().clone())
         };
         let located = match recent {
-            Some(Found::Buffered(data)) => return Ok(vec![data]),
+            Some(Found::Buffered(data)) => return Ok(vec![self.codec.decode(range.start, data)?]),
             Some(Found::Stored(stored)) => Some(Located { owner: self.id, stored }),
             Some(Found::Zero) => None,
             None => self.look_up_one(&view, range.start).await?,
         };
-        Ok(match located {
-            Some(Located { owner, stored }) => self.resources.segments.read_blocks(owner, &[stored]).await?,
-            None => vec![Bytes::from_static(&ZERO_BLOCK)],
-        })
+        let Some(Located { owner, stored }) = located else { return Ok(vec![Bytes::from_static(&ZERO_BLOCK)]) };
+        let mut read = self.resources.segments.read_blocks(owner, &[stored]).await?;
+        read[0] = self.codec.decode(range.start, std::mem::take(&mut read[0]))?;
+        Ok(read)
     }
 
     async fn read_many(&self, range: BlockRange) -> Result<Vec<Bytes>, StorageError> {
@@ -95,7 +95,7 @@ impl Head {
         for (index, found) in recent.into_iter().enumerate() {
             let located = match found {
                 Some(Found::Buffered(data)) => {
-                    pages[index] = data;
+                    pages[index] = self.codec.decode(range.start + index as u64, data)?;
                     None
                 }
                 Some(Found::Stored(stored)) => Some(Located { owner: self.id, stored }),
@@ -106,7 +106,9 @@ impl Head {
         }
         let reads = wanted.iter().map(|(owner, (_, stored))| self.resources.segments.read_blocks(*owner, stored));
         for (read, (indices, _)) in join_all(reads).await.into_iter().zip(wanted.values()) {
-            read?.into_iter().zip(indices).for_each(|(page, index)| pages[*index] = page);
+            for (stored, index) in read?.into_iter().zip(indices) {
+                pages[*index] = self.codec.decode(range.start + *index as u64, stored)?;
+            }
         }
         Ok(pages)
     }

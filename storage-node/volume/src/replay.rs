@@ -9,14 +9,15 @@ use std::{
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use varve_format::{
-    BlockMeta, BlockNumber, BlockRange, Discard, PAGE_BYTES, Record, SegmentKey, Sequence, StoredBlock, SummaryRecord,
+    BlockMeta, BlockNumber, BlockRange, Discard, Record, SegmentKey, Sequence, StoredBlock, SummaryRecord,
 };
 use varve_journal::{History, Journal};
-use varve_types::{MAX_VOLUME_BYTES, VolumeSpec};
+use varve_types::{MAX_VOLUME_BYTES, Reservations, VolumeSpec};
 
 use crate::{
     Resources, StorageError,
     chores::Agenda,
+    codec::Codec,
     head::{Head, Signals},
     ledger::Ledger,
     map::Map,
@@ -38,6 +39,7 @@ struct Changes {
     discards: Vec<Discard>,
     /// The blocks that journal records place in each segment.
     placed: BTreeMap<SegmentKey, Vec<SummaryRecord>>,
+    reservations: Reservations,
 }
 
 impl Changes {
@@ -48,21 +50,19 @@ impl Changes {
 
     fn add_record(&mut self, sequence: Sequence, record: Record) {
         match record {
-            Record::Write { start, data, .. } => {
-                for (block, page) in (start.0..).map(BlockNumber).zip(data.chunks(PAGE_BYTES)) {
-                    self.changes.push((sequence, Change::Buffered(block, data.slice_ref(page))));
+            Record::Write { start, blocks, mut data } => {
+                for (block, meta) in (start.0..).map(BlockNumber).zip(blocks) {
+                    self.changes.push((sequence, Change::Buffered(block, data.split_to(meta.bytes()))));
                 }
             }
-            Record::Placed { start, blocks, address } => {
-                for (nth, meta) in (0..).zip(blocks) {
-                    let (block, stored) = (start + nth.into(), StoredBlock { address: address.skip(nth), meta });
+            Record::Placed { start, blocks } => {
+                for (block, stored) in (start.0..).map(BlockNumber).zip(blocks) {
                     self.changes.push((sequence, Change::Stored(block, stored)));
-                    self.placed
-                        .entry(address.segment)
-                        .or_default()
-                        .push(SummaryRecord::written(block, sequence, stored));
+                    let records = self.placed.entry(stored.address.segment).or_default();
+                    records.push(SummaryRecord::written(block, sequence, stored));
                 }
             }
+            Record::Reservations(reservations) => self.reservations = reservations,
             Record::Zero(range) => self.add_discard(Discard { sequence, range }),
             Record::Checkpoint(_) => {}
         }
@@ -77,7 +77,7 @@ pub(crate) async fn replay(
 ) -> Result<Rc<Head>, StorageError> {
     let signals = Signals::default();
     let ledger = Ledger::new(&root, journal.epoch(), signals.chores.clone());
-    let mut found = Changes::default();
+    let mut found = Changes { reservations: root.reservations.clone(), ..Changes::default() };
     root.discards.iter().for_each(|discard| found.add_discard(*discard));
     for (sequence, record) in (root.replay_from.0..).map(Sequence).zip(records) {
         Record::decode(record)?.into_iter().for_each(|record| found.add_record(sequence, record));
@@ -114,6 +114,9 @@ pub(crate) async fn replay(
         min_copies: spec.min_copies,
         size_bytes: Cell::new(root.size_bytes.max(spec.size_bytes).min(MAX_VOLUME_BYTES)),
         applied: Cell::new(journal.next()),
+        reservations: RefCell::new(Rc::new(found.reservations)),
+        turns: Default::default(),
+        codec: Codec::new(spec.encoding),
         journal,
         map: RefCell::new(map),
         ledger,

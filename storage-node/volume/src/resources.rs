@@ -113,6 +113,7 @@ pub struct Resources {
     pub(crate) cleanings: Semaphore,
     pub(crate) minor_merges: Semaphore,
     pub(crate) major_merges: Semaphore,
+    pub(crate) inquiries: Semaphore,
     pub(crate) openings: TakeoverMemory,
     /// What successors would have to read if this node died, which decides how long its hosts would pause.
     pub(crate) journal_bytes: Rc<Budget>,
@@ -134,6 +135,7 @@ impl Resources {
             cleanings: jobs(128 << 20),
             minor_merges: jobs(256 << 20),
             major_merges: jobs(256 << 20),
+            inquiries: Semaphore::new(1),
             openings: TakeoverMemory::new(memory_bytes / 4),
             journal_bytes: Budget::new(JOURNAL_BYTES),
         });

@@ -1,13 +1,14 @@
 //! A volume as the rest of the node sees it.
 
-use std::{rc::Rc, time::Duration};
+use std::{ops::Range, rc::Rc, time::Duration};
 
 use bytes::Bytes;
 use varve_format::{BlockNumber, BlockRange, Content, PAGE_BYTES, UNIT_BYTES};
 use varve_io::{AlignedBuf, BlockDevice, BlockError, Issuer, LocalFuture};
 use varve_journal::{Authority, Candidacy, Stop};
 use varve_types::{
-    AuthorityError, BLOCK_BYTES, Epoch, Layout, MAX_VOLUME_BYTES, Plan, Progress, VolumeSpec, VolumeStats,
+    AuthorityError, BLOCK_BYTES, DataKey, Epoch, Layout, MAX_VOLUME_BYTES, Plan, Progress, Reservations, SectorSize,
+    VolumeSpec, VolumeStats,
 };
 
 use crate::{OpenError, Resources, chores::Chore, head::Head, replay::replay};
@@ -73,6 +74,20 @@ impl Volume {
         self.head.size_bytes.update(|old| old.max(size_bytes.min(MAX_VOLUME_BYTES)));
     }
 
+    /// For the writes from now on.
+    pub fn compress(&self, is_wanted: bool) {
+        self.head.codec.compresses.set(is_wanted);
+    }
+
+    /// Until it has its key, an encrypted volume does all but take commands.
+    pub fn unlock(&self, key: &DataKey) {
+        self.head.codec.unlock(key);
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.head.codec.is_locked()
+    }
+
     /// A new one takes effect when the volume is next opened.
     pub fn layout(&self) -> Layout {
         self.head.layout
@@ -94,10 +109,10 @@ impl Volume {
 
     pub fn stats(&self) -> VolumeStats {
         let head = &self.head;
-        let (live_blocks, allocated_blocks) = head.usage();
+        let (live_pages, allocated_pages) = head.usage();
         VolumeStats {
-            live_bytes: live_blocks * u64::from(BLOCK_BYTES),
-            allocated_bytes: allocated_blocks * u64::from(BLOCK_BYTES),
+            live_bytes: live_pages * u64::from(BLOCK_BYTES),
+            allocated_bytes: allocated_pages * u64::from(BLOCK_BYTES),
             narrow_bytes: head.narrow_units() * u64::from(UNIT_BYTES),
             client_written_bytes: head.counters.client_bytes.get(),
             cleaner_written_bytes: head.counters.cleaner_bytes.get(),
@@ -179,13 +194,16 @@ impl Volume {
         Ok(())
     }
 
-    fn blocks(&self, offset: u64, len: u64) -> Result<BlockRange, BlockError> {
-        let block = u64::from(BLOCK_BYTES);
-        let end =
-            offset.checked_add(len).filter(|end| *end <= self.size_bytes() && (offset | len).is_multiple_of(block));
-        end.map(|end| BlockRange { start: BlockNumber(offset / block), end: BlockNumber(end / block) })
-            .ok_or(BlockError::OutOfRange)
+    fn range(&self, offset: u64, len: u64) -> Result<Range<u64>, BlockError> {
+        let is_aligned = (offset | len).is_multiple_of(self.head.codec.sector.bytes().into());
+        let end = offset.checked_add(len).filter(|end| *end <= self.size_bytes() && is_aligned);
+        end.map(|end| offset..end).ok_or(BlockError::OutOfRange)
     }
+}
+
+fn whole_blocks(bytes: Range<u64>) -> BlockRange {
+    let [start, end] = [bytes.start, bytes.end].map(|offset| BlockNumber(offset / u64::from(BLOCK_BYTES)));
+    BlockRange { start, end }
 }
 
 impl Drop for Volume {
@@ -208,14 +226,38 @@ impl BlockDevice for Volume {
         len: u32,
         issuer: &'a Issuer,
     ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
-        Box::pin(async move { self.head.read(self.blocks(offset, len.into())?, issuer).await })
+        let (head, bytes) = (&self.head, self.range(offset, len.into()));
+        match head.codec.sector {
+            SectorSize::Block => Box::pin(async move { head.read(whole_blocks(bytes?), issuer).await }),
+            SectorSize::Small => Box::pin(async move { head.read_sectors(bytes?, issuer).await }),
+        }
     }
 
     fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(async move { self.head.write(self.blocks(offset, data.len() as u64)?.start, data, issuer).await })
+        let (head, bytes) = (&self.head, self.range(offset, data.len() as u64));
+        match head.codec.sector {
+            SectorSize::Block => Box::pin(async move { head.write(whole_blocks(bytes?).start, data, issuer).await }),
+            SectorSize::Small => Box::pin(async move { head.write_sectors(bytes?.start, data, issuer).await }),
+        }
     }
 
     fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(async move { self.head.zero(self.blocks(offset, len)?, issuer).await })
+        let (head, bytes) = (&self.head, self.range(offset, len));
+        match head.codec.sector {
+            SectorSize::Block => Box::pin(async move { head.zero(whole_blocks(bytes?), issuer).await }),
+            SectorSize::Small => Box::pin(async move { head.zero_sectors(bytes?, issuer).await }),
+        }
+    }
+
+    fn reservations(&self) -> Rc<Reservations> {
+        self.head.reservations.borrow().clone()
+    }
+
+    fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(self.head.keep(reservations, issuer))
+    }
+
+    fn confirm<'a>(&'a self, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(async move { self.head.read(whole_blocks(0..0), issuer).await.map(drop) })
     }
 }

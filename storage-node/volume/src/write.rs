@@ -6,8 +6,9 @@
 use std::{cell::Cell, rc::Rc};
 
 use bytes::Bytes;
-use varve_format::{BlockMeta, BlockNumber, BlockRange, Discard, PAGE_BYTES, Record, Sequence, StoredBlock};
+use varve_format::{BlockMeta, BlockNumber, BlockRange, Discard, Footprint, PAGE_BYTES, Record, Sequence};
 use varve_io::{BlockError, Issuer, yield_now};
+use varve_types::Reservations;
 
 use crate::{
     head::Head,
@@ -17,7 +18,7 @@ use crate::{
 /// A longer write is admitted in parts.
 const MAX_ADMITTED_BYTES: usize = 1 << 20;
 /// Keeps a record well within a batch.
-const MAX_RECORD_BYTES: usize = 128 << 10;
+const MAX_RECORD_BLOCKS: usize = 32;
 /// What one volume may have on its way to segments: 16 MiB.
 const MAX_BUFFERED_BLOCKS: u64 = 4096;
 
@@ -36,6 +37,8 @@ impl Command {
 pub(crate) struct Piece {
     command: Rc<Command>,
     start: BlockNumber,
+    blocks: Vec<BlockMeta>,
+    /// The blocks as they are stored, end to end.
     data: Bytes,
 }
 
@@ -45,13 +48,9 @@ pub(crate) struct Numbered {
     command: Rc<Command>,
 }
 
-fn block_count(data: &[u8]) -> u64 {
-    (data.len() / PAGE_BYTES) as u64
-}
-
 impl Head {
     pub(crate) fn check_serving(&self, issuer: &Issuer) -> Result<(), BlockError> {
-        match (self.closing.get() || self.agenda.is_barred(), issuer.is_revoked()) {
+        match (self.closing.get() || self.agenda.is_barred() || self.codec.is_locked(), issuer.is_revoked()) {
             (true, _) => Err(BlockError::NotServing),
             (_, true) => Err(BlockError::Revoked),
             _ => Ok(()),
@@ -67,10 +66,10 @@ impl Head {
         let _active = self.activity();
         while !data.is_empty() {
             let part = data.split_to(data.len().min(MAX_ADMITTED_BYTES));
-            let blocks = block_count(&part);
+            let blocks = (part.len() / PAGE_BYTES) as u64;
             self.admit(blocks, issuer).await?;
-            let command = Command::new(issuer, blocks);
-            self.intake.borrow_mut().push(Piece { command: command.clone(), start, data: part });
+            let (command, (stored, part)) = (Command::new(issuer, blocks), self.codec.encode(start, part));
+            self.intake.borrow_mut().push(Piece { command: command.clone(), start, blocks: stored, data: part });
             self.wake_pump();
             self.completion(&command).await?;
             self.counters.client_bytes.update(|bytes| bytes + blocks * PAGE_BYTES as u64);
@@ -91,6 +90,14 @@ impl Head {
         self.completion(&command).await
     }
 
+    pub(crate) async fn keep(&self, reservations: Reservations, issuer: &Issuer) -> Result<(), BlockError> {
+        let _active = self.activity();
+        self.admit(0, issuer).await?;
+        let command = Command::new(issuer, 1);
+        self.number(Record::Reservations(reservations), &command).expect("admission just checked the issuer");
+        self.completion(&command).await
+    }
+
     /// A discard asks for no blocks, and so goes through on a full cluster.
     async fn admit(&self, blocks: u64, issuer: &Issuer) -> Result<(), BlockError> {
         let failures_before = self.stream.borrow().supply.failures;
@@ -106,8 +113,7 @@ impl Head {
                 return Some(Ok(()));
             }
             let held = self.buffered_blocks.get();
-            // A partial row never drains by itself, so it must not hold back the write that would fill it.
-            if (held >= MAX_BUFFERED_BLOCKS || self.buffered_blocks.is_over(100)) && held >= self.row_blocks() {
+            if self.buffers_are_full() {
                 self.wake_pump();
                 return None;
             }
@@ -118,6 +124,12 @@ impl Head {
             self.has_run_out_of_room(failures_before).then_some(Err(BlockError::CapacityExceeded))
         };
         self.signals.admission.wait_for(check).await
+    }
+
+    /// A partial row never drains by itself, so it must not hold back the write that would fill it.
+    pub(crate) fn buffers_are_full(&self) -> bool {
+        let held = self.buffered_blocks.get();
+        (held >= MAX_BUFFERED_BLOCKS || self.buffered_blocks.is_over(100)) && held >= self.row_pages() as u64
     }
 
     async fn completion(&self, command: &Command) -> Result<(), BlockError> {
@@ -155,28 +167,22 @@ impl Head {
     }
 
     fn route(&self, pieces: Vec<Piece>) {
-        let total: u64 = pieces.iter().map(|piece| block_count(&piece.data)).sum();
-        let mut direct = total - total % self.row_blocks();
-        for Piece { command, mut start, mut data } in pieces {
-            while direct > 0 && !data.is_empty() {
-                let data = data.split_to(PAGE_BYTES);
-                let origin = Origin::Direct(command.clone());
-                self.stream.borrow_mut().enqueue(QueuedBlock {
-                    block: start,
-                    meta: BlockMeta::of(&data),
-                    data,
-                    origin,
-                });
+        let (all, row) = (pieces.iter().flat_map(|piece| piece.blocks.iter().copied()), self.row_pages());
+        let mut direct = Footprint::count_within(all.clone(), Footprint::of(all).full_pages() / row * row);
+        for Piece { command, mut start, mut blocks, mut data } in pieces {
+            for meta in blocks.drain(..direct.min(blocks.len())) {
+                let (data, origin) = (data.split_to(meta.bytes()), Origin::Direct(command.clone()));
+                self.stream.borrow_mut().enqueue(QueuedBlock { block: start, meta, data, origin });
                 (start, direct) = (start + 1, direct - 1);
             }
-            while !data.is_empty() {
-                let data = data.split_to(data.len().min(MAX_RECORD_BYTES));
-                let (count, blocks) = (block_count(&data), data.chunks(PAGE_BYTES).map(BlockMeta::of).collect());
+            while !blocks.is_empty() {
+                let rest = blocks.split_off(blocks.len().min(MAX_RECORD_BLOCKS));
+                let (count, data) = (blocks.len() as u64, data.split_to(blocks.iter().map(|meta| meta.bytes()).sum()));
                 if self.number(Record::Write { start, blocks, data }, &command).is_none() {
                     self.stream.borrow_mut().promised -= count;
                     self.release_buffered(count);
                 }
-                start = start + count;
+                (start, blocks) = (start + count, rest);
             }
         }
     }
@@ -214,25 +220,28 @@ impl Head {
         self.unapplied.borrow_mut().pop_front_if(|next| next.sequence < durable)
     }
 
-    /// Returns how many blocks the record covers.
+    /// Returns how much of its command's work the record is.
     fn apply(&self, sequence: Sequence, record: Record) -> u64 {
         let memtable = &mut self.map.borrow_mut().active;
         match record {
             Record::Write { start, blocks, mut data } => {
                 let mut stream = self.stream.borrow_mut();
                 for (block, meta) in (start.0..).map(BlockNumber).zip(&blocks) {
-                    let data = data.split_to(PAGE_BYTES);
+                    let data = data.split_to(meta.bytes());
                     memtable.write_buffered(block, sequence, data.clone());
                     stream.enqueue(QueuedBlock { block, meta: *meta, data, origin: Origin::Journaled(sequence) });
                 }
                 blocks.len() as u64
             }
-            Record::Placed { start, blocks, address } => {
-                for (nth, meta) in (0..).zip(&blocks) {
-                    let stored = StoredBlock { address: address.skip(nth), meta: *meta };
-                    memtable.write_stored(start + nth.into(), sequence, stored);
+            Record::Placed { start, blocks } => {
+                for (block, stored) in (start.0..).map(BlockNumber).zip(&blocks) {
+                    memtable.write_stored(block, sequence, *stored);
                 }
                 blocks.len() as u64
+            }
+            Record::Reservations(reservations) => {
+                self.reservations.replace(Rc::new(reservations));
+                1
             }
             Record::Zero(range) => {
                 memtable.zero(range);

@@ -1,5 +1,6 @@
 mod calls;
 mod strangers;
+mod tls;
 
 use std::{
     cell::{Cell, RefCell},
@@ -20,7 +21,12 @@ const SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2
 const SECOND: Duration = Duration::from_secs(1);
 
 fn identity(node: u8) -> Identity {
-    Identity { cluster: ClusterId::from_bytes([9; 16]), node: NodeId::from_bytes([node; 16]), key: PeerKey([7; 32]) }
+    Identity {
+        cluster: ClusterId::from_bytes([9; 16]),
+        node: NodeId::from_bytes([node; 16]),
+        key: PeerKey([7; 32]),
+        needs_tls: Rc::default(),
+    }
 }
 
 fn numbered(number: u32, payload: &Bytes) -> Message {

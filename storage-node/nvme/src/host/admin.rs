@@ -13,14 +13,15 @@ use uuid::Uuid;
 use varve_io::{Network, Runtime};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::{Error, Options, queue::Queue};
+use super::{Error, Options, authenticate::authenticate, queue::Queue};
 use crate::wire::{
     MAX_NQN_BYTES, PAGE_BYTES,
-    command::{Command, Connect, ConnectData, DYNAMIC_CONTROLLER, NAMESPACE, admin, fabrics, feature, property},
+    chap::Transaction,
+    command::{Command, Connect, ConnectData, DYNAMIC_CONTROLLER, admin, fabrics, feature, property},
     halves,
     identify::{IDENTIFY_BYTES, IdentifyController, IdentifyNamespace, structure},
-    log::{Ana, Notice, RETAIN_EVENT, page},
-    padded, trimmed,
+    log::{AnaGroup, AnaHeader, Notice, RETAIN_EVENT, page},
+    padded, terminated, trimmed,
 };
 
 const ADMIN_DEPTH: u16 = 31;
@@ -28,7 +29,7 @@ const ADMIN_DEPTH: u16 = 31;
 const MAX_TRANSFER_BYTES: u32 = 16 << 20;
 const READY_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// What a controller says of itself and of its first namespace.
+/// What a controller says of itself and of its namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub controller_id: u16,
@@ -113,10 +114,10 @@ impl Session {
 
     pub(super) async fn identify(&self) -> Result<Identity, Error> {
         let controller: IdentifyController = self.structure(structure::CONTROLLER, 0).await?;
-        let namespace: IdentifyNamespace = self.structure(structure::NAMESPACE, NAMESPACE).await?;
+        let namespace: IdentifyNamespace = self.structure(structure::NAMESPACE, self.namespace()).await?;
         let format = namespace.lbaf[usize::from(namespace.flbas & 0xf)];
         if !(9..=16).contains(&format.lbads) || format.metadata_bytes != 0 {
-            return Err(Error::Unusable("its first namespace is absent or has an unsupported block format"));
+            return Err(Error::Unusable("its namespace is absent or has an unsupported block format"));
         }
         let bytes = |blocks: u64| blocks.saturating_mul(1 << format.lbads);
         let text = |field: &[u8]| trimmed(field).unwrap_or_default().to_owned();
@@ -137,8 +138,16 @@ impl Session {
 
     pub(super) async fn is_accessible(&self) -> Result<bool, Error> {
         const NON_OPTIMIZED: u8 = 2;
-        let log: Ana = parse(&self.log(page::ANA, 0, size_of::<Ana>(), RETAIN_EVENT).await?);
-        Ok([Ana::OPTIMIZED, NON_OPTIMIZED].contains(&(log.state & 0xf)))
+        const GROUPS_ONLY: u32 = 1 << 8;
+        let log = self.log(page::ANA, 0, PAGE_BYTES as usize, RETAIN_EVENT | GROUPS_ONLY).await?;
+        let groups = log[size_of::<AnaHeader>()..].chunks_exact(size_of::<AnaGroup>()).map(parse::<AnaGroup>);
+        // Varve numbers a group like its one namespace.
+        let mut ours = groups.filter(|group| group.group == self.namespace());
+        Ok(ours.any(|group| [AnaGroup::OPTIMIZED, NON_OPTIMIZED].contains(&(group.state & 0xf))))
+    }
+
+    pub(super) fn namespace(&self) -> u32 {
+        self.options.namespace
     }
 
     pub(super) fn close(&self, cause: &Error) {
@@ -174,11 +183,18 @@ impl Session {
         // The host never has more commands in flight than the queue holds, so it needs no flow control.
         let connect = Connect { format: 0, queue: id, last_entry: depth, flow_control: false, keep_alive_ms };
         let data = Bytes::copy_from_slice(self.connect_data.as_bytes());
-        match queue.submit("Connect", connect.to_command(), data).await {
-            Ok(result) => Ok(low_word(result)),
-            Err(Error::Failed { status, .. }) => Err(Error::Refused(status)),
-            Err(error) => Err(error),
+        let result = queue.submit("Connect", connect.to_command(), data).await.map_err(|error| match error {
+            Error::Failed { status, .. } => Error::Refused(status),
+            other => other,
+        })?;
+        if result & Connect::AUTHENTICATE != 0 {
+            let keys = self.options.keys.as_ref().ok_or(Error::Unproven("the target asks for a key"))?;
+            let (host, subsystem) =
+                (&self.options.host_nqn, terminated(&self.connect_data.subsystem).unwrap_or_default());
+            let transaction = Transaction { id: id.into(), host, subsystem, shared_secret: None };
+            Box::pin(authenticate(&*self.runtime, queue, keys, &transaction)).await?;
         }
+        Ok(low_word(result))
     }
 
     /// Creates the controller, and returns its id once it is ready.

@@ -14,6 +14,8 @@ pub enum Error {
     Unreachable { address: SocketAddr, cause: io::ErrorKind },
     #[error("the target refused the connection: {}", refusal(*.0))]
     Refused(Status),
+    #[error("authentication failed: {0}")]
+    Unproven(&'static str),
     #[error("{command} failed: {status}")]
     Failed { command: &'static str, status: Status },
     #[error("the data of {command} does not match its digest")]

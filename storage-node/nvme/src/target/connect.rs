@@ -25,13 +25,6 @@ pub(super) enum Joined {
     Io { controller: Rc<Controller>, queue: Rc<Queue>, issuer: Issuer },
 }
 
-impl Joined {
-    pub(super) fn controller(&self) -> &Controller {
-        let (Self::Admin(controller) | Self::Io { controller, .. }) = self;
-        controller
-    }
-}
-
 pub(super) struct Refusal {
     pub(super) status: Status,
     /// Of the invalid parameter.
@@ -50,14 +43,26 @@ impl From<Status> for Refusal {
     }
 }
 
-pub(super) fn join(
-    target: &Target,
-    connect: &Connect,
-    data: &ConnectData,
-    queue: Rc<Queue>,
+/// A Connect that is well formed, from a host that is allowed.
+pub(super) struct Applicant<'a> {
+    connect: &'a Connect,
+    /// That an I/O queue is to join.
+    controller: u16,
+    pub(super) host: HostIdentity,
+    /// `None` stands for discovery.
+    pub(super) subsystem: Option<Rc<Subsystem>>,
     path: SocketAddr,
     peer: SocketAddr,
-) -> Result<Joined, Refusal> {
+}
+
+/// It changes nothing, since the host may have yet to authenticate.
+pub(super) fn screen<'a>(
+    target: &Target,
+    connect: &'a Connect,
+    data: &ConnectData,
+    path: SocketAddr,
+    peer: SocketAddr,
+) -> Result<Applicant<'a>, Refusal> {
     if connect.format != 0 {
         return Err(Status::CONNECT_INCOMPATIBLE_FORMAT.into());
     }
@@ -72,35 +77,58 @@ pub(super) fn join(
         tracing::info!(subsystem = subsystem_nqn, host = host_nqn, %peer, "refused a host: {}", refusal.status);
     })?;
 
-    if connect.queue != 0 {
-        return match subsystem {
-            Some(subsystem) if connect.queue <= IO_QUEUES => join_io(&subsystem, data.controller.get(), &host, queue),
-            _ => Err(Refusal::invalid(Connect::AT_QUEUE)),
-        };
+    if connect.queue > IO_QUEUES || connect.queue != 0 && subsystem.is_none() {
+        return Err(Refusal::invalid(Connect::AT_QUEUE));
     }
-    if data.controller != DYNAMIC_CONTROLLER {
+    if connect.queue == 0 && data.controller != DYNAMIC_CONTROLLER {
         return Err(Refusal::invalid(Connect::AT_CONTROLLER));
     }
     let path = SocketAddr::new(path.ip().to_canonical(), path.port());
-    let (roster, ids): (&Roster, _) = match &subsystem {
-        Some(subsystem) => {
-            subsystem.controllers.end_where(Ending::Superseded, |old| old.host.nqn == host.nqn && old.path == path);
-            (&subsystem.controllers, subsystem.export().controller_ids.clone())
-        }
-        None => {
-            make_room_for_discovery(target);
-            (&target.discovery.controllers, 1..=MAX_CONTROLLER_ID)
-        }
-    };
-    let id = roster.free_id(&ids).ok_or(Status::CONNECT_CONTROLLER_BUSY)?;
-    let attachment = subsystem.clone().map(|subsystem| {
-        tracing::info!(subsystem = subsystem_nqn, host = host_nqn, %peer, controller = id, "host connected");
-        Attachment { subsystem, account: target.budget.open(host_nqn) }
-    });
-    let controller = Rc::new(Controller::new(id, host, path, attachment, queue, target.runtime.now()));
-    controller.set_keep_alive_ms(connect.keep_alive_ms);
-    roster.insert(&controller);
-    Ok(Joined::Admin(controller))
+    Ok(Applicant { connect, controller: data.controller.get(), host, subsystem, path, peer })
+}
+
+impl Applicant<'_> {
+    fn supersedes(&self, old: &Controller) -> bool {
+        old.host.nqn == self.host.nqn && old.path == self.path
+    }
+
+    /// The id of the controller that it would join or get.
+    pub(super) fn choose_id(&self, target: &Target) -> Result<u16, Refusal> {
+        let id = match &self.subsystem {
+            Some(_) if self.connect.queue != 0 => Some(self.controller),
+            Some(subsystem) => (subsystem.controllers.free_id(&subsystem.controller_ids.borrow()))
+                .or_else(|| subsystem.controllers.live().iter().find(|old| self.supersedes(old)).map(|old| old.id)),
+            None => target.discovery.controllers.free_id(&(1..=MAX_CONTROLLER_ID)),
+        };
+        id.ok_or(Status::CONNECT_CONTROLLER_BUSY.into())
+    }
+
+    pub(super) fn join(self, target: &Target, id: u16, queue: Rc<Queue>) -> Result<Joined, Refusal> {
+        let roster: &Roster = match &self.subsystem {
+            Some(subsystem) if self.connect.queue != 0 => return join_io(subsystem, id, &self.host, queue),
+            Some(subsystem) => {
+                subsystem.controllers.end_where(Ending::Superseded, |old| self.supersedes(old));
+                // Both may have changed while the host authenticated.
+                if !subsystem.lists(&self.host.nqn) || subsystem.controllers.get(id).is_some() {
+                    return Err(Status::CONNECT_CONTROLLER_BUSY.into());
+                }
+                &subsystem.controllers
+            }
+            None => {
+                make_room_for_discovery(target);
+                &target.discovery.controllers
+            }
+        };
+        let Self { connect, host, path, peer, .. } = self;
+        let attachment = self.subsystem.clone().map(|subsystem| {
+            tracing::info!(subsystem = subsystem.nqn, host = host.nqn, %peer, controller = id, "host connected");
+            Attachment { subsystem, account: target.budget.open(&host.nqn) }
+        });
+        let controller = Rc::new(Controller::new(id, host, path, attachment, queue, target.runtime.now()));
+        controller.set_keep_alive_ms(connect.keep_alive_ms);
+        roster.insert(&controller);
+        Ok(Joined::Admin(controller))
+    }
 }
 
 fn nqn(field: &[u8]) -> Option<&str> {
@@ -110,7 +138,7 @@ fn nqn(field: &[u8]) -> Option<&str> {
 /// `None` stands for discovery, which waits until the target is ready because hosts act on what its log lacks.
 fn find_subsystem(target: &Target, nqn: &str, host: &str) -> Result<Option<Rc<Subsystem>>, Refusal> {
     match target.subsystem(nqn) {
-        Some(subsystem) if subsystem.export().hosts.contains(host) => Ok(Some(subsystem)),
+        Some(subsystem) if subsystem.lists(host) => Ok(Some(subsystem)),
         _ if !target.ready.get() => Err(Status::CONNECT_CONTROLLER_BUSY.into()),
         Some(_) => Err(Status::CONNECT_INVALID_HOST.into()),
         None if nqn == DISCOVERY_NQN => Ok(None),
@@ -133,7 +161,7 @@ fn make_room_for_discovery(target: &Target) {
         return;
     }
     let subsystems = target.subsystems.borrow();
-    let is_listed = |host: &str| subsystems.values().any(|subsystem| subsystem.export().hosts.contains(host));
+    let is_listed = |host: &str| subsystems.values().any(|subsystem| subsystem.lists(host));
     let mut by_silence = controllers;
     by_silence.sort_by_key(|controller| controller.last_heard.get());
     if let Some(victim) = by_silence.iter().find(|controller| !is_listed(&controller.host.nqn)).or(by_silence.first()) {

@@ -10,11 +10,13 @@ use std::{
 
 use bytes::BytesMut;
 use varve_io::Stream;
+use varve_types::ChapKeys;
 use zerocopy::FromBytes;
 
 use super::{
     MAX_TRANSFER_BYTES, Target, admin,
-    connect::{self, Joined, Refusal},
+    authenticate::{Exchange, Unproven},
+    connect::{self, Applicant, Joined, Refusal},
     controller::Ending,
     io_queue::IoQueue,
     queue::Queue,
@@ -22,6 +24,7 @@ use super::{
 use crate::{
     transport::{Broken, Integrity, Receiver, Sender},
     wire::{
+        chap::Transaction,
         command::{Command, Connect, ConnectData, fabrics},
         pdu::{ADMIN_CAPSULE_BYTES, Framing, Header, Pdu, Violation, field},
         status::Status,
@@ -142,19 +145,46 @@ impl Connection {
         }
         let connect = Connect::from_command(&command);
         let queue = Rc::new(Queue::new(self.sender.clone(), &connect));
-        let outcome = connect_data(&command, &data, integrity)
+        let screened = connect_data(&command, &data, integrity)
             .map_err(Refusal::from)
-            .and_then(|data| connect::join(&self.target, &connect, data, queue.clone(), self.local, self.peer));
-        match outcome {
-            Ok(joined) => {
-                queue.respond(command.id.get(), Status::SUCCESS, joined.controller().id.into());
-                Ok(joined)
-            }
-            Err(refusal) => {
-                queue.respond(command.id.get(), refusal.status, refusal.location.into());
-                // The host closes first, or it could see the close before the refusal and miss the reason.
-                self.receiver.next().await?;
-                Err(Violation::Sequence.into())
+            .and_then(|data| connect::screen(&self.target, &connect, data, self.local, self.peer))
+            .and_then(|applicant| Ok((applicant.choose_id(&self.target)?, applicant)));
+        let refusal = match screened {
+            Ok((id, applicant)) => match applicant.subsystem.as_ref().and_then(|it| it.keys_of(&applicant.host.nqn)) {
+                Some(keys) => {
+                    queue.respond(command.id.get(), Status::SUCCESS, u64::from(id) | Connect::AUTHENTICATE);
+                    Box::pin(self.authenticate(&applicant, &queue, &keys)).await?;
+                    let joined = applicant.join(&self.target, id, queue);
+                    return joined.map_err(|_| io::Error::from(io::ErrorKind::ConnectionAborted).into());
+                }
+                None => match applicant.join(&self.target, id, queue.clone()) {
+                    Ok(joined) => {
+                        queue.respond(command.id.get(), Status::SUCCESS, id.into());
+                        return Ok(joined);
+                    }
+                    Err(refusal) => refusal,
+                },
+            },
+            Err(refusal) => refusal,
+        };
+        queue.respond(command.id.get(), refusal.status, refusal.location.into());
+        // The host closes first, or it could see the close before the refusal and miss the reason.
+        self.receiver.next().await?;
+        Err(Violation::Sequence.into())
+    }
+
+    async fn authenticate(&mut self, applicant: &Applicant<'_>, queue: &Queue, keys: &ChapKeys) -> Result<(), Broken> {
+        let (host, subsystem) = (&*applicant.host.nqn, applicant.subsystem.as_ref().map_or("", |it| &it.nqn));
+        let transaction = Transaction { id: 0.into(), host, subsystem, shared_secret: None };
+        let (runtime, receiver) = (&*self.target.runtime, &mut self.receiver);
+        let mut exchange = Exchange { runtime, queue, receiver, keys, transaction };
+        match exchange.run().await {
+            Ok(()) if self.sender.outbox.is_closed() => Err(io::Error::from(io::ErrorKind::ConnectionAborted).into()),
+            Ok(()) => Ok(()),
+            Err(Unproven::Broken(broken)) => Err(broken),
+            Err(Unproven::Rejected(rejection)) => {
+                tracing::warn!(subsystem, host, peer = %self.peer, "refused a host: {rejection}");
+                Err(exchange.reject(rejection).await)
             }
         }
     }

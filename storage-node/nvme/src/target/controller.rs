@@ -2,6 +2,8 @@
 //!
 //! The I/O queues share an issuer and end together. The admin queue outlives them, because Linux shuts a controller
 //! down after it has closed them, and SPDK opens and closes them at will. Later I/O queues get a new issuer.
+//!
+//! Devices get an issuer for each namespace, which ends with that of the queues, or alone when the host loses a right.
 
 use std::{
     cell::{Cell, RefCell},
@@ -71,6 +73,7 @@ pub(super) struct Controller {
     keep_alive_ms: Cell<u32>,
     configuration: Cell<u32>,
     issuer: RefCell<Issuer>,
+    namespace_issuers: RefCell<BTreeMap<u32, Issuer>>,
     io_queues: RefCell<Vec<Rc<Queue>>>,
     ended: Cell<bool>,
 }
@@ -96,6 +99,7 @@ impl Controller {
             keep_alive_ms: Cell::new(0),
             configuration: Cell::new(0),
             issuer: RefCell::default(),
+            namespace_issuers: RefCell::default(),
             io_queues: RefCell::default(),
             ended: Cell::new(false),
         }
@@ -156,9 +160,30 @@ impl Controller {
         })
     }
 
-    /// Revokes the issuer, then closes every I/O queue.
+    /// For a command of a queue whose own issuer stands.
+    pub(super) fn issuer_for(&self, namespace: u32) -> Issuer {
+        self.namespace_issuers.borrow_mut().entry(namespace).or_default().clone()
+    }
+
+    /// Ends the commands under way on one namespace with a path error, so that the host sends them again.
+    pub(super) fn revoke(&self, namespace: u32) {
+        self.namespace_issuers.borrow_mut().remove(&namespace).inspect(Issuer::revoke);
+    }
+
+    pub(super) fn note_changed(&self, namespace: u32) {
+        let mut changed = self.events.changed_namespaces.borrow_mut();
+        // Whatever the log lists, hosts scan them all.
+        if changed.len() < 1024 {
+            changed.insert(namespace);
+        }
+        drop(changed);
+        self.raise(Notice::NamespaceChanged);
+    }
+
+    /// Revokes the issuers, then closes every I/O queue.
     pub(super) fn end_io(&self) {
         self.issuer.take().revoke();
+        self.namespace_issuers.take().values().for_each(Issuer::revoke);
         self.io_queues.take().iter().for_each(|queue| queue.sender.close());
         self.changed.notify();
     }
@@ -170,7 +195,7 @@ impl Controller {
         self.end_io();
         self.admin.sender.close();
         if let Some(subsystem) = self.subsystem() {
-            let subsystem = &subsystem.export().nqn;
+            let subsystem = &subsystem.nqn;
             tracing::info!(subsystem, host = self.host.nqn, controller = self.id, "controller ended: {reason}");
         }
     }
@@ -227,14 +252,13 @@ impl Roster {
     pub(super) fn free_id(&self, ids: &RangeInclusive<u16>) -> Option<u16> {
         let (first, last) = (*ids.start(), MAX_CONTROLLER_ID.min(*ids.end()));
         let next = self.last_id.get().map(|id| id + 1).filter(|id| (first..=last).contains(id)).unwrap_or(first);
-        (next..=last).chain(first..next).find(|id| self.get(*id).is_none())
+        (next..=last).chain(first..next).find(|id| self.get(*id).is_none()).inspect(|id| self.last_id.set(Some(*id)))
     }
 
     pub(super) fn insert(&self, controller: &Rc<Controller>) {
         let mut controllers = self.controllers.borrow_mut();
         controllers.retain(|_, controller| controller.strong_count() > 0);
         controllers.insert(controller.id, Rc::downgrade(controller));
-        self.last_id.set(Some(controller.id));
     }
 
     pub(super) fn end_where(&self, reason: Ending, condition: impl Fn(&Controller) -> bool) {

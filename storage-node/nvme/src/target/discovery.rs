@@ -36,24 +36,27 @@ impl Discovery {
 }
 
 fn paths_for<'a>(export: &'a Export, host: &str) -> &'a [SocketAddr] {
-    if export.hosts.contains(host) { &export.paths } else { &[] }
+    if export.hosts.contains_key(host) { &export.paths } else { &[] }
 }
 
 /// The host's log from `offset`, for at least `len` bytes or to its end. `None` if `offset` is past the end.
 pub(super) fn read_log(target: &Target, host: &str, offset: usize, len: usize) -> Option<Vec<u8>> {
     let subsystems = target.subsystems.borrow();
-    let exports: Vec<_> = subsystems.values().map(|subsystem| subsystem.export()).collect();
-    let paths: Vec<_> = exports
-        .iter()
-        .flat_map(|export| iter::zip(1..=u16::MAX, paths_for(export, host)).map(|(id, path)| (&export.nqn, id, path)))
-        .collect();
+    let mut paths = Vec::new();
+    for (nqn, subsystem) in subsystems.iter() {
+        let mut addresses = Vec::new();
+        for address in subsystem.seen_by(host).flat_map(|namespace| namespace.export().paths.clone()) {
+            addresses.extend((!addresses.contains(&address)).then_some(address));
+        }
+        paths.extend(iter::zip(1..=u16::MAX, addresses).map(|(id, address)| (nqn, id, address)));
+    }
     let size = (paths.len() + 1) * DISCOVERY_RECORD_BYTES;
     let end = offset + size.checked_sub(offset)?.min(len);
 
     let mut records = Vec::new();
     for index in offset / DISCOVERY_RECORD_BYTES..end.div_ceil(DISCOVERY_RECORD_BYTES) {
         if let Some((nqn, port_id, path)) = index.checked_sub(1).map(|index| paths[index]) {
-            records.extend_from_slice(entry(nqn, port_id, path).as_bytes());
+            records.extend_from_slice(entry(nqn, port_id, &path).as_bytes());
         } else {
             let (generation, entries) = (target.discovery.generation.get().into(), (paths.len() as u64).into());
             records.extend_from_slice(DiscoveryHeader { generation, entries, ..FromZeros::new_zeroed() }.as_bytes());

@@ -5,7 +5,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
 };
 
 use super::queue::Queue;
@@ -21,15 +21,13 @@ pub(super) struct Events {
     pending: Cell<u32>,
     /// Delivered, and held back from then on until the host reads the page.
     masked: Cell<u32>,
-    /// Whether the changed-namespace log lists the namespace.
-    pub(super) namespace_changed: Cell<bool>,
+    pub(super) changed_namespaces: RefCell<BTreeSet<u32>>,
     requests: RefCell<VecDeque<u16>>,
 }
 
 impl Events {
     pub(super) fn raise(&self, notice: Notice) {
         self.pending.update(|pending| pending | notice.bit());
-        self.namespace_changed.update(|changed| changed || notice == Notice::NamespaceChanged);
     }
 
     pub(super) fn add_request(&self, command: u16) -> Result<(), Status> {
@@ -51,7 +49,7 @@ impl Events {
     pub(super) fn acknowledge(&self, page: u8) {
         if let Some(notice) = Notice::ALL.into_iter().find(|notice| notice.page() == page) {
             self.masked.update(|masked| masked & !notice.bit());
-            self.namespace_changed.update(|changed| changed && notice != Notice::NamespaceChanged);
+            self.changed_namespaces.borrow_mut().retain(|_| notice != Notice::NamespaceChanged);
         }
     }
 

@@ -59,10 +59,13 @@ pub(super) fn set(controller: &Controller, command: &Command) -> Result<Reply, S
     Ok(Reply::Result(0))
 }
 
-/// The features that every controller must have, and that mean nothing here.
+/// The features that every controller must have, and that have one value here.
 fn fixed_value(feature: u8) -> Result<u32, Status> {
     const UNLIMITED_BURST: u32 = 0b111;
+    const ALL_MASKED: u32 = 0b1110;
     match feature {
+        feature::RESERVATION_NOTICE_MASK => Ok(ALL_MASKED),
+        feature::RESERVATION_PERSISTENCE => Ok(1),
         feature::ARBITRATION => Ok(UNLIMITED_BURST),
         feature::POWER_MANAGEMENT
         | feature::TEMPERATURE_THRESHOLD

@@ -1,13 +1,15 @@
 //! The Identify command. Every node that exports a volume gives the same answers, apart from the controller id
 //! and the utilization.
 
+use varve_types::{BLOCK_BYTES, Sharing};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
-    BLOCK_BYTES, CAPSULE_BYTES, MAX_TRANSFER_BYTES, QUEUE_ENTRIES,
+    CAPSULE_BYTES, MAX_TRANSFER_BYTES, QUEUE_ENTRIES,
     admin::{Reply, VERSION},
     controller::Controller,
     events::EVENT_REQUESTS,
+    namespace::Namespace,
     subsystem::Subsystem,
 };
 use crate::wire::{
@@ -22,7 +24,6 @@ use crate::wire::{
 };
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
-pub(super) const ANA_GROUP: u32 = 1;
 
 pub(super) fn identify(controller: &Controller, command: &Command) -> Result<Reply, Status> {
     let reply = |bytes: &[u8]| Reply::data(command, bytes, IDENTIFY_BYTES);
@@ -31,19 +32,27 @@ pub(super) fn identify(controller: &Controller, command: &Command) -> Result<Rep
     }
     let subsystem = controller.subsystem().ok_or(Status::INVALID_FIELD)?;
     let nvm_command_set = command.dword11.get() >> 24 == 0;
-    match (command.selector(), command.namespace.get()) {
-        (structure::NAMESPACE, NAMESPACE) => reply(describe_namespace(subsystem).as_bytes()),
-        (structure::NAMESPACE_DESCRIPTORS, NAMESPACE) => {
-            let id = subsystem.export().uuid.into_bytes();
+    let (host, asked) = (&controller.host.nqn, command.namespace.get());
+    match (command.selector(), subsystem.namespace(asked).filter(|namespace| namespace.lists(host))) {
+        (structure::NAMESPACE, Some(namespace)) => reply(describe_namespace(&namespace, host).as_bytes()),
+        // An id that is valid and not in use has a structure of zeros.
+        (structure::NAMESPACE, None) if (1..=highest_namespace(subsystem)).contains(&asked) => reply(&[]),
+        (structure::NAMESPACE_DESCRIPTORS, Some(namespace)) => {
+            let id = namespace.export().uuid.into_bytes();
             let kinds = [NamespaceDescriptor::NGUID, NamespaceDescriptor::UUID];
             reply(kinds.map(|kind| NamespaceDescriptor { kind, len: 16, reserved: [0; 2], id }).as_bytes())
         }
-        (structure::ACTIVE_NAMESPACES, 0) => reply(&NAMESPACE.to_le_bytes()),
-        (structure::ACTIVE_NAMESPACES, after) if after < ALL_NAMESPACES - 1 => reply(&[]),
-        (structure::COMMAND_SET_NAMESPACE, NAMESPACE) if nvm_command_set => reply(&[]),
+        (structure::ACTIVE_NAMESPACES, _) if asked < ALL_NAMESPACES - 1 => {
+            let later = subsystem.seen_by(host).filter(|namespace| namespace.id > asked);
+            reply(&later.flat_map(|namespace| namespace.id.to_le_bytes()).collect::<Vec<_>>())
+        }
+        (structure::COMMAND_SET_NAMESPACE, Some(_)) if nvm_command_set => reply(&[]),
         // Without a stated limit, Linux zeroes no more at a time than it could write. This is all that a command holds.
         (structure::COMMAND_SET_CONTROLLER, _) if nvm_command_set => {
-            let wzsl = exponent((BLOCK_BYTES / PAGE_BYTES) << u16::BITS);
+            let smallest = subsystem.namespaces().iter().map(|namespace| namespace.sector_bytes()).min();
+            // A shared subsystem may yet get a namespace with small sectors.
+            let smallest = if subsystem.is_shared { Some(varve_types::SectorSize::Small.bytes()) } else { smallest };
+            let wzsl = exponent((smallest.unwrap_or(BLOCK_BYTES) << u16::BITS) / PAGE_BYTES);
             reply(CommandSetLimits { wzsl, ..FromZeros::new_zeroed() }.as_bytes())
         }
         (structure::NAMESPACE | structure::NAMESPACE_DESCRIPTORS | structure::ACTIVE_NAMESPACES, _) => {
@@ -51,6 +60,10 @@ pub(super) fn identify(controller: &Controller, command: &Command) -> Result<Rep
         }
         _ => Err(Status::INVALID_FIELD),
     }
+}
+
+fn highest_namespace(subsystem: &Subsystem) -> u32 {
+    if subsystem.is_shared { u16::MAX.into() } else { NAMESPACE }
 }
 
 pub(super) fn supported_notices(controller: &Controller) -> u32 {
@@ -98,11 +111,12 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
     const NAMESPACE_HEALTH_AND_EFFECTS_LOGS: u8 = 0b11;
     // The group never changes either, but nvme-cli reads too little of the log from a controller that says so.
     const OPTIMIZED_OR_INACCESSIBLE: u8 = 1 | 1 << 2;
-    const DATASET_MANAGEMENT_AND_WRITE_ZEROES: u16 = 1 << 2 | 1 << 3;
+    const DATASET_MANAGEMENT_WRITE_ZEROES_AND_RESERVATIONS: u16 = 1 << 2 | 1 << 3 | 1 << 5;
     const NO_CACHE_AND_FLUSH_OF_ALL_NAMESPACES: u8 = 0b110;
-    let export = subsystem.export();
+    // Each namespace is an ANA group by itself, since each has a head of its own.
+    let most_namespaces = u32::from(if subsystem.is_shared { Sharing::MAX_NAMESPACES } else { 1 });
     IdentifyController {
-        sn: padded(&export.uuid.simple().to_string(), b' '),
+        sn: padded(&subsystem.serial.simple().to_string(), b' '),
         cmic: MANY_PORTS_AND_CONTROLLERS_WITH_ANA,
         cntrltype: IO_TYPE,
         acl: 3,
@@ -110,15 +124,15 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
         lpa: common.lpa | NAMESPACE_HEALTH_AND_EFFECTS_LOGS,
         anatt: 10,
         anacap: OPTIMIZED_OR_INACCESSIBLE,
-        anagrpmax: ANA_GROUP.into(),
-        nanagrpid: 1.into(),
+        anagrpmax: highest_namespace(subsystem).into(),
+        nanagrpid: most_namespaces.into(),
         sqes: 0x66,
         cqes: 0x44,
-        nn: 1.into(),
-        oncs: DATASET_MANAGEMENT_AND_WRITE_ZEROES.into(),
+        nn: highest_namespace(subsystem).into(),
+        oncs: DATASET_MANAGEMENT_WRITE_ZEROES_AND_RESERVATIONS.into(),
         vwc: NO_CACHE_AND_FLUSH_OF_ALL_NAMESPACES,
-        mnan: 1.into(),
-        subnqn: padded(&export.nqn, 0),
+        mnan: most_namespaces.into(),
+        subnqn: padded(&subsystem.nqn, 0),
         // In units of 16 bytes, with the command or the completion.
         ioccsz: ((64 + CAPSULE_BYTES) / 16).into(),
         iorcsz: 1.into(),
@@ -126,26 +140,32 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
     }
 }
 
-fn describe_namespace(subsystem: &Subsystem) -> IdentifyNamespace {
+fn describe_namespace(namespace: &Namespace, host: &str) -> IdentifyNamespace {
     const THIN_WITH_IDS_NEVER_REUSED: u8 = 1 | 1 << 3;
+    const HAS_GRANULARITIES: u8 = 1 << 4;
     const SHARED: u8 = 1;
+    const PERSISTENT_RESERVATIONS_OF_EVERY_TYPE: u8 = 0xff;
     const READS_ZEROS_AND_WRITE_ZEROES_DEALLOCATES: u8 = 1 | 1 << 3;
-    let blocks = subsystem.blocks();
+    let (sectors, sector_bytes) = (namespace.sectors(), namespace.sector_bytes());
+    let granularity = u16::from((BLOCK_BYTES / sector_bytes - 1).to_le_bytes()[0]);
     // A standby knows nothing of the volume's contents, and the specification asks for zero on an inaccessible path.
-    let used_bytes = subsystem.device().map_or(0, |_| subsystem.used_bytes.get());
-    let mut namespace = IdentifyNamespace {
-        nsze: blocks.into(),
-        ncap: blocks.into(),
-        nuse: used_bytes.div_ceil(BLOCK_BYTES.into()).min(blocks).into(),
-        nsfeat: THIN_WITH_IDS_NEVER_REUSED,
+    let used_bytes = namespace.device().map_or(0, |_| namespace.used_bytes.get());
+    let mut described = IdentifyNamespace {
+        nsze: sectors.into(),
+        ncap: sectors.into(),
+        nuse: used_bytes.div_ceil(sector_bytes.into()).min(sectors).into(),
+        nsfeat: THIN_WITH_IDS_NEVER_REUSED | if granularity > 0 { HAS_GRANULARITIES } else { 0 },
         nmic: SHARED,
+        rescap: PERSISTENT_RESERVATIONS_OF_EVERY_TYPE,
         dlfeat: READS_ZEROS_AND_WRITE_ZEROES_DEALLOCATES,
-        anagrpid: ANA_GROUP.into(),
-        nguid: subsystem.export().uuid.into_bytes(),
+        granularities: [granularity.into(); 4],
+        anagrpid: namespace.id.into(),
+        nsattr: (namespace.is_writable_by(host) == Some(false)).into(),
+        nguid: namespace.export().uuid.into_bytes(),
         ..FromZeros::new_zeroed()
     };
-    namespace.lbaf[0].lbads = exponent(BLOCK_BYTES);
-    namespace
+    described.lbaf[0].lbads = exponent(sector_bytes);
+    described
 }
 
 fn exponent(power_of_two: u32) -> u8 {

@@ -7,9 +7,13 @@ use futures_util::{StreamExt, stream};
 use varve_io::{BlockDevice, BlockError, Issuer};
 use zerocopy::FromBytes;
 
-use super::{BLOCK_BYTES, MAX_TRANSFER_BYTES, subsystem::Subsystem};
+use super::{
+    MAX_TRANSFER_BYTES,
+    namespace::Namespace,
+    reservations::{Change, Use},
+};
 use crate::wire::{
-    command::{ALL_NAMESPACES, Command, DatasetRange, NAMESPACE, Sgl, fabrics, nvm},
+    command::{ALL_NAMESPACES, Command, DatasetRange, Sgl, fabrics, nvm},
     status::Status,
 };
 
@@ -38,6 +42,14 @@ pub(super) enum Operation {
         ranges: usize,
         len: u32,
     },
+    /// `len` bytes of data hold its keys.
+    Reserve {
+        change: Change,
+        len: u32,
+    },
+    Report {
+        len: u32,
+    },
 }
 
 impl Operation {
@@ -47,12 +59,18 @@ impl Operation {
         let operation = Self::decode(command, extent)?;
         match operation {
             Self::Nothing | Self::Zero { .. } => {}
-            Self::Write { len, .. } | Self::Deallocate { len, .. } if command.sgl.kind == Sgl::IN_CAPSULE => {
+            Self::Write { len, .. } | Self::Deallocate { len, .. } | Self::Reserve { len, .. }
+                if command.sgl.kind == Sgl::IN_CAPSULE =>
+            {
                 command.check_capsule_data(capsule_len)?;
                 command.check_capsule_data(len)?;
             }
             _ if capsule_len > 0 => return Err(Status::SGL_TYPE_INVALID),
-            Self::Read { len, .. } | Self::Write { len, .. } | Self::Deallocate { len, .. } => {
+            Self::Read { len, .. }
+            | Self::Write { len, .. }
+            | Self::Deallocate { len, .. }
+            | Self::Reserve { len, .. }
+            | Self::Report { len } => {
                 command.check_transport_data(len)?;
             }
         }
@@ -62,25 +80,45 @@ impl Operation {
     /// How much data the host sends.
     pub(super) fn incoming_len(self) -> u32 {
         match self {
-            Self::Write { len, .. } | Self::Deallocate { len, .. } => len,
-            Self::Nothing | Self::Read { .. } | Self::Zero { .. } => 0,
+            Self::Write { len, .. } | Self::Deallocate { len, .. } | Self::Reserve { len, .. } => len,
+            Self::Nothing | Self::Read { .. } | Self::Zero { .. } | Self::Report { .. } => 0,
+        }
+    }
+
+    /// The bytes that it reads and writes, if it counts against ceilings.
+    pub(super) fn cost(self) -> Option<(u64, u64)> {
+        match self {
+            Self::Read { len, .. } => Some((len.into(), 0)),
+            Self::Write { len, .. } => Some((0, len.into())),
+            _ => self.uses().map(|_| (0, 0)),
+        }
+    }
+
+    /// What it does with the namespace's data.
+    pub(super) fn uses(self) -> Option<Use> {
+        match self {
+            Self::Read { .. } => Some(Use::Read),
+            Self::Write { .. } | Self::Zero { .. } | Self::Deallocate { .. } => Some(Use::Write),
+            Self::Nothing | Self::Reserve { .. } | Self::Report { .. } => None,
         }
     }
 
     fn decode(command: &Command, extent: &Extent) -> Result<Self, Status> {
-        let namespace = command.namespace.get();
+        const LONG_HOST_IDS: u32 = 1;
         let (first, count) = command.blocks();
+        let (len, dwords) = (count * extent.sector_bytes, command.dword10.get());
         match command.opcode {
-            fabrics::OPCODE if command.fabrics_kind() == Some(fabrics::CONNECT) => Err(Status::SEQUENCE_ERROR),
-            nvm::FLUSH if namespace == NAMESPACE || namespace == ALL_NAMESPACES => Ok(Self::Nothing),
-            nvm::FLUSH | nvm::READ | nvm::WRITE | nvm::WRITE_ZEROES | nvm::DATASET_MANAGEMENT
-                if namespace != NAMESPACE =>
-            {
-                Err(Status::INVALID_NAMESPACE)
+            nvm::FLUSH => Ok(Self::Nothing),
+            nvm::READ | nvm::WRITE if len > MAX_TRANSFER_BYTES => Err(Status::INVALID_FIELD),
+            nvm::READ => Ok(Self::Read { offset: extent.locate(first, count)?.0, len }),
+            nvm::WRITE => Ok(Self::Write { offset: extent.locate(first, count)?.0, len }),
+            nvm::RESERVATION_REPORT if command.dword11.get() & LONG_HOST_IDS == 0 => Err(Status::HOST_ID_FORMAT),
+            nvm::RESERVATION_REPORT if dwords >= MAX_TRANSFER_BYTES / 4 => Err(Status::INVALID_FIELD),
+            nvm::RESERVATION_REPORT => Ok(Self::Report { len: (dwords + 1) * 4 }),
+            nvm::RESERVATION_RELEASE => Ok(Self::Reserve { change: Change::parse(command)?, len: 8 }),
+            nvm::RESERVATION_REGISTER | nvm::RESERVATION_ACQUIRE => {
+                Ok(Self::Reserve { change: Change::parse(command)?, len: 16 })
             }
-            nvm::READ | nvm::WRITE if count > MAX_TRANSFER_BYTES / BLOCK_BYTES => Err(Status::INVALID_FIELD),
-            nvm::READ => Ok(Self::Read { offset: extent.locate(first, count)?.0, len: count * BLOCK_BYTES }),
-            nvm::WRITE => Ok(Self::Write { offset: extent.locate(first, count)?.0, len: count * BLOCK_BYTES }),
             nvm::WRITE_ZEROES => extent.locate(first, count).map(|(offset, len)| Self::Zero { offset, len }),
             nvm::DATASET_MANAGEMENT if command.dword11.get() & nvm::DEALLOCATE == 0 => Ok(Self::Nothing),
             nvm::DATASET_MANAGEMENT => {
@@ -93,15 +131,27 @@ impl Operation {
     }
 }
 
-/// The blocks that hosts were told of, and those that the device has.
+/// The outcome of a command that names no namespace which its host sees.
+pub(super) fn without_namespace(command: &Command) -> Result<(), Status> {
+    match (command.fabrics_kind(), command.opcode, command.namespace.get()) {
+        (Some(fabrics::CONNECT), ..) => Err(Status::SEQUENCE_ERROR),
+        (Some(_), ..) => Err(Status::INVALID_OPCODE),
+        (_, nvm::FLUSH, ALL_NAMESPACES) => command.check_flags(),
+        _ => Err(Status::INVALID_NAMESPACE),
+    }
+}
+
+/// The sectors that hosts were told of, and those that the device has.
 pub(super) struct Extent {
+    sector_bytes: u32,
     exported: u64,
     served: u64,
 }
 
 impl Extent {
-    pub(super) fn of(subsystem: &Subsystem, device: &dyn BlockDevice) -> Self {
-        Self { exported: subsystem.blocks(), served: device.size_bytes() / u64::from(BLOCK_BYTES) }
+    pub(super) fn of(namespace: &Namespace, device: &dyn BlockDevice) -> Self {
+        let sector_bytes = namespace.sector_bytes();
+        Self { sector_bytes, exported: namespace.sectors(), served: device.size_bytes() / u64::from(sector_bytes) }
     }
 
     /// The offset and length in bytes.
@@ -111,7 +161,7 @@ impl Extent {
             // The host heard of a resize before the device did. It should wait, not fail.
             return Err(status_of(BlockError::NotServing));
         }
-        Ok((first * u64::from(BLOCK_BYTES), u64::from(count) * u64::from(BLOCK_BYTES)))
+        Ok((first * u64::from(self.sector_bytes), u64::from(count) * u64::from(self.sector_bytes)))
     }
 
     /// The non-empty ones of the first `count` ranges in `data`. One bad range fails them all.
@@ -134,7 +184,10 @@ pub(super) async fn deallocate(
         .take_while(|_| ready(outcome.get().is_ok()))
         .for_each_concurrent(CONCURRENT_RANGES, |(offset, len)| async move {
             let zeroed = device.zero(offset, len, issuer).await;
-            outcome.update(|earlier| earlier.and(zeroed));
+            // Only a part of a block needs room to be zeroed, and this command is advice.
+            if zeroed != Err(BlockError::CapacityExceeded) {
+                outcome.update(|earlier| earlier.and(zeroed));
+            }
         })
         .await;
     outcome.get()
@@ -147,6 +200,6 @@ pub(super) fn status_of(error: BlockError) -> Status {
         BlockError::Unrecoverable => Status::UNRECOVERED_READ_ERROR,
         // Linux holds the command and reads the ANA log again, without counting this as a retry.
         BlockError::NotServing => Status::ANA_INACCESSIBLE,
-        BlockError::Revoked => Status::INTERNAL_PATH_ERROR,
+        BlockError::Revoked | BlockError::Throttled => Status::INTERNAL_PATH_ERROR,
     }
 }

@@ -20,21 +20,24 @@ use super::{
     budget::{Account, Pool, Reservation},
     connection::unexpected,
     controller::Controller,
-    io_command::{Extent, Operation, deallocate, status_of},
+    io_command::{Extent, Operation, deallocate, status_of, without_namespace},
+    namespace::Namespace,
     queue::{BACKLOG_BYTES, Queue},
+    reservations::Use,
+    reserve::Session,
     subsystem::Subsystem,
 };
 use crate::{
     transport::{Broken, Integrity, Receiver},
     wire::{
-        command::{Command, NAMESPACE},
+        command::{ALL_NAMESPACES, Command},
         log::{ErrorEntry, TRANSPORT_TCP},
         pdu::{Header, Pdu, Transfer, Violation, field},
         status::Status,
     },
 };
 
-/// What a command ends with once its issuer is revoked. The connection is closed by then, so no host sees it.
+/// What a command ends with once its issuer is revoked.
 const REVOKED: Status = Status::INTERNAL_PATH_ERROR;
 
 /// A command's data, and the room it takes.
@@ -207,38 +210,79 @@ impl IoQueue {
         capsule_len: u32,
         capsule: Option<Payload>,
     ) -> Result<Option<(Vec<Bytes>, Reservation)>, Status> {
-        let device = self.subsystem.device().ok_or(Status::ANA_INACCESSIBLE)?;
-        let extent = Extent::of(&self.subsystem, &*device);
+        let (host, named) = (&self.controller.host, self.subsystem.namespace(command.namespace.get()));
+        let rights = named.and_then(|namespace| Some((namespace.is_writable_by(&host.nqn)?, namespace)));
+        let Some((is_writable, namespace)) = rights.filter(|_| command.fabrics_kind().is_none()) else {
+            return without_namespace(command).map(|()| None).map_err(|status| self.unless_moved(command, status));
+        };
+        if self.issuer.is_revoked() {
+            return Err(REVOKED);
+        }
+        // Whatever is looked at from here on revokes this issuer when it changes.
+        let issuer = &self.controller.issuer_for(namespace.id);
+        let device = namespace.device().ok_or(Status::ANA_INACCESSIBLE)?;
+        let extent = Extent::of(&namespace, &*device);
         let operation = Operation::parse(command, capsule_len, &extent)?;
+        if !is_writable && (operation.uses() == Some(Use::Write) || matches!(operation, Operation::Reserve { .. })) {
+            return Err(Status::WRITE_PROTECTED);
+        }
+        let session = self.session(&namespace, &*device, issuer);
+        if let Some(wanted) = operation.uses().filter(|wanted| !session.plainly_allows(*wanted)) {
+            Box::pin(session.admit(wanted)).await?;
+        }
+        if let Some(wait) = operation.cost().and_then(|(read, written)| device.admit(read, written, issuer)) {
+            wait.await.map_err(status_of)?;
+        }
         let payload = match (capsule, operation.incoming_len()) {
             (None, len @ 1..) => Some(self.solicit(command.id.get(), len).await?),
             (capsule, _) => capsule,
         };
         let (data, _reservation) = payload.map(|payload| (payload.data, payload._reservation)).unzip();
-        if self.issuer.is_revoked() {
+        if issuer.is_revoked() {
             return Err(REVOKED);
         }
         match operation {
             Operation::Nothing => {}
-            Operation::Read { offset, len } => return self.read(&*device, offset, len).await.map(Some),
+            Operation::Read { offset, len } => return self.read(&*device, offset, len, issuer).await.map(Some),
             Operation::Write { offset, len } => {
-                device.write(offset, data.unwrap_or_default(), &self.issuer).await.map_err(status_of)?;
+                device.write(offset, data.unwrap_or_default(), issuer).await.map_err(status_of)?;
                 let mut counters = self.subsystem.counters.borrow_mut();
                 counters.writes += 1;
                 counters.bytes_written += u128::from(len);
             }
-            Operation::Zero { offset, len } => device.zero(offset, len, &self.issuer).await.map_err(status_of)?,
+            Operation::Zero { offset, len } => device.zero(offset, len, issuer).await.map_err(status_of)?,
             Operation::Deallocate { ranges, .. } => {
                 let ranges = extent.locate_ranges(&data.unwrap_or_default(), ranges)?;
-                Box::pin(deallocate(&*device, ranges, &self.issuer)).await.map_err(status_of)?;
+                Box::pin(deallocate(&*device, ranges, issuer)).await.map_err(status_of)?;
+            }
+            Operation::Reserve { change, .. } => Box::pin(session.change(change, &data.unwrap_or_default())).await?,
+            Operation::Report { len } => {
+                let reservation = self.reserve(Pool::Transfers, len).await?;
+                return Ok(Some((vec![Box::pin(session.report(len)).await?], reservation)));
             }
         }
         Ok(None)
     }
 
-    async fn read(&self, device: &dyn BlockDevice, offset: u64, len: u32) -> Result<(Vec<Bytes>, Reservation), Status> {
+    fn session<'a>(&'a self, namespace: &'a Namespace, device: &'a dyn BlockDevice, issuer: &'a Issuer) -> Session<'a> {
+        Session { subsystem: &self.subsystem, namespace, device, host: self.controller.host.id, issuer }
+    }
+
+    /// A shared subsystem's namespace may have left this node and be served by another, which the host should try.
+    fn unless_moved(&self, command: &Command, status: Status) -> Status {
+        let may_have_moved = self.subsystem.is_shared && ![0, ALL_NAMESPACES].contains(&command.namespace.get());
+        if may_have_moved && status == Status::INVALID_NAMESPACE { Status::ANA_INACCESSIBLE } else { status }
+    }
+
+    async fn read(
+        &self,
+        device: &dyn BlockDevice,
+        offset: u64,
+        len: u32,
+        issuer: &Issuer,
+    ) -> Result<(Vec<Bytes>, Reservation), Status> {
         let reservation = self.reserve(Pool::Transfers, len).await?;
-        let parts = device.read(offset, len, &self.issuer).await.map_err(status_of)?;
+        let parts = device.read(offset, len, issuer).await.map_err(status_of)?;
         let mut counters = self.subsystem.counters.borrow_mut();
         counters.reads += 1;
         counters.bytes_read += u128::from(len);
@@ -280,7 +324,7 @@ impl IoQueue {
             status: status.to_field().into(),
             parameter: u16::MAX.into(),
             block: command.blocks().0.into(),
-            namespace: NAMESPACE.into(),
+            namespace: command.namespace,
             transport: TRANSPORT_TCP,
             ..FromZeros::new_zeroed()
         });

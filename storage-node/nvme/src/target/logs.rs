@@ -3,17 +3,13 @@
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
-    MAX_TRANSFER_BYTES, Target,
-    admin::Reply,
-    controller::Controller,
-    discovery,
-    identify::{ANA_GROUP, FIRMWARE_REVISION},
+    MAX_TRANSFER_BYTES, Target, admin::Reply, controller::Controller, discovery, identify::FIRMWARE_REVISION,
     subsystem::Subsystem,
 };
 use crate::wire::{
-    command::{ALL_NAMESPACES, Command, NAMESPACE, admin, nvm},
+    command::{ALL_NAMESPACES, Command, admin, nvm},
     halves,
-    log::{Ana, Effects, ErrorEntry, Firmware, Health, RETAIN_EVENT, page},
+    log::{AnaGroup, AnaHeader, Effects, ErrorEntry, Firmware, Health, RETAIN_EVENT, page},
     padded,
     status::Status,
 };
@@ -38,11 +34,12 @@ pub(super) fn get(target: &Target, controller: &Controller, command: &Command) -
 
 fn whole_page(controller: &Controller, subsystem: &Subsystem, command: &Command) -> Result<Vec<u8>, Status> {
     const GROUPS_ONLY: u32 = 1 << 8;
+    let namespace = command.namespace.get();
     Ok(match command.selector() {
         page::ERRORS => {
             subsystem.counters.borrow().last_media_error.unwrap_or_else(ErrorEntry::new_zeroed).as_bytes().to_vec()
         }
-        page::HEALTH if [0, NAMESPACE, ALL_NAMESPACES].contains(&command.namespace.get()) => {
+        page::HEALTH if [0, ALL_NAMESPACES].contains(&namespace) || subsystem.namespace(namespace).is_some() => {
             health(subsystem).as_bytes().to_vec()
         }
         page::HEALTH => return Err(Status::INVALID_NAMESPACE),
@@ -52,13 +49,14 @@ fn whole_page(controller: &Controller, subsystem: &Subsystem, command: &Command)
         }
         page::CHANGED_NAMESPACES => {
             let mut list = [[0; 4]; 1024];
-            if controller.events.namespace_changed.get() {
-                list[0] = NAMESPACE.to_le_bytes();
-            }
+            let changed = controller.events.changed_namespaces.borrow();
+            list.iter_mut().zip(changed.iter()).for_each(|(entry, id)| *entry = id.to_le_bytes());
             list.as_bytes().to_vec()
         }
         page::EFFECTS => effects().as_bytes().to_vec(),
-        page::ANA => ana(subsystem, command.dword10.get() & GROUPS_ONLY == 0).as_bytes().to_vec(),
+        page::ANA => ana(subsystem, &controller.host.nqn, command.dword10.get() & GROUPS_ONLY == 0),
+        // All these notices are masked, so the log is always empty.
+        page::RESERVATION_NOTICE => vec![0; 64],
         _ => return Err(Status::INVALID_LOG_PAGE),
     })
 }
@@ -83,7 +81,14 @@ fn effects() -> Effects {
     for opcode in [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, EVENT_REQUEST, KEEP_ALIVE] {
         effects.admin[usize::from(opcode)].set(Effects::SUPPORTED);
     }
-    for opcode in [nvm::FLUSH, nvm::READ] {
+    for opcode in [
+        nvm::FLUSH,
+        nvm::READ,
+        nvm::RESERVATION_REGISTER,
+        nvm::RESERVATION_REPORT,
+        nvm::RESERVATION_ACQUIRE,
+        nvm::RESERVATION_RELEASE,
+    ] {
         effects.io[usize::from(opcode)].set(Effects::SUPPORTED);
     }
     for opcode in [nvm::WRITE, nvm::WRITE_ZEROES, nvm::DATASET_MANAGEMENT] {
@@ -92,16 +97,15 @@ fn effects() -> Effects {
     effects
 }
 
-fn ana(subsystem: &Subsystem, with_namespaces: bool) -> Ana {
-    let changes = subsystem.ana_changes.get().into();
-    Ana {
-        changes,
-        groups: 1.into(),
-        group: ANA_GROUP.into(),
-        namespaces: u32::from(with_namespaces).into(),
-        group_changes: changes,
-        state: if subsystem.device().is_some() { Ana::OPTIMIZED } else { Ana::INACCESSIBLE },
-        namespace: if with_namespaces { NAMESPACE } else { 0 }.into(),
-        ..FromZeros::new_zeroed()
+fn ana(subsystem: &Subsystem, host: &str, with_namespaces: bool) -> Vec<u8> {
+    let (changes, seen) = (subsystem.ana_changes.get().into(), subsystem.seen_by(host).collect::<Vec<_>>());
+    let groups = u16::try_from(seen.len()).unwrap_or(u16::MAX).into();
+    let mut log = AnaHeader { changes, groups, reserved: [0; _] }.as_bytes().to_vec();
+    for namespace in seen {
+        let state = if namespace.device().is_some() { AnaGroup::OPTIMIZED } else { AnaGroup::INACCESSIBLE };
+        let (group, namespaces) = (namespace.id.into(), u32::from(with_namespaces).into());
+        log.extend(AnaGroup { group, namespaces, changes, state, reserved: [0; _] }.as_bytes());
+        log.extend(with_namespaces.then_some(namespace.id.to_le_bytes()).iter().flatten());
     }
+    log
 }

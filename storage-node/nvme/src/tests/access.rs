@@ -92,7 +92,7 @@ fn assert_no_ghost_write(cause: impl AsyncFnOnce(&Lab, &mut Stalled)) {
         assert!(issuer.is_revoked());
 
         lab.target.set_export(export());
-        lab.target.set_device(VOLUME, Some(lab.device.clone()));
+        lab.target.set_device(&export().id, Some(lab.device.clone()));
         lab.device.pass_new_calls();
         let host = lab.connect(OTHER_HOST).await;
         host.write(0, filled(0xbb, 4096)).await.unwrap();
@@ -145,12 +145,12 @@ fn no_write_outlives_a_new_connection_of_its_host() {
 #[test]
 fn no_write_outlives_a_change_that_takes_its_access_away() {
     let changes: [fn(&Target); 6] = [
-        |target| target.set_export(Export { hosts: [OTHER_HOST.into()].into(), ..export() }),
+        |target| target.set_export(Export { hosts: allowing(&[OTHER_HOST]), ..export() }),
         |target| target.set_export(Export { controller_ids: 200..=299, ..export() }),
         |target| target.set_export(Export { uuid: Uuid::max(), ..export() }),
-        |target| target.set_device(VOLUME, None),
-        |target| target.set_device(VOLUME, Some(RamDevice::new(SIZE))),
-        |target| target.remove_export(VOLUME),
+        |target| target.set_device(&export().id, None),
+        |target| target.set_device(&export().id, Some(RamDevice::new(SIZE))),
+        |target| target.remove_export(&export().id),
     ];
     for change in changes {
         assert_no_ghost_write(async |lab, stalled| {
@@ -170,7 +170,7 @@ fn other_hosts_and_other_paths_are_left_alone() {
         let options = Options::new(HOST);
         let second = Controller::connect(lab.runtime.clone(), &*lab.network, second_path, VOLUME, &options).await;
         assert_serves(&other).await;
-        lab.target.set_export(Export { hosts: [HOST.into()].into(), ..export() });
+        lab.target.set_export(Export { hosts: allowing(&[HOST]), ..export() });
         assert!(matches!(other.flush().await, Err(Error::Disconnected(_))));
         assert_serves(&first).await;
         assert_serves(&second.unwrap()).await;

@@ -30,7 +30,7 @@ fn identifiers_follow_from_the_export_and_utilization_from_the_node() {
         assert_eq!((&*identity.serial, identity.nguid), ("00112233445566778899", export().uuid));
         assert_eq!((identity.controller_id, identity.size_bytes, identity.used_bytes), (100, SIZE, SIZE));
         assert_eq!((identity.block_bytes, identity.max_transfer_bytes), (4096, MIB));
-        lab.target.set_usage(VOLUME, 8192);
+        lab.target.set_usage(&export().id, 8192);
         assert_eq!(host.identify().await.unwrap().used_bytes, 8192);
 
         let (mut admin, _) = Raw::admin(lab, VOLUME, OTHER_HOST, 0).await;
@@ -108,7 +108,7 @@ fn the_health_and_error_logs_count_what_happened() {
 #[test]
 fn an_ana_change_is_announced_even_if_the_log_was_read_and_notices_were_off() {
     scenario(async |lab| {
-        lab.target.set_device(VOLUME, None);
+        lab.target.set_device(&export().id, None);
         let (mut admin, mut io) = Raw::pair(lab, HOST, false).await;
         assert_eq!(admin.run(&get_log(0x0c, 0, 52)).await.data[32], 3);
         for refused in [raw::read(0, 1), raw::write(0, 16), command(0, 1, &[], 0), command(8, 1, &[], 0)] {
@@ -116,7 +116,7 @@ fn an_ana_change_is_announced_even_if_the_log_was_read_and_notices_were_off() {
         }
         assert_eq!(u32_at(&admin.run(&command(6, 1, &[0], 4096)).await.data, 0), 1 << 18);
 
-        lab.target.set_device(VOLUME, Some(lab.device.clone()));
+        lab.target.set_device(&export().id, Some(lab.device.clone()));
         assert_eq!(admin.run(&get_log(0x0c, 0, 52)).await.data[32], 1);
         admin.submit(&event_request(31)).await;
         assert_quiet(lab, &mut admin).await;
@@ -135,7 +135,7 @@ fn a_second_resize_is_announced_once_the_first_is_acknowledged() {
         admin.submit(&event_request(30)).await;
         admin.submit(&event_request(31)).await;
         lab.target.set_export(export());
-        lab.target.set_device(VOLUME, Some(lab.device.clone()));
+        lab.target.set_device(&export().id, Some(lab.device.clone()));
         assert_quiet(lab, &mut admin).await;
 
         lab.target.set_export(Export { size_bytes: 2 * SIZE, ..export() });
@@ -151,10 +151,10 @@ fn a_second_resize_is_announced_once_the_first_is_acknowledged() {
 #[test]
 fn the_host_follows_notices() {
     scenario(async |lab| {
-        lab.target.set_device(VOLUME, None);
+        lab.target.set_device(&export().id, None);
         let host = lab.connect(HOST).await;
         assert!(!host.is_accessible().await.unwrap());
-        lab.target.set_device(VOLUME, Some(lab.device.clone()));
+        lab.target.set_device(&export().id, Some(lab.device.clone()));
         assert_eq!(host.next_notice().await, Ok(Notice::AnaChanged));
         assert!(host.is_accessible().await.unwrap());
         for size_bytes in [2 * SIZE, 3 * SIZE] {
@@ -187,7 +187,12 @@ fn discovery_shows_a_host_every_path_of_its_own_subsystems() {
         for index in 0..9 {
             let nqn = format!("nqn.2026-01.io.varve:{index}");
             expected.extend(paths.iter().map(|&address| DiscoveredPath { nqn: nqn.clone(), address }));
-            lab.target.set_export(Export { nqn, hosts: [HOST.into()].into(), paths: paths.clone(), ..export() });
+            lab.target.set_export(Export {
+                id: crate::ExportId::sole(&nqn),
+                hosts: allowing(&[HOST]),
+                paths: paths.clone(),
+                ..export()
+            });
         }
         expected.push(DiscoveredPath { nqn: VOLUME.into(), address: PATH });
         for (host, expected) in [(HOST, &expected[..]), (OTHER_HOST, &expected[18..]), (STRANGER, &[])] {
@@ -217,13 +222,13 @@ fn a_discovery_change_is_announced_only_to_the_hosts_it_concerns() {
         assert_quiet(lab, &mut admin).await;
         let before = admin.run(&get_log(0x70, 0, 16)).await.data;
 
-        lab.target.set_export(Export { hosts: [STRANGER.into()].into(), ..export() });
+        lab.target.set_export(Export { hosts: allowing(&[STRANGER]), ..export() });
         assert_eq!(admin.answer().await.result, 0x70_f002);
         let after = admin.run(&get_log(0x70, 0, 16)).await.data;
         assert_eq!((u32_at(&after, 0), u32_at(&after, 8)), (u32_at(&before, 0) + 1, 1));
 
         admin.submit(&event_request(31)).await;
-        lab.target.remove_export(VOLUME);
+        lab.target.remove_export(&export().id);
         assert_eq!(admin.answer().await.result, 0x70_f002);
     });
 }

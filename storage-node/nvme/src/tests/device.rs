@@ -8,6 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Signal, yield_now};
+use varve_types::Reservations;
 
 #[derive(Default)]
 pub(super) struct RamDevice {
@@ -19,6 +20,7 @@ pub(super) struct RamDevice {
     pub(super) bytes_under_way: Cell<usize>,
     /// By offset.
     blocks: RefCell<BTreeMap<u64, Bytes>>,
+    reservations: RefCell<Rc<Reservations>>,
     stalled: Cell<bool>,
     released: Signal,
 }
@@ -92,5 +94,19 @@ impl BlockDevice for RamDevice {
             self.blocks.borrow_mut().retain(|offset, _| !(at..at + len).contains(offset));
             Ok(())
         })
+    }
+
+    fn reservations(&self) -> Rc<Reservations> {
+        self.reservations.borrow().clone()
+    }
+
+    fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(
+            async move { self.confirm(issuer).await.map(|()| _ = self.reservations.replace(Rc::new(reservations))) },
+        )
+    }
+
+    fn confirm<'a>(&'a self, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        Box::pin(async { self.failure.get().map_or(Ok(()), Err) })
     }
 }

@@ -18,7 +18,7 @@ fn small_buffer() -> Limits {
 fn data_in_flight_stays_within_the_buffer_and_every_command_completes() {
     Lab::serving(1, small_buffer()).run(async |lab| {
         let names: Vec<_> = (0..6).map(|index| format!("{HOST}{index}")).collect();
-        lab.target.set_export(Export { hosts: names.iter().cloned().collect(), ..export() });
+        lab.target.set_export(Export { hosts: allowing(&names), ..export() });
         let hosts = join_all(names.iter().map(|name| lab.connect(name))).await;
         let data = filled(1, MIB);
         // Capsules come between the large writes and the data that their R2Ts ask for.
@@ -47,8 +47,8 @@ fn a_host_that_stalls_on_many_volumes_blocks_nobody_and_is_dropped() {
             let mut stalled = Vec::new();
             for index in 0..6 {
                 let nqn = format!("{VOLUME}{index}");
-                lab.target.set_export(Export { nqn: nqn.clone(), ..export() });
-                lab.target.set_device(&nqn, Some(lab.device.clone()));
+                lab.target.set_export(Export { id: crate::ExportId::sole(&nqn), ..export() });
+                lab.target.set_device(&crate::ExportId::sole(&nqn), Some(lab.device.clone()));
                 let (admin, id) = Raw::admin(lab, &nqn, HOST, 0).await;
                 let mut io = Raw::greeted(lab, false).await;
                 assert_eq!(io.run_with(&raw::connect(1, 0), &raw::connect_data(&nqn, HOST, id)).await.status, 0);
@@ -71,8 +71,8 @@ fn a_host_that_stalls_on_many_volumes_blocks_nobody_and_is_dropped() {
 fn a_stalled_volume_does_not_block_the_other_volumes_of_its_host() {
     Lab::serving(1, small_buffer()).run(async |lab| {
         let healthy = format!("{VOLUME}2");
-        lab.target.set_export(Export { nqn: healthy.clone(), ..export() });
-        lab.target.set_device(&healthy, Some(RamDevice::new(SIZE)));
+        lab.target.set_export(Export { id: crate::ExportId::sole(&healthy), ..export() });
+        lab.target.set_device(&crate::ExportId::sole(&healthy), Some(RamDevice::new(SIZE)));
         lab.device.stall();
         let (_admin, io) = Raw::pair(lab, HOST, false).await;
         io.send(io.capsule(&read(0, 256), &[]).repeat(32)).await;

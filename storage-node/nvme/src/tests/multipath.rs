@@ -57,7 +57,7 @@ impl Site {
     }
 
     fn promote(&self, node: &Node) {
-        node.target.set_device(VOLUME, Some(self.device.clone()));
+        node.target.set_device(&export().id, Some(self.device.clone()));
     }
 
     async fn connect(&self, nodes: &[u8]) -> Result<Multipath, Error> {
@@ -92,7 +92,7 @@ fn states(host: &Multipath) -> Vec<PathState> {
 fn commands_follow_a_planned_move_at_once_and_the_old_head_becomes_a_standby() {
     Site::run(async |site, nodes, host| {
         assert_eq!(states(&host), [PathState::Accessible, PathState::Inaccessible, PathState::Inaccessible]);
-        nodes[0].target.set_device(VOLUME, None);
+        nodes[0].target.set_device(&export().id, None);
         assert!(site.pause(&host, async { site.promote(&nodes[2]) }).await < SECOND / 4);
         site.runtime.sleep(2 * SECOND).await;
         assert_eq!(states(&host), [PathState::Inaccessible, PathState::Inaccessible, PathState::Accessible]);
@@ -169,14 +169,14 @@ fn paths_come_and_go_with_the_discovery_log() {
         let added = site.start(3, &[1, 2, 3]);
         (1..).zip(&nodes[1..]).for_each(|(number, node)| node.target.set_export(export_on(number, &[1, 2, 3])));
         site.runtime.sleep(SECOND).await;
-        assert_eq!(added.target.connected_hosts(VOLUME), [HOST.into()].into());
-        nodes[0].target.remove_export(VOLUME);
+        assert_eq!(added.target.connected_hosts(&export().id), [HOST.into()].into());
+        nodes[0].target.remove_export(&export().id);
         site.pause(&host, async { site.promote(&added) }).await;
         assert!(host.paths().into_keys().eq([1, 2, 3].map(address)));
 
         drop(host);
         site.runtime.sleep(5 * SECOND).await;
-        assert!(nodes.iter().chain([&added]).all(|node| node.target.connected_hosts(VOLUME).is_empty()));
+        assert!(nodes.iter().chain([&added]).all(|node| node.target.connected_hosts(&export().id).is_empty()));
         let through_a_standby = site.connect(&[1]).await.unwrap();
         site.pause(&through_a_standby, async {}).await;
     });

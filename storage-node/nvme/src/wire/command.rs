@@ -25,6 +25,10 @@ pub(crate) mod nvm {
     pub(crate) const READ: u8 = 0x02;
     pub(crate) const WRITE_ZEROES: u8 = 0x08;
     pub(crate) const DATASET_MANAGEMENT: u8 = 0x09;
+    pub(crate) const RESERVATION_REGISTER: u8 = 0x0d;
+    pub(crate) const RESERVATION_REPORT: u8 = 0x0e;
+    pub(crate) const RESERVATION_ACQUIRE: u8 = 0x11;
+    pub(crate) const RESERVATION_RELEASE: u8 = 0x15;
 
     /// In dword 11 of Dataset Management.
     pub(crate) const DEALLOCATE: u32 = 1 << 2;
@@ -37,6 +41,8 @@ pub(crate) mod fabrics {
     pub(crate) const PROPERTY_SET: u8 = 0x00;
     pub(crate) const CONNECT: u8 = 0x01;
     pub(crate) const PROPERTY_GET: u8 = 0x04;
+    pub(crate) const AUTHENTICATION_SEND: u8 = 0x05;
+    pub(crate) const AUTHENTICATION_RECEIVE: u8 = 0x06;
 }
 
 /// Offsets and bits of a controller's properties.
@@ -65,9 +71,11 @@ pub(crate) mod feature {
     pub(crate) const EVENT_CONFIGURATION: u8 = 0x0b;
     pub(crate) const KEEP_ALIVE_TIMER: u8 = 0x0f;
     pub(crate) const HOST_IDENTIFIER: u8 = 0x81;
+    pub(crate) const RESERVATION_NOTICE_MASK: u8 = 0x82;
+    pub(crate) const RESERVATION_PERSISTENCE: u8 = 0x83;
 }
 
-/// A subsystem's one namespace.
+/// The namespace of a subsystem that is not shared.
 pub(crate) const NAMESPACE: u32 = 1;
 pub(crate) const ALL_NAMESPACES: u32 = u32::MAX;
 
@@ -136,8 +144,8 @@ impl Command {
     }
 
     /// A Read, Write or Write Zeroes of 1 to 65,536 blocks.
-    pub(crate) fn on_blocks(opcode: u8, first: u64, count: u32) -> Self {
-        Self::new(opcode, NAMESPACE, &[(first & 0xffff_ffff) as u32, (first >> 32) as u32, count - 1])
+    pub(crate) fn on_blocks(opcode: u8, namespace: u32, first: u64, count: u32) -> Self {
+        Self::new(opcode, namespace, &[(first & 0xffff_ffff) as u32, (first >> 32) as u32, count - 1])
     }
 
     pub(crate) fn fabrics_kind(&self) -> Option<u8> {
@@ -215,6 +223,8 @@ impl Connect {
     pub(crate) const AT_SUBSYSTEM: u32 = 1 << 16 | 256;
     pub(crate) const AT_HOST: u32 = 1 << 16 | 512;
 
+    /// In the result: the host has to authenticate before anything else.
+    pub(crate) const AUTHENTICATE: u64 = 1 << 17;
     const NO_FLOW_CONTROL: u16 = 1 << 2;
 
     pub(crate) fn from_command(command: &Command) -> Self {

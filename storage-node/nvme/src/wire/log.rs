@@ -12,6 +12,7 @@ pub(crate) mod page {
     pub(crate) const EFFECTS: u8 = 0x05;
     pub(crate) const ANA: u8 = 0x0c;
     pub(crate) const DISCOVERY: u8 = 0x70;
+    pub(crate) const RESERVATION_NOTICE: u8 = 0x80;
 }
 
 /// In dword 10 of Get Log Page: reading the page does not clear its event.
@@ -111,21 +112,25 @@ impl Effects {
 }
 
 layout! {
-    /// The ANA log of a subsystem with one group of one namespace.
-    Ana[52] {
+    AnaHeader[16] {
         changes: U64,
         groups @ 8: U16,
         reserved: [u8; 6],
-        group @ 16: U32,
-        namespaces: U32,
-        group_changes: U64,
-        state @ 32: u8,
-        group_reserved: [u8; 15],
-        namespace @ 48: U32,
     }
 }
 
-impl Ana {
+layout! {
+    /// The ids of its namespaces follow it.
+    AnaGroup[32] {
+        group: U32,
+        namespaces: U32,
+        changes: U64,
+        state @ 16: u8,
+        reserved: [u8; 15],
+    }
+}
+
+impl AnaGroup {
     pub(crate) const OPTIMIZED: u8 = 1;
     pub(crate) const INACCESSIBLE: u8 = 3;
 }

@@ -38,9 +38,12 @@ statuses! {
     SGL_LENGTH_INVALID = 0x00f | DO_NOT_RETRY, "Data SGL Length Invalid";
     SGL_TYPE_INVALID = 0x011 | DO_NOT_RETRY, "SGL Descriptor Type Invalid";
     SGL_OFFSET_INVALID = 0x016 | DO_NOT_RETRY, "SGL Offset Invalid";
+    HOST_ID_FORMAT = 0x018 | DO_NOT_RETRY, "Host Identifier Inconsistent Format";
+    WRITE_PROTECTED = 0x020 | DO_NOT_RETRY, "Namespace is Write Protected";
     TRANSIENT_TRANSPORT_ERROR = 0x022, "Transient Transport Error";
     LBA_OUT_OF_RANGE = 0x080 | DO_NOT_RETRY, "LBA Out of Range";
     CAPACITY_EXCEEDED = 0x081 | DO_NOT_RETRY, "Capacity Exceeded";
+    RESERVATION_CONFLICT = 0x083 | DO_NOT_RETRY, "Reservation Conflict";
     EVENT_LIMIT_EXCEEDED = 0x105 | DO_NOT_RETRY, "Asynchronous Event Request Limit Exceeded";
     INVALID_LOG_PAGE = 0x109 | DO_NOT_RETRY, "Invalid Log Page";
     FEATURE_NOT_SAVEABLE = 0x10d | DO_NOT_RETRY, "Feature Identifier Not Saveable";
@@ -49,6 +52,7 @@ statuses! {
     CONNECT_CONTROLLER_BUSY = 0x181, "Connect Controller Busy";
     CONNECT_INVALID_PARAMETERS = 0x182 | DO_NOT_RETRY, "Connect Invalid Parameters";
     CONNECT_INVALID_HOST = 0x184 | DO_NOT_RETRY, "Connect Invalid Host";
+    AUTHENTICATION_REQUIRED = 0x191 | DO_NOT_RETRY, "Authentication Required";
     UNRECOVERED_READ_ERROR = 0x281 | DO_NOT_RETRY, "Unrecovered Read Error";
     INTERNAL_PATH_ERROR = 0x300, "Internal Path Error";
     ANA_INACCESSIBLE = 0x302, "Asymmetric Access Inaccessible";

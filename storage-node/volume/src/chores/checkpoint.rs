@@ -21,6 +21,8 @@ impl Head {
         Root {
             volume: self.id,
             size_bytes: self.size_bytes.get(),
+            sector: self.codec.sector,
+            reservations: self.reservations.borrow().as_ref().clone(),
             layers: map.tree.layers().clone(),
             table,
             mapped_before: map.mapped_before,

@@ -10,21 +10,24 @@ use varve_device::Priority;
 use varve_format::{LayerId, SegmentEntry, SegmentKey, SegmentUse, SummaryRecord};
 use varve_io::yield_now;
 use varve_segment::{ReadError, pages_per_row};
+use varve_types::BLOCK_BYTES;
 
 use super::{
     policy::{BLOCKS_PER_UNIT, Urgency},
-    relocate::Move,
+    relocate::{Load, Move},
 };
 use crate::{
     StorageError,
     head::Head,
     map::Located,
-    segments::{Summary, read_summary, shard_space},
+    segments::{MAX_SEGMENT_BLOCKS, Summary, read_summary, shard_space},
 };
 
 /// A pass writes about this many segments, so that the last, partly filled one matters little.
 const SEGMENTS_PER_PASS: usize = 4;
 const MAX_VICTIMS: usize = 64;
+/// Bounds the list of moves, where compressed blocks are many to a page.
+const MAX_MOVES: usize = 32 << 10;
 /// The table is searched this many entries at a time, with a turn for clients in between.
 const SEARCH_ENTRIES: usize = 8192;
 const LOOKUP_BLOCKS: usize = 128;
@@ -35,6 +38,8 @@ const MAX_FROZEN_LAYERS: usize = 8;
 struct Victim {
     key: SegmentKey,
     entry: SegmentEntry,
+    /// What its references would take after a pass.
+    live_pages: u64,
     references: usize,
     /// With those of the segment that holds its summary.
     units: u64,
@@ -45,7 +50,7 @@ impl Head {
     pub(super) async fn clean(&self) -> Result<(), StorageError> {
         let _turn = self.resources.cleanings.acquire().await;
         let circumstances = self.circumstances();
-        let capacity = self.moves_per_segment();
+        let capacity = self.whole_segment_pages() - Summary::pages_for(self.whole_segment_pages());
         let victims = self.choose_victims(capacity * SEGMENTS_PER_PASS, circumstances.1).await;
 
         let (top, mut frozen) = (self.map.borrow().tree.layers().top().id, BTreeSet::new());
@@ -65,8 +70,9 @@ impl Head {
             taken.push(victim);
         }
         // The new runs are soon merged, so their room matters only where there is none to spare.
-        let new_runs = if self.chores.short_of_room.get() { frozen.len() as u64 * self.units_for(1) } else { 0 };
-        let units_needed: u64 = moves.chunks(capacity).map(|chunk| self.units_for(chunk.len()) + new_runs).sum();
+        let new_runs = if self.chores.short_of_room.get() { frozen.len() as u64 * self.units_for(2) } else { 0 };
+        let loads = self.loads(&moves);
+        let units_needed: u64 = loads.iter().map(|load| self.units_for(Load::of(*load).pages()) + new_runs).sum();
         let frees_room = units_needed < taken.iter().map(|victim| victim.units).sum();
         if !frees_room && !taken.iter().any(|victim| victim.is_makeshift) {
             self.chores.futile.set((!found_lent).then_some(circumstances));
@@ -74,7 +80,7 @@ impl Head {
         }
 
         let (mut ends, mut moved) = (ends.into_iter().peekable(), 0);
-        for chunk in moves.chunks(capacity) {
+        for chunk in loads {
             let blocks = self.spare_if_lost(self.read_moves(chunk).await)?;
             self.store_moves(blocks, Priority::Maintenance).await?;
             moved += chunk.len();
@@ -105,13 +111,30 @@ impl Head {
         })
     }
 
-    fn units_for(&self, blocks: usize) -> u64 {
+    fn units_for(&self, pages: usize) -> u64 {
         let (layout, _) = self.resources.segments.shape(&self.spec());
-        let rows = (blocks + Summary::pages_for(blocks)).div_ceil(pages_per_row(layout) as usize);
+        let rows = pages.div_ceil(pages_per_row(layout) as usize);
         shard_space(layout, rows.try_into().unwrap_or(u32::MAX)).1.into()
     }
 
-    /// The makeshift segments and then the emptiest, with up to `budget` references together.
+    /// What no cleaning takes from `blocks` that are stored in `pages`. For small ones that is far more: their summary
+    /// does not shrink with them, and a segment has only so many. Taking that for dead space would make passes futile.
+    pub(super) fn least_pages(&self, pages: u64, blocks: u64) -> u64 {
+        if blocks <= pages {
+            return pages;
+        }
+        let summary = |blocks: u64| Summary::pages_for(blocks.try_into().unwrap_or(usize::MAX)) as u64;
+        let (pages, most) = (pages + summary(blocks) - summary(pages), MAX_SEGMENT_BLOCKS as u64);
+        match usize::try_from(pages.saturating_mul(most) / blocks)
+            .ok()
+            .filter(|full| *full < self.whole_segment_pages())
+        {
+            Some(full) => pages.max(blocks * self.units_for(full) * BLOCKS_PER_UNIT / most),
+            None => pages,
+        }
+    }
+
+    /// The makeshift segments and then the emptiest, with up to `budget` live pages together.
     async fn choose_victims(&self, budget: usize, urgency: Urgency) -> Vec<Victim> {
         let (needs_room, may_rewrite) = (self.has_too_much_dead_space(), self.may_rewrite());
         let as_victim = |&(key, entry): &(SegmentKey, SegmentEntry)| {
@@ -119,14 +142,16 @@ impl Head {
             let holder =
                 Some(summary.address.segment).filter(|holder| *holder != key).and_then(|key| self.ledger.entry(key));
             let units = u64::from(entry.data_units) + holder.map_or(0, |holder| holder.data_units.into());
-            let worthwhile = u64::from(references) * 100 < units * BLOCKS_PER_UNIT * (100 - urgency.dead_percent());
+            let live_pages = self.least_pages(references.bytes.div_ceil(BLOCK_BYTES).into(), references.blocks.into());
+            let worthwhile = live_pages * 100 < units * BLOCKS_PER_UNIT * (100 - urgency.dead_percent());
             let is_makeshift = may_rewrite && self.is_makeshift(key, &entry);
             let is_spared =
                 || [&self.chores.unreadable, &self.chores.lent].iter().any(|set| set.borrow().contains(&key));
             ((needs_room && worthwhile || is_makeshift) && !is_spared()).then_some(Victim {
                 key,
                 entry,
-                references: references.into(),
+                live_pages,
+                references: references.blocks.into(),
                 units,
                 is_makeshift,
             })
@@ -136,14 +161,18 @@ impl Head {
             let mut entries = self.ledger.unpinned(from, SEARCH_ENTRIES + 1);
             let next = entries.split_off(entries.len().min(SEARCH_ENTRIES)).pop();
             victims.extend(entries.iter().filter_map(as_victim));
-            victims.sort_by_key(|victim| (!victim.is_makeshift, (victim.references as u64 * 1024) / victim.units));
+            victims.sort_by_key(|victim| (!victim.is_makeshift, (victim.live_pages * 1024) / victim.units));
             victims.truncate(MAX_VICTIMS);
             let Some((key, _)) = next else { break };
             from = key;
             yield_now().await;
         }
-        let mut sum = 0;
-        let within = victims.iter().take_while(|victim| (sum += victim.references, sum).1 <= budget).count();
+        let (mut pages, mut moves) = (0, 0);
+        let is_within = |victim: &&Victim| {
+            (pages, moves) = (pages + victim.live_pages, moves + victim.references);
+            pages <= budget as u64 && moves <= MAX_MOVES
+        };
+        let within = victims.iter().take_while(is_within).count();
         // One segment alone can rarely be made smaller, so two are taken even if they are large.
         victims.truncate(within.max(2));
         victims

@@ -8,7 +8,7 @@ use varve_format::{BlockNumber, Mapping};
 use varve_io::yield_now;
 use varve_types::BLOCK_BYTES;
 
-use super::relocate::Move;
+use super::relocate::{Load, Move};
 use crate::{
     StorageError,
     head::Head,
@@ -63,8 +63,8 @@ impl Head {
             let runs: Vec<_> = bottom.runs.iter().map(|run| (self.id, *run)).chain(borrowed).collect();
             (bottom.id, era.unwrap_or_default(), bottom.id == layers.top().id, runs)
         };
-        let (mut scan, mut moves, capacity) =
-            (Scan::start(self, &runs, from).await?, Vec::new(), self.moves_per_segment());
+        let (mut scan, mut moves) = (Scan::start(self, &runs, from).await?, Vec::new());
+        let (mut load, pages) = (Load::default(), self.whole_segment_pages());
         for count in 1.. {
             let Some((position, entry)) = scan.next(drop).await? else { break };
             let (owner, block) = (runs[position].0, entry.start);
@@ -72,9 +72,14 @@ impl Head {
                 && owner != self.id
                 && !(is_top && self.map.borrow().recent(block).is_some())
             {
-                moves.push(Move { layer, block, sequence, from: Located { owner, stored } });
+                let next = Move { layer, block, sequence, from: Located { owner, stored } };
+                load = load.with(&next);
+                if !load.fits(pages) {
+                    return Ok((moves, block));
+                }
+                moves.push(next);
             }
-            if moves.len() == capacity || count == ENTRIES_PER_STEP {
+            if count == ENTRIES_PER_STEP {
                 return Ok((moves, entry.end()));
             }
             if count % ENTRIES_PER_TURN == 0 {

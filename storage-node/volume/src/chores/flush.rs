@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tokio::sync::Semaphore;
-use varve_format::{Mapping, Run, SegmentKey};
+use varve_format::{Mapping, References, Run, SegmentKey};
 
 use crate::{StorageError, head::Head, map::RunBuilder};
 
@@ -26,10 +26,10 @@ impl Head {
             )
         };
         let mut builder = RunBuilder::new(self, is_base)?;
-        let mut references: BTreeMap<SegmentKey, u16> = BTreeMap::new();
+        let mut references: BTreeMap<SegmentKey, References> = BTreeMap::new();
         for entry in entries {
             if let Mapping::Data(stored) = entry.mapping {
-                *references.entry(stored.address.segment).or_default() += 1;
+                references.entry(stored.address.segment).or_default().count(stored.meta);
             }
             builder.push(entry).await?;
         }

@@ -4,6 +4,7 @@ mod checkpoint;
 mod cleaner;
 mod flatten;
 mod flush;
+mod inquiries;
 mod makeshift;
 mod orders;
 mod policy;
@@ -40,11 +41,20 @@ pub(crate) enum Chore {
     DropLayer,
     Delete,
     Sweep,
+    Answer,
 }
 
 impl Chore {
-    const ALL: [Self; 7] =
-        [Self::Checkpoint, Self::Tidy, Self::MinorMerge, Self::MajorMerge, Self::DropLayer, Self::Delete, Self::Sweep];
+    const ALL: [Self; 8] = [
+        Self::Checkpoint,
+        Self::Tidy,
+        Self::MinorMerge,
+        Self::MajorMerge,
+        Self::DropLayer,
+        Self::Delete,
+        Self::Sweep,
+        Self::Answer,
+    ];
 
     /// Nothing waits for a sweep.
     fn longest_retry(self) -> Duration {
@@ -190,6 +200,7 @@ impl Head {
                     || self.wants_cleaning()
                     || self.wants_flattening()
             }
+            Chore::Answer => self.agenda.open_inquiry().is_some(),
             Chore::DropLayer => self.droppable_layer().is_some(),
             Chore::MinorMerge => self.minor_merge().is_some(),
             Chore::MajorMerge => self.major_merge().is_some(),
@@ -206,6 +217,7 @@ impl Head {
             Chore::MajorMerge => self.merge_in_turn(&self.resources.major_merges, Self::major_merge).await,
             Chore::Delete => self.delete_dead().await,
             Chore::Sweep => self.sweep().await,
+            Chore::Answer => self.answer().await,
         }
     }
 

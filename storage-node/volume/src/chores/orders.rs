@@ -11,7 +11,9 @@ use std::{
 
 use varve_format::{BlockNumber, Layer, Root};
 use varve_io::Signal;
-use varve_types::{Action, Cue, Order, OrderNumber, Outcome, Plan, Poise, Progress, Scheme, SnapshotId};
+use varve_types::{
+    Action, Answer, Cue, Inquiry, InquiryId, Order, OrderNumber, Outcome, Plan, Poise, Progress, Scheme, SnapshotId,
+};
 
 use super::policy::MAX_RUNS;
 use crate::{
@@ -28,6 +30,8 @@ const ARM_PATIENCE: Duration = Duration::from_secs(5);
 /// The longest that a group's snapshot holds back writes.
 const HOLD_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_REPORTED_IMAGES: usize = 2;
+/// A control plane whose store is an older copy may still list it.
+pub(super) const NO_SNAPSHOT: &str = "its head has no such snapshot";
 
 /// What a checkpoint says that the control plane waits to hear.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +50,7 @@ pub(crate) struct Agenda {
     misses: RefCell<BTreeMap<OrderNumber, &'static str>>,
     /// Flattening has dealt with the blocks before this one, and copied so many.
     pub(super) flattened: Cell<(BlockNumber, u64)>,
+    answers: RefCell<BTreeMap<InquiryId, Answer>>,
     has_news: Cell<bool>,
     changed: Signal,
 }
@@ -54,9 +59,9 @@ impl Agenda {
     /// The root is in the new journal already.
     pub(crate) fn new(root: &Root) -> Self {
         let (orders_done, borrows) = (root.layers.orders_done, !root.layers.borrowed.is_empty());
-        let (plan, is_barred, poise, misses, flattened, has_news, changed) = Default::default();
+        let (plan, is_barred, poise, misses, flattened, answers, has_news, changed) = Default::default();
         let durable = Cell::new(Facts { orders_done, borrows, coded_as: None });
-        Self { plan, is_barred, durable, poise, misses, flattened, has_news, changed }
+        Self { plan, is_barred, durable, poise, misses, flattened, answers, has_news, changed }
     }
 
     pub(crate) fn is_barred(&self) -> bool {
@@ -65,6 +70,18 @@ impl Agenda {
 
     pub(super) fn asks_to_flatten(&self) -> bool {
         self.plan.borrow().flatten
+    }
+
+    pub(super) fn open_inquiry(&self) -> Option<(InquiryId, Inquiry)> {
+        let (plan, answers) = (self.plan.borrow(), self.answers.borrow());
+        plan.inquiries.iter().find(|(id, _)| !answers.contains_key(id)).map(|(id, inquiry)| (*id, *inquiry))
+    }
+
+    pub(super) fn note_answer(&self, id: InquiryId, answer: Answer) {
+        if self.plan.borrow().inquiries.contains_key(&id) {
+            self.answers.borrow_mut().insert(id, answer);
+            self.announce();
+        }
     }
 
     /// While a group's snapshots are being cut, nothing is acknowledged or shown to reads.
@@ -106,6 +123,7 @@ impl Head {
         }
         agenda.plan.replace(plan.clone());
         agenda.misses.borrow_mut().retain(|number, _| plan.orders.iter().any(|order| order.number == *number));
+        agenda.answers.borrow_mut().retain(|id, _| plan.inquiries.contains_key(id));
         if !agenda.is_barred.replace(plan.barred) && plan.barred {
             self.rest();
         }
@@ -124,12 +142,16 @@ impl Head {
     pub(crate) fn progress(&self) -> Progress {
         let (agenda, Facts { orders_done, borrows, coded_as }) = (&self.agenda, self.agenda.durable.get());
         let (plan, map, mut images) = (agenda.plan.borrow(), self.map.borrow(), 0);
+        let is_deleted_later = |id| plan.orders.iter().any(|order| order.action == Action::Delete(id));
         let outcome = |order: &Order| {
             let success = match order.action {
                 Action::Take(id) => map.tree.snapshot(id).map(|_| Outcome::Taken),
                 Action::Lend(id) if images < MAX_REPORTED_IMAGES => {
                     images += 1;
                     map.tree.image(id).map(|image| Outcome::Lent(image.encode()))
+                }
+                Action::Revert(id) if map.tree.snapshot(id).is_none() && !is_deleted_later(id) => {
+                    Some(Outcome::Missed(NO_SNAPSHOT.into()))
                 }
                 _ => return None,
             };
@@ -142,6 +164,8 @@ impl Head {
             outcomes: plan.orders.iter().filter(|order| order.number <= orders_done).filter_map(outcome).collect(),
             poise: agenda.poise.get(),
             barred: agenda.is_barred(),
+            is_locked: self.codec.is_locked(),
+            answers: agenda.answers.borrow().clone(),
             borrows,
             borrowed_bytes: self.borrowed_bytes(),
             coded_as,
@@ -182,7 +206,7 @@ impl Head {
             }
             Action::Revert(id) => {
                 let target = self.map.borrow().tree.snapshot(id).map(|layer| CutKind::StartOver(Some(layer.id)));
-                target.ok_or("there is no such snapshot")
+                target.ok_or(NO_SNAPSHOT)
             }
             Action::Retire => Ok(CutKind::StartOver(None)),
             Action::Lend(id) => {

@@ -87,14 +87,19 @@ impl Head {
         self.chores.is_idle() || self.urgency() == Urgency::Starved
     }
 
-    /// An upper bound of the live blocks, and the blocks that the filed segments take.
+    /// In pages: an upper bound of what the live blocks take, and what the filed segments take.
     pub(crate) fn usage(&self) -> (u64, u64) {
         let totals = self.ledger.totals();
-        (totals.references + self.map.borrow().memtable_entries(), totals.data_units * BLOCKS_PER_UNIT)
+        // The memtable's blocks are in the pinned segments, or on their way there.
+        let (recent, page) = (self.map.borrow().memtable_entries(), u64::from(BLOCK_BYTES));
+        let recent_bytes =
+            (recent * page).min(totals.pinned_bytes + recent.saturating_sub(totals.pinned_blocks) * page);
+        ((totals.referenced_bytes + recent_bytes).div_ceil(page), totals.data_units * BLOCKS_PER_UNIT)
     }
 
     pub(super) fn has_too_much_dead_space(&self) -> bool {
         let (live, allocated) = self.usage();
+        let live = self.least_pages(live, self.ledger.totals().references);
         // While writes go on, a few more segments to choose from are worth more than their room.
         let slack = if self.urgency() == Urgency::Busy { self.resources.tuning.min_hidden_blocks } else { 0 };
         allocated.saturating_sub(live + slack) * 100 > allocated * self.urgency().dead_percent()

@@ -10,16 +10,15 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use varve_device::Priority;
 use varve_format::{
-    BlockAddress, BlockMeta, BlockNumber, Content, LayerId, MapEntry, Mapping, PAGE_BYTES, SUMMARY_RECORDS_PER_PAGE,
-    SegmentKey, SegmentUse, Sequence, StoredBlock, SummaryRecord,
+    BlockAddress, BlockNumber, Content, Footprint, LayerId, MapEntry, Mapping, References, SegmentKey, SegmentUse,
+    Sequence, StoredBlock, SummaryRecord, lay_out,
 };
-use varve_types::BLOCK_BYTES;
 
 use crate::{
     StorageError,
     head::Head,
     map::{BuiltRun, Located, RunBuilder},
-    segments::Summary,
+    segments::{MAX_SEGMENT_BLOCKS, Summary},
 };
 
 /// Live blocks within one window of this size are read together with the dead ones between them.
@@ -41,11 +40,43 @@ impl Move {
     }
 }
 
+/// Moves that go into one segment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    blocks: usize,
+    footprint: Footprint,
+}
+
+impl Load {
+    pub(super) fn of<'a>(moves: impl IntoIterator<Item = &'a Move>) -> Self {
+        moves.into_iter().fold(Self::default(), Self::with)
+    }
+
+    pub(super) fn with(self, next: &Move) -> Self {
+        Self { blocks: self.blocks + 1, footprint: self.footprint.with(next.from.stored.meta) }
+    }
+
+    /// With the summary.
+    pub(super) fn pages(self) -> usize {
+        self.footprint.pages() + Summary::pages_for(self.blocks)
+    }
+
+    /// `pages` is [`Head::whole_segment_pages`].
+    pub(super) fn fits(self, pages: usize) -> bool {
+        self.blocks <= MAX_SEGMENT_BLOCKS && self.pages() <= pages
+    }
+}
+
 impl Head {
-    /// The most blocks that one call to [`Head::store_moves`] takes.
-    pub(super) fn moves_per_segment(&self) -> usize {
-        let pages = self.whole_segment_pages();
-        pages - pages.div_ceil(SUMMARY_RECORDS_PER_PAGE as usize + 1)
+    /// Cuts `moves` into what one call to [`Head::store_moves`] each takes.
+    pub(super) fn loads<'a>(&self, moves: &'a [Move]) -> Vec<&'a [Move]> {
+        let (pages, mut load) = (self.whole_segment_pages(), Load::of(moves.first()));
+        let go_together = |_: &Move, next: &Move| {
+            let fits = load.with(next).fits(pages);
+            load = if fits { load.with(next) } else { Load::of([next]) };
+            fits
+        };
+        moves.chunk_by(go_together).collect()
     }
 
     /// `moves` are in order within each segment. An error comes with the segment that caused it.
@@ -56,16 +87,11 @@ impl Head {
     }
 
     async fn read_window(&self, moves: &[Move]) -> Result<Vec<(Move, Bytes)>, (SegmentKey, StorageError)> {
-        let (owner, start) = (moves[0].from.owner, moves[0].address());
-        let position = |it: &Move| ((it.address().offset - start.offset) / BLOCK_BYTES) as usize;
-        let mut expected = vec![None; moves.last().map_or(0, position) + 1];
-        moves.iter().for_each(|it| expected[position(it)] = Some(it.from.stored.meta));
-        let check = |nth: usize, page: &[u8]| expected[nth].is_none_or(|meta| meta == BlockMeta::of(page));
-        let pages = self.resources.segments.read(owner, start, expected.len(), &check).await;
-        let pages = pages.map_err(|error| (start.segment, error.into()))?;
+        let places: Vec<_> = moves.iter().map(|it| it.from.stored).collect();
+        let stored = self.resources.segments.read_together(moves[0].from.owner, &places).await;
         // A copy, so that the dead blocks between them are not held too.
-        let mut live = Bytes::from(moves.iter().map(|it| &pages[position(it)][..]).collect::<Vec<_>>().concat());
-        Ok(moves.iter().map(|it| (*it, live.split_to(PAGE_BYTES))).collect())
+        let mut live = Bytes::from(stored.map_err(|error| (moves[0].address().segment, error.into()))?.concat());
+        Ok(moves.iter().map(|it| (*it, live.split_to(it.from.stored.meta.bytes()))).collect())
     }
 
     pub(super) async fn store_moves(
@@ -76,43 +102,45 @@ impl Head {
         // Neighbours in the volume become neighbours in the segment again.
         blocks.sort_by_key(|(it, _)| (it.layer, it.block));
         let (top, mut records) = (self.map.borrow().tree.layers().top().id, Vec::new());
+        let mut after_blocks = BlockAddress::default();
         let build = |segment| {
             let start = BlockAddress { segment, offset: 0 };
-            let place = |((old, _), nth): (&(Move, Bytes), u32)| SummaryRecord {
+            let (mut pages, places) =
+                lay_out(self.id, start, blocks.iter().map(|(it, data)| (it.from.stored.meta, data)));
+            let record = |((old, _), stored): (&(Move, Bytes), StoredBlock)| SummaryRecord {
                 block: old.block,
                 sequence: old.sequence,
                 is_move: old.layer == top,
-                stored: StoredBlock { address: start.skip(nth), meta: old.from.stored.meta },
+                stored,
             };
-            records = blocks.iter().zip(0..).map(place).collect();
-            blocks.iter().map(|(_, data)| data.clone()).chain(Summary::new(&records).pages(segment)).collect()
+            records = blocks.iter().zip(places).map(record).collect();
+            after_blocks = start.skip(pages.len().try_into().expect("a segment has few pages"));
+            pages.extend(Summary::new(&records).pages(segment));
+            pages
         };
-        let pages = blocks.len() + Summary::pages_for(blocks.len());
+        let pages = Load::of(blocks.iter().map(|(it, _)| it)).pages();
         let written = self.write_segment_with(priority, Content::Blocks, pages, build).await?;
 
-        let mut frozen = BTreeMap::<LayerId, Vec<MapEntry>>::new();
+        let mut frozen = BTreeMap::<LayerId, Vec<_>>::new();
         for ((old, _), new) in blocks.into_iter().zip(&records).filter(|(_, new)| !new.is_move) {
-            frozen
-                .entry(old.layer)
-                .or_default()
-                .push(MapEntry { start: new.block, mapping: Mapping::Data(new.stored) });
+            frozen.entry(old.layer).or_default().push((new.block, new.stored));
         }
         let mut runs = Vec::new();
         for (layer, entries) in frozen {
-            let mut builder = RunBuilder::new(self, false)?;
-            for entry in entries {
-                builder.push(entry).await?;
+            let (mut builder, mut references) = (RunBuilder::new(self, false)?, References::default());
+            for (start, stored) in entries {
+                references.count(stored.meta);
+                builder.push(MapEntry { start, mapping: Mapping::Data(stored) }).await?;
             }
-            runs.extend(builder.finish().await?.map(|run| (layer, run)));
+            runs.extend(builder.finish().await?.map(|run| (layer, run, references)));
         }
 
-        let references = self.add_runs(runs).try_into().expect("a segment has at most 16,384 blocks");
-        let after_blocks = records.last().map_or(written.start(), |last| last.stored.address.skip(1));
+        let references = self.add_runs(runs);
         let usage = SegmentUse::Blocks { references, summary: Summary::new(&records).at(after_blocks) };
         if records.iter().any(|record| record.is_move) {
             let entry = written.entry(usage);
             written.claim.file_pinned(entry, &records);
-        } else if references > 0 {
+        } else if references.blocks > 0 {
             written.file(usage);
         }
         for record in records.into_iter().filter(|record| record.is_move) {
@@ -122,20 +150,20 @@ impl Head {
         Ok(())
     }
 
-    /// Leaves out layers that have become garbage. Returns how many references the others got.
-    fn add_runs(&self, mut runs: Vec<(LayerId, BuiltRun)>) -> u64 {
+    /// Leaves out layers that have become garbage. Returns the references that the others got.
+    fn add_runs(&self, mut runs: Vec<(LayerId, BuiltRun, References)>) -> References {
         let tree = &mut self.map.borrow_mut().tree;
-        runs.retain(|(id, _)| tree.layers().find(*id).is_some_and(|layer| !tree.is_garbage(layer)));
+        runs.retain(|(id, ..)| tree.layers().find(*id).is_some_and(|layer| !tree.is_garbage(layer)));
         if runs.is_empty() {
-            return 0;
+            return References::default();
         }
         tree.change(|layers| {
-            let add = |(id, built): (LayerId, BuiltRun)| {
+            let add = |(id, built, references): (LayerId, BuiltRun, _)| {
                 let run = built.file(0, &[]);
                 layers.find_mut(id).expect("it was just found").runs.insert(0, run);
-                run.data_entries
+                references
             };
-            runs.into_iter().map(add).sum()
+            runs.into_iter().map(add).fold(References::default(), References::plus)
         })
     }
 }

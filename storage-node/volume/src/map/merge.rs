@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use varve_format::{BlockNumber, Layer, Mapping, Run, RunId, SegmentKey, StoredBlock};
+use varve_format::{BlockNumber, Layer, Mapping, References, Run, RunId, SegmentKey, StoredBlock};
 use varve_io::yield_now;
 
 use super::{RunBuilder, Scan};
@@ -13,11 +13,11 @@ const ENTRIES_PER_TURN: u64 = 4096;
 
 /// How many references to each segment are gone.
 #[derive(Default)]
-struct Dropped(BTreeMap<SegmentKey, u16>);
+struct Dropped(BTreeMap<SegmentKey, References>);
 
 impl Dropped {
     fn note(&mut self, stored: StoredBlock) {
-        *self.0.entry(stored.address.segment).or_default() += 1;
+        self.0.entry(stored.address.segment).or_default().count(stored.meta);
     }
 }
 

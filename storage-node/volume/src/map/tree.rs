@@ -86,7 +86,9 @@ impl Tree {
 
     fn shown_by(&self, layer: Option<LayerId>) -> Vec<Stack> {
         let runs = self.ancestry(layer).flat_map(|layer| &layer.runs).copied().collect();
-        let stacks = [Stack { owner: self.owner, runs }].into_iter().chain(self.layers.borrowed.iter().cloned());
+        let stacks = [Stack { owner: self.owner, key: self.layers.top().key, runs }]
+            .into_iter()
+            .chain(self.layers.borrowed.iter().cloned());
         stacks.filter(|stack| !stack.runs.is_empty()).collect()
     }
 
@@ -97,6 +99,20 @@ impl Tree {
     /// `None` unless it is lent.
     pub(crate) fn image(&self, id: SnapshotId) -> Option<Image> {
         self.snapshot(id).filter(|layer| layer.is_lent).map(|layer| Image(self.shown_by(Some(layer.id))))
+    }
+
+    /// The runs that `snapshot` shows. With a `base`, those that only one of the two shows, in no useful order.
+    pub(crate) fn runs_apart(&self, snapshot: SnapshotId, base: Option<SnapshotId>) -> Option<Vec<(VolumeId, Run)>> {
+        let shown = |id| {
+            let stacks = self.shown_by(Some(self.snapshot(id)?.id)).into_iter();
+            Some(stacks.flat_map(|Stack { owner, runs, .. }| runs.into_iter().map(move |run| (owner, run))).collect())
+        };
+        let (mut ours, mut theirs): (Vec<_>, Vec<_>) = (shown(snapshot)?, base.map_or(Some(Vec::new()), shown)?);
+        while ours.last().is_some() && ours.last() == theirs.last() {
+            ours.pop();
+            theirs.pop();
+        }
+        Some([ours, theirs].concat())
     }
 
     /// The layer that lies directly on the borrowed runs.
@@ -148,7 +164,7 @@ impl Tree {
                 }
                 CutKind::StartOver(parent) => parent,
             };
-            layers.own.push(Layer::empty(new, parent));
+            layers.own.push(Layer::empty(new, parent, layers.top().key));
             layers.eras.push((since, new));
             layers.orders_done = cut.order;
         });

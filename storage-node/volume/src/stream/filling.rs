@@ -10,27 +10,26 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use varve_format::{
-    BlockAddress, Content, Record, SUMMARY_RECORDS_PER_PAGE, SegmentEntry, SegmentKey, SegmentUse, Sequence,
-    StoredBlock, SummaryRecord,
+    Content, Record, References, SegmentEntry, SegmentKey, SegmentUse, Sequence, StoredBlock, SummaryRecord, lay_out,
 };
 use varve_io::{LocalFuture, Signal};
 use varve_peer::CallError;
 use varve_segment::{OpenSegment, pages_per_row};
+use varve_types::VolumeId;
 
 use super::{Origin, QueuedBlock};
 use crate::{
     head::Head,
     ledger::Claim,
-    segments::{Summary, shard_space},
+    segments::{MAX_SEGMENT_BLOCKS, Summary, shard_space},
 };
 
 const RETRY: Duration = Duration::from_millis(100);
 
 struct Append {
     blocks: Vec<QueuedBlock>,
-    address: BlockAddress,
+    places: Vec<StoredBlock>,
     durable: LocalFuture<'static, Result<(), CallError>>,
 }
 
@@ -39,8 +38,9 @@ pub(crate) struct Filling {
     open: RefCell<Option<OpenSegment>>,
     /// Where it waits for its summary.
     ended: RefCell<Option<OpenSegment>>,
-    row_blocks: usize,
-    /// The blocks that it can still take. The rows for its summary are set aside.
+    row_pages: usize,
+    blocks: Cell<usize>,
+    /// The blocks that it can still take if none of them shrinks. An append lowers it by at most its blocks in whole rows.
     room: Cell<usize>,
     appends: RefCell<VecDeque<Append>>,
     oldest: Cell<Option<Sequence>>,
@@ -48,36 +48,37 @@ pub(crate) struct Filling {
 }
 
 impl Filling {
-    fn new(segment: Option<OpenSegment>, row_blocks: usize, room: usize) -> Rc<Self> {
-        let (ended, appends, oldest, changed) = Default::default();
-        Rc::new(Self {
-            open: RefCell::new(segment),
-            ended,
-            row_blocks,
-            room: Cell::new(room),
-            appends,
-            oldest,
-            changed,
-        })
+    fn new(segment: Option<OpenSegment>) -> Rc<Self> {
+        let row_pages = segment.as_ref().map_or(1, |segment| pages_per_row(segment.layout()) as usize);
+        let (ended, blocks, room, appends, oldest, changed) = Default::default();
+        let filling = Self { open: RefCell::new(segment), ended, row_pages, blocks, room, appends, oldest, changed };
+        filling.measure_room();
+        Rc::new(filling)
     }
 
     pub(super) fn start(head: &Rc<Head>, segment: OpenSegment, claim: Claim) -> Rc<Self> {
-        let row = pages_per_row(segment.layout());
-        let summary_rows = (segment.capacity_rows() * row).div_ceil(SUMMARY_RECORDS_PER_PAGE).div_ceil(row);
-        let room = (segment.capacity_rows() - summary_rows) * row;
-        let filling = Self::new(Some(segment), row as usize, room as usize);
+        let filling = Self::new(Some(segment));
         head.spawn(head.clone().fill(filling.clone(), claim));
         filling
+    }
+
+    /// Sets rows aside for the summary.
+    fn measure_room(&self) {
+        let free_rows = self.open.borrow().as_ref().map_or(0, |segment| segment.capacity_rows() - segment.rows());
+        let (row, blocks) = (self.row_pages, self.blocks.get());
+        let summary_rows = Summary::pages_for(blocks + free_rows as usize * row).div_ceil(row);
+        self.room.set((free_rows as usize).saturating_sub(summary_rows).min((MAX_SEGMENT_BLOCKS - blocks) / row) * row);
     }
 
     pub(super) fn room(&self) -> usize {
         self.room.get()
     }
 
-    pub(super) fn row_blocks(&self) -> usize {
-        self.row_blocks
+    pub(super) fn row_pages(&self) -> usize {
+        self.row_pages
     }
 
+    /// In pages.
     pub(super) fn append_limit(&self) -> usize {
         self.room().min(self.open.borrow().as_ref().map_or(0, |segment| segment.max_append_pages() as usize))
     }
@@ -91,16 +92,16 @@ impl Filling {
         self.oldest.update(|oldest| Some(oldest.map_or(sequence, |oldest| oldest.min(sequence))));
     }
 
-    pub(super) fn append(&self, blocks: Vec<QueuedBlock>) {
+    pub(super) fn append(&self, owner: VolumeId, blocks: Vec<QueuedBlock>) {
         blocks.iter().filter_map(QueuedBlock::sequence).for_each(|sequence| self.note(sequence));
-        let pages: Vec<Bytes> = blocks.iter().map(|block| block.data.clone()).collect();
+        self.blocks.update(|count| count + blocks.len());
         {
             let mut open = self.open.borrow_mut();
             let segment = open.as_mut().expect("a segment with room is open");
-            let (address, durable) = (segment.end(), Box::pin(segment.append(&pages)));
-            self.appends.borrow_mut().push_back(Append { blocks, address, durable });
+            let (pages, places) = lay_out(owner, segment.end(), blocks.iter().map(|block| (block.meta, &block.data)));
+            self.appends.borrow_mut().push_back(Append { blocks, places, durable: Box::pin(segment.append(&pages)) });
         }
-        self.room.update(|room| room - pages.len().next_multiple_of(self.row_blocks));
+        self.measure_room();
         if self.room() == 0 {
             self.end();
         }
@@ -124,15 +125,15 @@ impl Filling {
 impl Head {
     async fn fill(self: Rc<Self>, filling: Rc<Filling>, mut claim: Claim) {
         let (mut records, mut intact) = (Vec::new(), true);
-        while let Some(Append { blocks, address, durable }) = filling.next_append().await {
+        while let Some(Append { blocks, places, durable }) = filling.next_append().await {
             if intact && let Err(error) = durable.await {
-                tracing::debug!(volume = %self.id, segment = %address.segment.number, %error, "a segment ends early");
+                tracing::debug!(volume = %self.id, segment = %claim.number(), %error, "a segment ends early");
                 intact = false;
                 self.note_setback(&error);
                 filling.end();
             }
             if intact {
-                self.commit(&filling, blocks, address, &mut records);
+                self.commit(&filling, blocks, &places, &mut records);
             } else {
                 let mut stream = self.stream.borrow_mut();
                 stream.promised += blocks.len() as u64;
@@ -153,7 +154,7 @@ impl Head {
         &self,
         filling: &Filling,
         blocks: Vec<QueuedBlock>,
-        mut address: BlockAddress,
+        mut places: &[StoredBlock],
         records: &mut Vec<SummaryRecord>,
     ) {
         let of_one_record = |a: &QueuedBlock, b: &QueuedBlock| match (&a.origin, &b.origin) {
@@ -161,24 +162,18 @@ impl Head {
             _ => false,
         };
         for run in blocks.chunk_by(of_one_record) {
+            let places = places.split_off(..run.len()).expect("each block has a place");
             let sequence = match &run[0].origin {
                 Origin::Journaled(sequence) => {
-                    self.map.borrow_mut().note_stored(
-                        run[0].block,
-                        *sequence,
-                        StoredBlock { address, meta: run[0].meta },
-                    );
+                    self.map.borrow_mut().note_stored(run[0].block, *sequence, places[0]);
                     Some(*sequence)
                 }
                 Origin::Direct(command) => {
-                    let blocks = run.iter().map(|block| block.meta).collect();
-                    self.number(Record::Placed { start: run[0].block, blocks, address }, command)
+                    self.number(Record::Placed { start: run[0].block, blocks: places.to_vec() }, command)
                 }
             };
-            for QueuedBlock { block, meta, .. } in run {
-                let stored = StoredBlock { address, meta: *meta };
-                records.extend(sequence.map(|sequence| SummaryRecord::written(*block, sequence, stored)));
-                address = address.skip(1);
+            for (QueuedBlock { block, .. }, stored) in run.iter().zip(places) {
+                records.extend(sequence.map(|sequence| SummaryRecord::written(*block, sequence, *stored)));
             }
             sequence.inspect(|sequence| filling.note(*sequence));
         }
@@ -190,7 +185,7 @@ impl Head {
 
     /// Takes in a segment that was open when the last head stopped, and to which journal records refer.
     pub(crate) fn adopt(self: &Rc<Self>, key: SegmentKey, records: Vec<SummaryRecord>) {
-        let (head, filling, claim) = (self.clone(), Filling::new(None, 1, 0), self.ledger.adopt(key));
+        let (head, filling, claim) = (self.clone(), Filling::new(None), self.ledger.adopt(key));
         records.iter().for_each(|record| filling.note(record.sequence));
         self.stream.borrow_mut().segments.push(filling.clone());
         self.stream.borrow_mut().adopted += 1;
@@ -208,8 +203,8 @@ impl Head {
         records: Vec<SummaryRecord>,
         segment: Option<OpenSegment>,
     ) {
-        if let Some(last) = records.iter().map(|record| record.stored.address).max() {
-            let (key, summary) = (last.segment, Summary::new(&records));
+        if let Some(end) = records.iter().map(|record| record.stored.end()).max() {
+            let (key, summary) = (end.segment, Summary::new(&records));
             let layout = loop {
                 match self.resources.segments.layout_of(key.group) {
                     Some(layout) => break layout,
@@ -228,7 +223,7 @@ impl Head {
                     break (rows, address, None);
                 }
                 match self.write_segment(Content::Summary, summary.page_count(), |_| summary.pages(key)).await {
-                    Ok(holder) => break (last.offset / layout.row_bytes() + 1, holder.start(), Some(holder)),
+                    Ok(holder) => break (end.offset.div_ceil(layout.row_bytes()), holder.start(), Some(holder)),
                     Err(_) => self.runtime().sleep(RETRY).await,
                 }
             };
@@ -237,7 +232,7 @@ impl Head {
                 holder.file(SegmentUse::Summary);
             }
             let (rows, data_units) = shard_space(layout, rows);
-            let usage = SegmentUse::Blocks { references: 0, summary: summary.at(address) };
+            let usage = SegmentUse::Blocks { references: References::default(), summary: summary.at(address) };
             claim.file_pinned(SegmentEntry { rows, data_units, usage }, &records);
         }
         self.stream.borrow_mut().segments.retain(|other| !Rc::ptr_eq(other, filling));

@@ -10,13 +10,13 @@ use std::{collections::VecDeque, rc::Rc};
 
 use bytes::Bytes;
 pub(crate) use filling::Filling;
-use varve_format::{BlockMeta, BlockNumber, Sequence};
+use varve_format::{BlockMeta, BlockNumber, Footprint, Sequence};
 use varve_segment::pages_per_row;
 
 use crate::{head::Head, write::Command};
 
 /// Journaled blocks are safe already, so they wait until they make a larger write: 256 KiB.
-const LAZY_BLOCKS: usize = 64;
+const LAZY_PAGES: usize = 64;
 
 pub(crate) enum Origin {
     /// Acknowledged. The journal must keep its record until the block is in a summary.
@@ -92,14 +92,18 @@ impl Stream {
     }
 
     /// The blocks for the next append: all that cannot wait, and as many others as make whole rows.
-    fn take_rows(&mut self, segment: &Filling, lazy_blocks: usize) -> Vec<QueuedBlock> {
-        let overdue = self.journaled.iter().any(|block| block.sequence() < Some(self.drain_before));
-        let (row, queued) = (segment.row_blocks(), self.direct.len() + self.journaled.len());
-        let urgent = if overdue { queued } else { self.direct.len() };
-        if urgent == 0 && queued < lazy_blocks {
+    fn take_rows(&mut self, segment: &Filling, lazy_pages: usize, is_pressed: bool) -> Vec<QueuedBlock> {
+        let (row, queued) = (segment.row_pages(), self.direct.iter().chain(&self.journaled).map(|block| block.meta));
+        let full_pages = Footprint::of(queued.clone()).full_pages();
+        // Compressed blocks may use up the buffers before they fill a row.
+        let overdue = self.journaled.iter().any(|block| block.sequence() < Some(self.drain_before))
+            || is_pressed && full_pages < row && self.direct.len() + self.journaled.len() >= row;
+        let urgent = Footprint::of(queued.clone().take(if overdue { usize::MAX } else { self.direct.len() })).pages();
+        if urgent == 0 && full_pages < lazy_pages {
             return Vec::new();
         }
-        let count = (urgent.div_ceil(row).max(queued / row) * row).min(queued).min(segment.append_limit());
+        let pages = (urgent.div_ceil(row).max(full_pages / row) * row).min(segment.append_limit());
+        let count = Footprint::count_within(queued, pages).min(segment.room());
         let direct = count.min(self.direct.len());
         self.promised -= count as u64;
         self.direct.drain(..direct).chain(self.journaled.drain(..count - direct)).collect()
@@ -112,10 +116,9 @@ impl Head {
         self.signals.pump.notify();
     }
 
-    /// The blocks in a row of the segment that is written next.
-    pub(crate) fn row_blocks(&self) -> u64 {
-        let stream = self.stream.borrow();
-        stream.current().map_or(pages_per_row(self.layout).into(), |segment| segment.row_blocks() as u64)
+    /// The pages in a row of the segment that is written next.
+    pub(crate) fn row_pages(&self) -> usize {
+        self.stream.borrow().current().map_or(pages_per_row(self.layout) as usize, |segment| segment.row_pages())
     }
 
     /// Asks for every record that has been applied so far to be put in a sealed segment.
@@ -125,18 +128,19 @@ impl Head {
     }
 
     pub(crate) fn send_rows(&self) {
+        let is_pressed = self.buffers_are_full();
         let mut stream = self.stream.borrow_mut();
         let resting = self.chores.is_idle();
         if resting {
             stream.drain_before = self.applied.get();
         }
-        let lazy_blocks = if self.buffered_blocks.is_over(50) { 1 } else { LAZY_BLOCKS };
+        let lazy_pages = if is_pressed || self.buffered_blocks.is_over(50) { 1 } else { LAZY_PAGES };
         while let Some(segment) = stream.current().cloned() {
-            let blocks = stream.take_rows(&segment, lazy_blocks);
+            let blocks = stream.take_rows(&segment, lazy_pages, is_pressed);
             if blocks.is_empty() {
                 break;
             }
-            segment.append(blocks);
+            segment.append(self.id, blocks);
         }
         for segment in &stream.segments {
             if segment.oldest().is_some_and(|oldest| oldest < stream.drain_before) || resting && stream.promised == 0 {

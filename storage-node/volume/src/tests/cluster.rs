@@ -165,7 +165,12 @@ impl Cluster {
         }
         let process = self.sim.start_process(ip(node));
         let store = self.sim.block_on(DeviceStore::open(process.runtime(), process.open(&self.disks[node]))).unwrap();
-        let identity = Identity { cluster: CLUSTER, node: NodeId::from_bytes(id(node)), key: PeerKey([1; 32]) };
+        let identity = Identity {
+            cluster: CLUSTER,
+            node: NodeId::from_bytes(id(node)),
+            key: PeerKey([1; 32]),
+            needs_tls: Rc::default(),
+        };
         let peers = Peers::new(process.runtime(), process.network(), identity, [store.clone()]);
         peers.set_map(self.map.clone());
         let listener = process.network().listen(SocketAddr::new(ip(node), 7000)).unwrap();

@@ -312,3 +312,20 @@ fn the_successor_of_a_head_that_resigned_does_not_wait_for_its_lease() {
     assert!(pause < varve_journal::LEASE / 4, "{pause:?}");
     assert_eq!(cluster.read(&new, 0, BLOCK).unwrap(), stamp(1));
 }
+
+#[test]
+fn blocks_that_shrink_to_nothing_do_not_keep_the_cleaner_from_the_rest() {
+    for scheme in ["2+1", "8+2"] {
+        let cluster = Cluster::new(1, layout(scheme), 128 * MIB, 512 * MIB, Tuning::default());
+        let volume = cluster.open(0);
+        volume.compress(true);
+        (64..320).for_each(|at| cluster.write(&volume, at * MIB, &vec![0; 1 << 20]).unwrap());
+        cluster.settle(&volume);
+        let shrunk = volume.stats().allocated_bytes;
+        (0..64).for_each(|at| cluster.write(&volume, at * MIB, &noise(at, MIB)).unwrap());
+        (0..64).for_each(|at| cluster.zero(&volume, at * MIB, MIB / 2).unwrap());
+        cluster.settle(&volume);
+        let rest = volume.stats().allocated_bytes - shrunk;
+        assert!(rest < 48 * MIB, "{scheme}: 32 MiB take {rest} bytes beside {shrunk}");
+    }
+}

@@ -1,5 +1,8 @@
 //! The StoragePool, and the StorageClass of a cluster's first pool.
 
+mod terms;
+mod workers;
+
 use std::sync::Arc;
 
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -7,16 +10,16 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, ObjectMeta, PostParams},
 };
-use serde_json::json;
 use varve_crds::{
     StoragePool,
     common::Labels,
     names::{CLUSTER_LABEL, DRIVER, NAMESPACE_LABEL, POOL_LABEL, default_class, default_pool},
-    pool::{Phase, StoragePoolStatus},
+    pool::{LimitsInForce, Phase, StoragePoolStatus},
 };
 use varve_proto::v1;
-use varve_types::size;
 
+pub(crate) use self::terms::limits;
+use self::terms::{defaults, parameters};
 use crate::{
     Result,
     admission::rules,
@@ -24,41 +27,19 @@ use crate::{
     context::{Context, Custom},
 };
 
-const FILESYSTEM_PARAMETER: &str = "csi.storage.k8s.io/fstype";
-
 fn labels(pool: &StoragePool, context: &Context) -> Labels {
     let values = [context.config.namespace.clone(), pool.spec.cluster_ref.clone(), pool.name_any()];
     [NAMESPACE_LABEL, CLUSTER_LABEL, POOL_LABEL].map(String::from).into_iter().zip(values).collect()
-}
-
-/// The parameters that say what its volumeDefaults do.
-fn parameters(pool: &StoragePool) -> Labels {
-    let defaults = pool.spec.volume_defaults.clone().unwrap_or_default();
-    let filesystem =
-        (FILESYSTEM_PARAMETER.to_owned(), json!(defaults.filesystem).as_str().unwrap_or_default().to_owned());
-    let reserved = defaults.tune2fs_reserved_blocks.map(|percent| ("tune2fs_reserved_blocks".into(), percent));
-    [filesystem].into_iter().chain(reserved).collect()
-}
-
-/// 0 is unlimited, as in the control plane.
-pub(crate) fn limits(pool: &StoragePool) -> Result<v1::PoolLimits, String> {
-    let limits = pool.spec.limits.clone().unwrap_or_default();
-    let bytes = |field, text: Option<String>| match text.filter(|text| !text.trim().is_empty()) {
-        Some(text) => size::parse(&text).map(Some).map_err(|why| format!("spec.limits.{field}: {why}")),
-        None => Ok(Some(0)),
-    };
-    Ok(v1::PoolLimits {
-        capacity_bytes: bytes("capacity", limits.capacity)?,
-        max_volume_bytes: bytes("maxVolumeSize", limits.max_volume_size)?,
-    })
 }
 
 /// A class cannot be changed, so all that can be done about one that differs from its pool is to say so.
 fn disagreement(pool: &StoragePool, class: &StorageClass) -> Option<String> {
     let mut wanted = if pool.spec.volume_defaults.is_some() { parameters(pool) } else { Labels::new() };
     wanted.insert("pool_name".into(), pool.name_any());
-    let (key, value) =
-        wanted.into_iter().find(|(key, value)| class.parameters.as_ref().and_then(|it| it.get(key)) != Some(value))?;
+    let has = |key: &str, value: &str| {
+        class.parameters.as_ref().and_then(|it| it.get(key)).is_some_and(|it| it.eq_ignore_ascii_case(value))
+    };
+    let (key, value) = wanted.into_iter().find(|(key, value)| !has(key, value))?;
     Some(format!("the class {} lacks the parameter {key}: {value}", class.name_any()))
 }
 
@@ -78,7 +59,10 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
     };
     let cluster = context.caches.clusters.get(&cluster_name);
     if pool.is_deleted() {
-        let Some(why) = delete(&pool, &classes, &context).await? else { return context.release(&*pool).await };
+        let Some(why) = delete(&pool, &classes, &context).await? else {
+            workers::label(&name, |_| false, &context).await?;
+            return context.release(&*pool).await;
+        };
         return context
             .report(&*pool, StoragePoolStatus { phase: Some(Phase::Deleting), message: Some(why), ..status })
             .await;
@@ -97,17 +81,27 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
         return context.report(&*pool, StoragePoolStatus { phase, message, ..status }).await;
     };
 
-    let (cluster, limits) = (cluster_name.clone(), limits(&pool).ok());
+    let (cluster, limits, defaults) = (cluster_name.clone(), limits(&pool).ok(), defaults(&pool));
+    let has_defaults = |present: &v1::Pool| defaults.is_none_or(|wanted| terms::holds(wanted, present.defaults));
     status.uuid = match overview.pools.into_iter().find(|it| it.name == name) {
-        Some(present) if present.limits == limits => Some(present.id),
+        Some(present) if present.limits == limits && has_defaults(&present) => Some(present.id),
         Some(_) => {
-            Some(link.client.update_pool(v1::UpdatePoolRequest { cluster, name: name.clone(), limits }).await?.id)
+            let request = v1::UpdatePoolRequest { cluster, name: name.clone(), limits, defaults };
+            Some(link.client.update_pool(request).await?.id)
         }
         None => {
-            let request = v1::CreatePoolRequest { cluster, name: name.clone(), limits, ..Default::default() };
+            let request = v1::CreatePoolRequest { cluster, name: name.clone(), limits, defaults, ..Default::default() };
             link.client.create_pool(request).await?.pool.map(|pool| pool.id)
         }
     };
+    let allowed = pool.spec.allowed_nodes.clone().unwrap_or_default();
+    // Volumes that were made under a list are tied to its label, also once the list has been dropped.
+    let allows_all = allowed.is_empty() && defaults.is_some_and(|defaults| defaults.authenticated());
+    status.allowed_nodes =
+        Some(workers::label(&name, |worker| allows_all || allowed.contains(worker), &context).await?)
+            .filter(|_| !allowed.is_empty());
+    let in_force = pool.spec.limits.clone().filter(|it| it.iops.is_some() || it.throughput.is_some());
+    status.limits = in_force.map(|it| LimitsInForce { host: None, iops: it.iops, throughput: it.throughput });
     if name == default_pool(&cluster_name) && status.default_storage_class_name.is_none() {
         let cluster_id = active.and_then(|cluster| cluster.present_status().uuid).unwrap_or_default();
         status.default_storage_class_name = Some(make_class(&pool, cluster_id, &context).await?);

@@ -1,0 +1,62 @@
+//! Requests as the model has them. What a request leaves unset is taken from a base.
+
+use std::time::Duration;
+
+use varve_proto::{ConvertError, v1};
+use varve_types::{Layout, SectorSize, StripSize};
+
+use crate::{
+    decide::Refusal,
+    model::{PoolLimits, Settings, Wishes},
+};
+
+pub(super) fn layout_or(
+    base: Layout,
+    scheme: Option<v1::Scheme>,
+    strip_bytes: Option<u64>,
+) -> Result<Layout, ConvertError> {
+    Ok(Layout {
+        scheme: scheme.map_or(Ok(base.scheme), TryInto::try_into)?,
+        strip: strip_bytes.map_or(Ok(base.strip), StripSize::new)?,
+    })
+}
+
+pub(super) fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) -> Settings {
+    let asked = asked.unwrap_or_default();
+    let seconds = |asked: Option<u32>, base| asked.map_or(base, |seconds| Duration::from_secs(seconds.into()));
+    let percent = |asked: Option<u32>, base| asked.map_or(base, |percent| percent.try_into().unwrap_or(u8::MAX));
+    Settings {
+        repair_grace: seconds(asked.repair_grace_seconds, base.repair_grace),
+        scrub_interval: seconds(asked.scrub_interval_seconds, base.scrub_interval),
+        warning_percent: percent(asked.warning_percent, base.warning_percent),
+        critical_percent: percent(asked.critical_percent, base.critical_percent),
+        max_volumes_per_node: asked.max_volumes_per_node.map_or(base.max_volumes_per_node, |count| count as usize),
+        peer_tls: asked.peer_tls.unwrap_or(base.peer_tls),
+    }
+}
+
+pub(super) fn limits_or(base: PoolLimits, asked: Option<v1::PoolLimits>) -> PoolLimits {
+    let asked = asked.unwrap_or_default();
+    let limit = |asked: Option<u64>, base| asked.map_or(base, |bytes| Some(bytes).filter(|bytes| *bytes > 0));
+    PoolLimits {
+        capacity_bytes: limit(asked.capacity_bytes, base.capacity_bytes),
+        max_volume_bytes: limit(asked.max_volume_bytes, base.max_volume_bytes),
+        ceilings: asked.ceilings.unwrap_or_default().or(base.ceilings),
+        allowed_hosts: asked.allowed_hosts.map_or(base.allowed_hosts, |hosts| hosts.nqns.into_iter().collect()),
+    }
+}
+
+pub(super) fn wishes(asked: Option<v1::VolumeOptions>) -> Result<Wishes, Refusal> {
+    let asked = asked.unwrap_or_default();
+    Ok(Wishes {
+        is_encrypted: asked.encrypted,
+        is_authenticated: asked.authenticated,
+        sector: asked.sector_bytes.map(|bytes| SectorSize::new(bytes).ok_or(Refusal::Sector(bytes))).transpose()?,
+        max_namespaces: asked.max_namespaces,
+        host_compresses: asked.client_compression,
+        host_deduplicates: asked.client_deduplication,
+        is_compressed: asked.compressed,
+        ceilings: asked.ceilings.unwrap_or_default().into_array().into(),
+        priority: asked.priority().class(),
+    })
+}

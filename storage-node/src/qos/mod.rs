@@ -1,0 +1,117 @@
+//! Ceilings and priorities for the volumes that this node heads.
+
+mod meter;
+mod precedence;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    time::Duration,
+};
+
+use varve_io::{BlockError, Issuer, Runtime, Time};
+use varve_types::{Ceilings, Demand, DesiredState, PoolId, PriorityClass, Quality, Rates, Role};
+
+use self::{
+    meter::Meter,
+    precedence::{Precedence, Turn},
+};
+
+/// A command is then given back to its host, since Linux resets a controller that keeps one for 30 s.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+/// A pool's meter on this node.
+#[derive(Default)]
+struct Tenant {
+    meter: Meter,
+    ceilings: Cell<Ceilings>,
+    demand: Cell<Demand>,
+}
+
+pub(crate) struct Traffic {
+    runtime: Rc<dyn Runtime>,
+    tenants: RefCell<BTreeMap<PoolId, Rc<Tenant>>>,
+    measured: Cell<Time>,
+    precedence: Precedence,
+}
+
+impl Traffic {
+    pub(crate) fn new(runtime: Rc<dyn Runtime>) -> Rc<Self> {
+        let (tenants, precedence) = Default::default();
+        Rc::new(Self { measured: Cell::new(runtime.now()), runtime, tenants, precedence })
+    }
+
+    pub(crate) fn apply(&self, desired: &DesiredState) {
+        let headed =
+            || desired.volumes.iter().filter(|volume| volume.role != Role::Standby).map(|volume| volume.quality);
+        self.precedence.lowest.set(headed().map(|quality| quality.priority).min().unwrap_or_default());
+        let mut tenants = self.tenants.borrow_mut();
+        tenants.retain(|_, tenant| Rc::strong_count(tenant) > 1);
+        headed().for_each(|quality| _ = tenants.entry(quality.pool).or_default());
+        for (pool, tenant) in tenants.iter() {
+            let allowance = desired.allowances.get(pool).copied().unwrap_or_default();
+            tenant.meter.set(allowance.share);
+            tenant.ceilings.set(allowance.of_pool);
+        }
+    }
+
+    /// Ends the span that the next demands are about.
+    pub(crate) fn measure(&self) {
+        let now = self.runtime.now();
+        let span = now - self.measured.replace(now);
+        for tenant in self.tenants.borrow().values() {
+            tenant.demand.set(tenant.meter.take_demand(tenant.ceilings.get(), span));
+        }
+    }
+
+    pub(crate) fn demands(&self) -> BTreeMap<PoolId, Demand> {
+        let tenants = self.tenants.borrow();
+        let limited = tenants.iter().filter(|(_, tenant)| tenant.ceilings.get() != Ceilings::default());
+        limited.map(|(pool, tenant)| (*pool, tenant.demand.get())).collect()
+    }
+}
+
+/// One volume's way through the traffic.
+pub(crate) struct Lane {
+    traffic: Rc<Traffic>,
+    tenant: Rc<Tenant>,
+    meter: Meter,
+    class: Cell<PriorityClass>,
+}
+
+impl Lane {
+    pub(crate) fn new(traffic: &Rc<Traffic>, pool: PoolId) -> Rc<Self> {
+        let tenant = traffic.tenants.borrow_mut().entry(pool).or_default().clone();
+        Rc::new(Self { traffic: traffic.clone(), tenant, meter: Meter::default(), class: Cell::default() })
+    }
+
+    pub(crate) fn set(&self, quality: Quality) {
+        self.meter.set(quality.ceilings);
+        self.class.set(quality.priority);
+    }
+
+    pub(crate) fn is_unlimited(&self) -> bool {
+        self.meter.is_unlimited() && self.tenant.meter.is_unlimited()
+    }
+
+    pub(crate) async fn pay(&self, read_bytes: u64, write_bytes: u64, issuer: &Issuer) -> Result<(), BlockError> {
+        let runtime = &self.traffic.runtime;
+        let cost = Rates { commands: 1, bytes: read_bytes + write_bytes, read_bytes, write_bytes };
+        let both = async {
+            self.meter.take(cost, runtime, issuer).await?;
+            self.tenant.meter.take(cost, runtime, issuer).await
+        };
+        runtime.timeout(LONGEST_WAIT, both).await.unwrap_or(Err(BlockError::Throttled))
+    }
+
+    /// Waits for higher classes. A command holds the turn, if it gets one, until it has ended.
+    pub(crate) async fn enter(&self) -> Option<Turn<'_>> {
+        let Traffic { runtime, precedence, .. } = &*self.traffic;
+        // The wait is boxed, so that it does not enlarge every command.
+        match precedence.must_yield(self.class.get(), runtime) {
+            true => Box::pin(precedence.take_turn(self.class.get(), runtime)).await,
+            false => None,
+        }
+    }
+}

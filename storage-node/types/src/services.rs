@@ -1,0 +1,115 @@
+//! How a volume stores its blocks, who may reach it, and how much of a node it gets.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BLOCK_BYTES, KeyId, PoolId, SubsystemId};
+
+/// The unit in which hosts address a volume.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SectorSize {
+    /// A whole block.
+    #[default]
+    Block,
+    /// 512 bytes.
+    Small,
+}
+
+impl SectorSize {
+    pub fn new(bytes: u32) -> Option<Self> {
+        [Self::Block, Self::Small].into_iter().find(|size| size.bytes() == bytes)
+    }
+
+    pub const fn bytes(self) -> u32 {
+        match self {
+            Self::Block => BLOCK_BYTES,
+            Self::Small => 512,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Encoding {
+    pub sector: SectorSize,
+    /// It concerns new writes only, and may change at any time.
+    pub is_compressed: bool,
+    pub key: Option<KeyId>,
+}
+
+/// One value for each thing that a ceiling can be put on. Bytes and commands are per second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rates<T> {
+    pub commands: T,
+    pub bytes: T,
+    pub read_bytes: T,
+    pub write_bytes: T,
+}
+
+impl<T> Rates<T> {
+    pub fn into_array(self) -> [T; 4] {
+        [self.commands, self.bytes, self.read_bytes, self.write_bytes]
+    }
+}
+
+impl<T> From<[T; 4]> for Rates<T> {
+    fn from([commands, bytes, read_bytes, write_bytes]: [T; 4]) -> Self {
+        Self { commands, bytes, read_bytes, write_bytes }
+    }
+}
+
+/// 0 is unlimited.
+pub type Ceilings = Rates<u64>;
+
+/// How much of a pool's ceilings one node could use, in thousandths.
+pub type Demand = Rates<u16>;
+
+/// The demand of a node whose commands have had to wait.
+pub const FULL_DEMAND: u16 = 1000;
+
+/// What the heads on one node may use of a pool that has ceilings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Allowance {
+    pub of_pool: Ceilings,
+    pub share: Ceilings,
+}
+
+/// While a volume is busy, those of a lower class on its head are held to a few commands at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum PriorityClass {
+    Low,
+    #[default]
+    Normal,
+    High,
+}
+
+impl std::str::FromStr for PriorityClass {
+    type Err = &'static str;
+
+    /// Kubernetes manifests have numbers too, where 0 is the usual class.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match (text.trim().to_ascii_lowercase().as_str(), text.trim().parse::<u32>()) {
+            ("low", _) => Ok(Self::Low),
+            ("normal" | "default" | "", _) | (_, Ok(0)) => Ok(Self::Normal),
+            ("high", _) | (_, Ok(_)) => Ok(Self::High),
+            _ => Err("write low, normal or high"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quality {
+    pub pool: PoolId,
+    pub ceilings: Ceilings,
+    pub priority: PriorityClass,
+}
+
+/// A volume's place in a subsystem that it shares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharing {
+    pub subsystem: SubsystemId,
+    /// Never 0.
+    pub namespace: u16,
+}
+
+impl Sharing {
+    pub const MAX_NAMESPACES: u16 = 48;
+}

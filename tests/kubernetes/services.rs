@@ -1,0 +1,126 @@
+//! Data services, as the CSI controller and the operator offer them.
+
+use serde_json::{Value, json};
+use tonic::Code;
+use varve_csi::{host_nqn, v1::volume_capability::access_mode::Mode};
+
+use super::{
+    controller::refused,
+    csi::{BLOCK, Csi, Volume, creation},
+    rig::Rig,
+};
+use crate::{
+    harness::{MIB, wait_until},
+    host::{Host, noise},
+};
+
+fn host(rig: &Rig, volume: &Volume, worker: &str) -> Host {
+    Host::connect(&rig.site.show(&volume.name), &host_nqn(worker).unwrap()).unwrap()
+}
+
+fn claim(rig: &Rig, name: &str, annotations: Value) -> [(&'static str, String); 2] {
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": "", "resources": {"requests": {"storage": "1Mi"}}});
+    let metadata = json!({"name": name, "annotations": annotations});
+    rig.lab.apply(
+        &json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}).to_string(),
+    );
+    [("csi.storage.k8s.io/pvc/namespace", "varve".into()), ("csi.storage.k8s.io/pvc/name", name.into())]
+}
+
+fn several_workers_share_a_block_volume_and_its_changes_are_listed(rig: &Rig, csi: &Csi) {
+    let only =
+        csi.create(creation("pvc-many", BLOCK, 8 * MIB, &[("encryption", "True"), ("max_iops", "900")])).unwrap();
+    let [writers, readers] =
+        [Mode::MultiNodeMultiWriter, Mode::MultiNodeReaderOnly].map(|mode| Volume { mode, ..only.clone() });
+    refused(
+        csi.attach(&Volume { form: "xfs".into(), ..writers.clone() }, "worker-1"),
+        Code::InvalidArgument,
+        "volumeMode Block",
+    );
+    let (workers, data) = (["worker-1", "worker-2"], noise(3, 8192));
+    workers.iter().for_each(|worker| csi.attach(&writers, worker).unwrap());
+    [&only, &readers]
+        .iter()
+        .for_each(|other| refused(csi.attach(other, "worker-3"), Code::FailedPrecondition, "still attached"));
+    host(rig, &only, "worker-1").write(0, &data).unwrap();
+    let before = csi.snapshot("before", &only);
+    host(rig, &only, "worker-2").write(MIB, &data).unwrap();
+    let after = csi.snapshot("after", &only);
+
+    csi.modify(&only, &[("max_write_mbytes_per_sec", "20"), ("priority_class", "low")]).unwrap();
+    refused(csi.modify(&only, &[("encryption", "false")]), Code::InvalidArgument, "encryption");
+    let shown = rig.site.show(&only.name);
+    let found = ["encrypted", "max_iops", "max_write_throughput_bytes", "priority"].map(|key| &shown[key]);
+    assert_eq!(json!(found), json!([true, 900, 20 * MIB, "low"]));
+
+    csi.detach(&only, "").unwrap();
+    assert_eq!(csi.extents(&after, None, 0).unwrap(), [[0, 8192], [1 << 20, 8192]]);
+    assert_eq!(csi.extents(&after, Some(&before), (1 << 20) + 4096).unwrap(), [[(1 << 20) + 4096, 4096]]);
+    refused(csi.extents(&after, None, 9 << 20), Code::OutOfRange, "starting_offset");
+    workers.iter().for_each(|worker| csi.attach(&readers, worker).unwrap());
+    let reader = host(rig, &only, "worker-1");
+    assert!(reader.read(MIB..MIB + 8192).unwrap() == data && reader.write(0, &data).is_err());
+    csi.detach(&only, "").and_then(|()| csi.delete(&only)).unwrap();
+    ["before", "after"].iter().for_each(|name| _ = rig.site.json(&format!("snapshot delete {name}")));
+}
+
+fn a_pool_keeps_its_volumes_to_its_workers(rig: &Rig, csi: &Csi) {
+    const LABEL: &str = "allowed.varve.io/tenant";
+    let defaults = json!({"enableDHCHAP": true, "enableEncryption": true, "iops": 100, "priorityClass": "high"});
+    let spec = json!({"clusterRef": "main", "allowedNodes": ["worker-2", "absent"], "limits": {"throughput": {"read": 5}}, "volumeDefaults": defaults});
+    let (version, metadata) = ("storage.simplyblock.io/v1alpha2", json!({"name": "tenant"}));
+    rig.lab
+        .apply(&json!({"apiVersion": version, "kind": "StoragePool", "metadata": metadata, "spec": spec}).to_string());
+    let status = rig.lab.await_phase("storagepools/tenant", "Ready")["status"].clone();
+    assert_eq!(json!([status["allowedNodes"], status["limits"]["throughput"]["read"]]), json!([["worker-2"], 5]));
+    assert_eq!(rig.site.json("pool show tenant")["total_read_throughput_bytes"], 5 * MIB);
+    let labelled = || rig.lab.kubectl(&format!("get nodes -l {LABEL}=allowed -o name"));
+    assert_eq!(labelled().trim(), "node/worker-2");
+
+    let create = |worker: &str, more: &[(&str, &str)]| {
+        let annotations =
+            json!({"volume.kubernetes.io/selected-node": worker, "storage.simplyblock.io/max-iops": "250"});
+        let claim = claim(rig, "scheduled", annotations);
+        let claim = claim.each_ref().map(|(key, value)| (*key, value.as_str()));
+        let class = [("pool_name", "tenant"), ("dhchap_node_selector", LABEL)];
+        csi.create(creation("pvc-tenant", BLOCK, MIB, &[&class, &claim, more].concat()))
+    };
+    refused(create("worker-1", &[]), Code::ResourceExhausted, "does not allow worker worker-1");
+    refused(create("worker-2", &[("client_compression", "true")]), Code::ResourceExhausted, "topology.varve.io/vdo");
+    let volume = create("worker-2", &[]).unwrap();
+    assert_eq!(volume.created.accessible_topology[0].segments, [(LABEL.into(), "allowed".into())].into());
+    let shown = rig.site.show(&volume.name);
+    assert_eq!(
+        json!(["encrypted", "dhchap", "max_iops", "priority"].map(|key| &shown[key])),
+        json!([true, true, 250, "high"])
+    );
+    refused(csi.attach(&volume, "worker-1"), Code::FailedPrecondition, "is not one of them");
+    csi.attach(&volume, "worker-2").and_then(|()| csi.detach(&volume, "")).and_then(|()| csi.delete(&volume)).unwrap();
+    rig.lab.patch("storagepools/tenant", &json!({"spec": {"allowedNodes": null}}));
+    wait_until("all workers are allowed", || labelled().lines().count() == 4);
+    rig.lab.kubectl("delete storagepool/tenant pvc/scheduled");
+    assert_eq!(labelled(), "");
+}
+
+fn a_cluster_gets_its_rotation_and_tls(rig: &Rig) {
+    let configure = |spec: Value| rig.lab.patch("storageclusters/main", &json!({"spec": spec}));
+    configure(json!({"keyRotation": {"enabled": true, "schedule": "at night"}}));
+    rig.lab.await_message("storageclusters/main", "spec.keyRotation: the schedule is not a cron expression");
+    for (spec, schedule, peer_tls) in [
+        (json!({"keyRotation": {"schedule": null}, "enablePeerTLS": true}), json!("@weekly"), true),
+        (json!({"keyRotation": null, "enablePeerTLS": null}), Value::Null, false),
+    ] {
+        configure(spec);
+        wait_until("the cluster has its settings", || {
+            rig.site.json("key show")["schedule"] == schedule
+                && rig.site.json("cluster list")[0]["peer_tls"] == peer_tls
+        });
+    }
+}
+
+pub(super) fn check_all(rig: &Rig, csi: &Csi) {
+    several_workers_share_a_block_volume_and_its_changes_are_listed(rig, csi);
+    a_pool_keeps_its_volumes_to_its_workers(rig, csi);
+    a_cluster_gets_its_rotation_and_tls(rig);
+    wait_until("nothing is left", || rig.site.json("status")["volumes"] == 0);
+}
