@@ -152,13 +152,15 @@ impl Keeper {
     }
 
     /// Those of the wrapping keys in use that another key store has too.
-    pub(crate) async fn wrappers_in(&self, cluster: ClusterId, vault: Option<&str>) -> BTreeSet<WrapperId> {
+    pub(crate) async fn wrappers_in(&self, cluster: ClusterId, vault: Option<&str>) -> Result<BTreeSet<WrapperId>> {
         let mut found = BTreeSet::new();
-        for (_, key) in self.plane.read(cluster, samples) {
-            let with = self.stores.get(KeyName { vault, cluster, wrapper: key.wrapper }).await;
-            found.extend(with.ok().and_then(|with| key.open(&with)).map(|_| key.wrapper));
+        for (_, WrappedKey { wrapper, .. }) in self.plane.read(cluster, samples) {
+            match self.stores.get(KeyName { vault, cluster, wrapper }).await {
+                Err(KeyStoreError::Missing(_)) => {}
+                outcome => _ = found.insert(outcome?.id()),
+            }
         }
-        found
+        Ok(found)
     }
 
     async fn fetch(&self, cluster: ClusterId, wrapper: WrapperId) -> Result<WrappingKey> {
@@ -205,7 +207,8 @@ impl Keeper {
     }
 
     async fn make_wrapper(&self, cluster: ClusterId) -> Result<WrapperId> {
-        let (wrapper, key) = (WrapperId::random(), WrappingKey(random()?));
+        let key = WrappingKey(random()?);
+        let wrapper = key.id();
         let vault = self.plane.read(cluster, |cluster| cluster.keyring.vault.clone());
         self.stores.put(KeyName { vault: vault.as_deref(), cluster, wrapper }, &key).await?;
         steering::observe(&self.plane, cluster);

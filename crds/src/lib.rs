@@ -15,6 +15,7 @@ pub mod placement;
 pub mod pool;
 mod schema;
 pub mod shard_group;
+pub mod volume_revert;
 pub mod volume_state;
 pub mod worker_plan;
 
@@ -26,4 +27,5 @@ pub use node::StorageNode;
 pub use pool::StoragePool;
 pub use schema::definitions;
 pub use shard_group::ShardGroup;
+pub use volume_revert::VolumeRevert;
 pub use volume_state::VolumeState;

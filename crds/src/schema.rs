@@ -5,7 +5,8 @@ use schemars::Schema;
 use serde_json::{Value, json};
 
 use crate::{
-    ControlPlane, ShardGroup, SimplyblockDriver, StorageCluster, StorageDevice, StorageNode, StoragePool, VolumeState,
+    ControlPlane, ShardGroup, SimplyblockDriver, StorageCluster, StorageDevice, StorageNode, StoragePool, VolumeRevert,
+    VolumeState,
 };
 
 /// Derives all that a part of a resource needs. An unset field is left out when it is written.
@@ -144,6 +145,7 @@ pub fn definitions() -> Vec<Value> {
         StorageDevice::crd(),
         StorageNode::crd(),
         StoragePool::crd(),
+        VolumeRevert::crd(),
         VolumeState::crd(),
     ];
     let finish = |mut definition: Value| {

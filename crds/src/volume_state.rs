@@ -43,6 +43,8 @@ parts! {
         pub strip_bytes: Option<u64>,
         /// The most that it may grow to.
         pub max_size_bytes: Option<u64>,
+        /// For a clone, the most that its source's dm-vdo can grow to.
+        pub vdo_limit_bytes: Option<u64>,
         /// The StorageNode that the claim asks for as its head.
         pub selected_storage_node: Option<String>,
         /// The parameters for its services, from its class, its claim and its attributes class.

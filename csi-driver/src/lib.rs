@@ -1,6 +1,7 @@
 //! The CSI driver. Its controller plugin keeps its records in VolumeStates. Its node plugin keeps none: all that it
 //! needs to know is in the kernel and the control plane, so it can be replaced at any moment.
 
+mod attributes;
 mod capability;
 mod controller;
 mod handle;

@@ -45,7 +45,7 @@ impl Reduction {
         if self == Self::None { outer_bytes } else { vdo_inner(outer_bytes) }
     }
 
-    /// The most that a volume which was made with this inner size can grow to. A clone has its source's limit.
+    /// The most that a volume which was made with this inner size can grow to.
     pub(crate) fn most(self, first_inner_bytes: u64) -> Option<u64> {
         (self != Self::None)
             .then(|| self.inner((MAX_SLABS * u64::from(BLOCK_BYTES)) << slab_bits(self.outer(first_inner_bytes))))

@@ -1,13 +1,11 @@
 //! The parameters that choose a volume's services. They come from its class, its claim and its attributes class.
 
-use std::collections::{BTreeMap, HashMap};
-
 use varve_crds::{common::Labels, names::CLAIM_PREFIX};
 use varve_proto::v1::{Priority, VolumeOptions};
 use varve_types::{PriorityClass, SectorSize, size};
 
 use crate::{
-    parameters::{KUBERNETES_PREFIX, number, switch, unsupported},
+    parameters::{number, switch, unsupported},
     reduction::Reduction,
 };
 
@@ -67,6 +65,11 @@ fn apply(options: &mut VolumeOptions, key: &str, value: &str) -> Result<(), Stri
 }
 
 impl Services {
+    pub(crate) fn is_mutable(key: &str) -> bool {
+        let key = usual_spelling(key);
+        ["compression", "priority_class"].contains(&key) || CEILINGS.iter().any(|it| it.0 == key)
+    }
+
     pub(crate) fn take(&mut self, key: &str, value: &str) -> Result<(), String> {
         let key = usual_spelling(key);
         match apply(&mut VolumeOptions::default(), key, value) {
@@ -82,23 +85,6 @@ impl Services {
             Some(before) => Err(format!("its other spelling says {before}")),
             None => Ok(()),
         }
-    }
-
-    /// Those of a VolumeAttributesClass.
-    pub(crate) fn mutable(given: &HashMap<String, String>) -> Result<Self, String> {
-        let is_mutable =
-            |key| ["compression", "priority_class"].contains(&key) || CEILINGS.iter().any(|it| it.0 == key);
-        let mut services = Self::default();
-        for (key, value) in
-            given.iter().filter(|(key, _)| !key.starts_with(KUBERNETES_PREFIX)).collect::<BTreeMap<_, _>>()
-        {
-            let outcome = match is_mutable(usual_spelling(key)) {
-                true => services.take(key, value.trim()),
-                false => Err("only the ceilings, priority_class and compression can be changed".into()),
-            };
-            outcome.map_err(|why| format!("parameter {key:.100} is {value:.100?}: {why}"))?;
-        }
-        Ok(services)
     }
 
     /// Those that a claim's annotations ask for.
@@ -118,12 +104,7 @@ impl Services {
 
     /// For a class's: a claim overrides those, and an attributes class both. The size of the volume depends on its
     /// reduction, so that is always spelled out.
-    pub(crate) fn settle(
-        mut self,
-        usual: Reduction,
-        claim: &Labels,
-        mutable: &HashMap<String, String>,
-    ) -> Result<Self, String> {
+    pub(crate) fn settle(mut self, usual: Reduction, claim: &Labels, attributes: &Self) -> Result<Self, String> {
         let usual = if let Reduction::Vdo { compresses, deduplicates } = usual {
             [compresses, deduplicates]
         } else {
@@ -132,7 +113,7 @@ impl Services {
         for (key, is_on) in ["client_compression", "client_deduplication"].into_iter().zip(usual) {
             self.0.entry(key.into()).or_insert(is_on.to_string());
         }
-        self.0.extend(Self::of_claim(claim)?.0.into_iter().chain(Self::mutable(mutable)?.0));
+        self.0.extend(Self::of_claim(claim)?.0.into_iter().chain(attributes.0.clone()));
         Ok(self)
     }
 

@@ -83,6 +83,8 @@ varve-csi-controller:
   everywhere:
     - {apiGroups: [varve.io], resources: [volumestates], verbs: [get, list, create, delete]}
     - {apiGroups: [varve.io], resources: [volumestates/status], verbs: [update]}
+    - {apiGroups: [varve.io], resources: [volumereverts], verbs: [list, watch]}
+    - {apiGroups: [varve.io], resources: [volumereverts/status], verbs: [patch]}
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
     - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
     - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}

@@ -4,19 +4,19 @@
 //! - Nothing is cached, credentials included. So access that is withdrawn ends at once.
 //! - No error holds a key or a token.
 
+mod files;
 mod folder;
 mod http;
 mod secret;
 mod vault;
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-};
+use std::{io, path::PathBuf};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use varve_types::{ClusterId, WrapperId, WrappingKey};
 pub use vault::check_url;
+
+use crate::files::read_if_there;
 
 /// Where a pod has its service account's token, its namespace and the API server's authority.
 const ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -76,31 +76,17 @@ impl KeyStores {
             (None, Some(Own::Secret(secret))) => secret::put(secret, &name.flat(), &text).await?,
             (None, None) => return Err(KeyStoreError::None),
         }
-        if self.get(name).await? == *key { Ok(()) } else { Err(KeyStoreError::Missing(name.wrapper)) }
+        self.get(name).await.map(drop)
     }
 
     pub async fn get(&self, name: KeyName<'_>) -> Result<WrappingKey> {
         let text = match (name.vault, &self.own) {
             (Some(url), _) => vault::Session::open(url, self.vault_dir.as_deref()).await?.get(name).await?,
-            (None, Some(Own::Folder(dir))) => read_if_there(&dir.join(name.flat()))?,
+            (None, Some(Own::Folder(dir))) => read_if_there(&dir.join(name.flat())).await?,
             (None, Some(Own::Secret(secret))) => secret::get(secret, &name.flat()).await?,
             (None, None) => return Err(KeyStoreError::None),
         };
         let key = text.and_then(|text| BASE64_STANDARD.decode(text).ok()?.try_into().ok());
-        key.map(WrappingKey).ok_or(KeyStoreError::Missing(name.wrapper))
-    }
-}
-
-/// Without the space and the byte-order mark that editors put around a value.
-fn read(path: &Path) -> Result<String> {
-    let text =
-        fs::read_to_string(path).map_err(|error| KeyStoreError::File { path: path.into(), cause: error.kind() })?;
-    Ok(text.trim_start_matches('\u{feff}').trim().into())
-}
-
-fn read_if_there(path: &Path) -> Result<Option<String>> {
-    match read(path) {
-        Err(KeyStoreError::File { cause: io::ErrorKind::NotFound, .. }) => Ok(None),
-        outcome => outcome.map(|text| Some(text).filter(|text| !text.is_empty())),
+        key.map(WrappingKey).filter(|key| key.id() == name.wrapper).ok_or(KeyStoreError::Missing(name.wrapper))
     }
 }

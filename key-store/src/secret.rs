@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::Method;
 use serde_json::{Value, json};
 
-use crate::{ACCOUNT_DIR, KeyStoreError, Result, http::Service, read};
+use crate::{ACCOUNT_DIR, KeyStoreError, Result, files::read, http::Service};
 
 async fn call(method: Method, secret: &str, body: Option<Value>) -> Result<Value> {
     let name = "the API server";
@@ -14,9 +14,9 @@ async fn call(method: Method, secret: &str, body: Option<Value>) -> Result<Value
         return Err(KeyStoreError::Unreachable { service: name.into(), cause: "this is no pod".into() });
     };
     let url = if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
-    let account = |file| read(&Path::new(ACCOUNT_DIR).join(file));
-    let service = Service { name, url, authority: Some(account("ca.crt")?), token: Some(account("token")?) };
-    service.call(method, &format!("/api/v1/namespaces/{}/secrets/{secret}", account("namespace")?), body).await
+    let [authority, token, namespace] = ["ca.crt", "token", "namespace"].map(|file| Path::new(ACCOUNT_DIR).join(file));
+    let service = Service { name, url, authority: Some(read(&authority).await?), token: Some(read(&token).await?) };
+    service.call(method, &format!("/api/v1/namespaces/{}/secrets/{secret}", read(&namespace).await?), body).await
 }
 
 pub(crate) async fn put(secret: &str, name: &str, text: &str) -> Result<()> {

@@ -8,7 +8,11 @@ use std::{net::IpAddr, path::Path};
 use hyper::{Method, Uri};
 use serde_json::json;
 
-use crate::{ACCOUNT_DIR, KeyName, KeyStoreError, Result, http::Service, read, read_if_there};
+use crate::{
+    ACCOUNT_DIR, KeyName, KeyStoreError, Result,
+    files::{read, read_if_there},
+    http::Service,
+};
 
 /// Keys and tokens go over the connection, so only this machine may be reached without TLS.
 pub fn check_url(url: &str) -> std::result::Result<(), &'static str> {
@@ -32,19 +36,23 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) async fn open(url: &str, dir: Option<&Path>) -> Result<Self> {
-        let setting = |file| dir.map_or(Ok(None), |dir| read_if_there(&dir.join(file)));
-        let mount = |file, usual: &str| Ok(setting(file)?.as_deref().unwrap_or(usual).trim_matches('/').to_owned());
-        let url = url.trim_end_matches('/').into();
-        let mut service = Service { name: "Vault", url, authority: setting("ca.crt")?, token: setting("token")? };
+        let mut settings = [const { None }; 6];
+        for (setting, file) in settings.iter_mut().zip(["ca.crt", "token", "jwt", "role", "auth-mount", "kv-mount"]) {
+            let Some(dir) = dir else { break };
+            *setting = read_if_there(&dir.join(file)).await?;
+        }
+        let [authority, token, jwt, role, auth_mount, kv_mount] = settings;
+        let mount = |given: Option<String>, usual: &str| given.as_deref().unwrap_or(usual).trim_matches('/').to_owned();
+        let mut service = Service { name: "Vault", url: url.trim_end_matches('/').into(), authority, token };
         let has_logged_in = service.token.is_none();
         if has_logged_in {
-            let jwt = setting("jwt")?.map_or_else(|| read(&Path::new(ACCOUNT_DIR).join("token")), Ok)?;
-            let login = json!({"role": setting("role")?.as_deref().unwrap_or("varve"), "jwt": jwt});
-            let path = format!("/v1/auth/{}/login", mount("auth-mount", "kubernetes")?);
+            let jwt = if let Some(jwt) = jwt { jwt } else { read(&Path::new(ACCOUNT_DIR).join("token")).await? };
+            let login = json!({"role": role.as_deref().unwrap_or("varve"), "jwt": jwt});
+            let path = format!("/v1/auth/{}/login", mount(auth_mount, "kubernetes"));
             service.token =
                 service.call(Method::POST, &path, Some(login)).await?["auth"]["client_token"].as_str().map(Into::into);
         }
-        Ok(Self { service, mount: mount("kv-mount", "secret")?, has_logged_in })
+        Ok(Self { service, mount: mount(kv_mount, "secret"), has_logged_in })
     }
 
     async fn call(

@@ -18,9 +18,9 @@ pub(crate) enum SnapshotApi {
     Metadata,
 }
 
-/// For each class, the definition under which it was last made or removed, and which of the two that was.
+/// For each class, the definition under which it was last made or removed, and as what it was made.
 #[derive(Default)]
-pub(crate) struct Offered(Mutex<HashMap<(SnapshotApi, String), (String, bool)>>);
+pub(crate) struct Offered(Mutex<HashMap<(SnapshotApi, String), (String, Option<Value>)>>);
 
 impl SnapshotApi {
     pub(crate) const ALL: [Self; 3] = [Self::Volumes, Self::Groups, Self::Metadata];
@@ -60,25 +60,28 @@ impl SnapshotApi {
         let is_wanted = body.is_some();
         let Some(definition) = self.served(context) else { return Ok(false) };
         let offered = || context.offered.0.lock().expect("nothing panics while it holds the map");
-        let (key, state) = ((self, driver.to_owned()), (definition, is_wanted));
+        let (key, state) = ((self, driver.to_owned()), (definition, body.clone()));
         if offered().get(&key) == Some(&state) {
             return Ok(is_wanted);
         }
         let resource = self.class();
         let classes = Api::<DynamicObject>::all_with(context.client.clone(), &resource);
-        match classes.get_opt(driver).await? {
-            None if is_wanted => {
-                let mut class = DynamicObject::new(driver, &resource).data(body.unwrap_or_default());
-                class.labels_mut().insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
-                // A default counts only among the classes of one driver.
-                let default = resource.group.replace("k8s.io", "kubernetes.io/is-default-class");
-                class.annotations_mut().extend((self != Self::Metadata).then(|| (default, "true".into())));
-                classes.create(&PostParams::default(), &class).await?;
-            }
-            Some(class) if !is_wanted && class.labels().get(MANAGED_BY.0).is_some_and(|by| by == MANAGED_BY.1) => {
-                classes.delete_opt(driver, &DeleteParams::background()).await?;
-            }
-            _ => {}
+        let mut present = classes.get_opt(driver).await?;
+        // Only a service has a spec. Nobody can use one with an old address or authority.
+        let is_due_to_go = |class: &mut DynamicObject| {
+            class.labels().get(MANAGED_BY.0).is_some_and(|by| by == MANAGED_BY.1)
+                && body.as_ref().is_none_or(|body| body["spec"] != class.data["spec"])
+        };
+        if present.take_if(is_due_to_go).is_some() {
+            classes.delete_opt(driver, &DeleteParams::background()).await?;
+        }
+        if let (None, Some(body)) = (present, body) {
+            let mut class = DynamicObject::new(driver, &resource).data(body);
+            class.labels_mut().insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
+            // A default counts only among the classes of one driver.
+            let default = resource.group.replace("k8s.io", "kubernetes.io/is-default-class");
+            class.annotations_mut().extend((self != Self::Metadata).then(|| (default, "true".into())));
+            classes.create(&PostParams::default(), &class).await?;
         }
         offered().insert(key, state);
         Ok(is_wanted)

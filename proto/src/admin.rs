@@ -157,6 +157,9 @@ calls! {
     list_snapshots(ListSnapshotsRequest) -> v1::ListSnapshotsResponse;
     delete_snapshot(SnapshotRequest) -> v1::DeleteSnapshotResponse;
     delete_snapshot_group(SnapshotRequest) -> v1::DeleteSnapshotResponse;
+    revert_volume(RevertVolumeRequest) -> v1::Volume;
+    flatten_volume(GetVolumeRequest) -> v1::TaskResponse;
+    recode_volume(RecodeVolumeRequest) -> v1::TaskResponse;
     drain_node(NodeRequest) -> v1::TaskResponse;
     resume_node(NodeRequest) -> v1::ResumeResponse;
 }

@@ -74,9 +74,10 @@ impl Attempt {
         let (history, offset, len) = (&self.volume.history, (blocks.start * BLOCK) as u64, blocks.len() * BLOCK);
         let bytes_if = |is_so: bool| if is_so { len as u64 } else { 0 };
         let (read, written) = (bytes_if(self.change.is_none()), bytes_if(matches!(command, Command::Write(_))));
-        if let Some(wait) = device.admit(read, written, &self.issuer) {
-            wait.await?;
-        }
+        let _pass = match device.admit(read, written, &self.issuer) {
+            Some(wait) => wait.await?,
+            None => None,
+        };
         let Some(change) = self.change else {
             let parts = device.read(offset, len.try_into().expect("a short read"), &self.issuer).await?;
             assert_eq!(parts.iter().map(|part| part.len()).sum::<usize>(), len, "a read has the wrong length");

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Runtime, Signal};
+use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Pass, Runtime, Signal};
 use varve_types::Reservations;
 use varve_volume::Volume;
 
@@ -96,8 +96,8 @@ impl BlockDevice for Gate {
         read_bytes: u64,
         write_bytes: u64,
         issuer: &'a Issuer,
-    ) -> Option<LocalFuture<'a, Result<(), BlockError>>> {
-        if self.lane.is_unlimited() { None } else { Some(Box::pin(self.lane.pay(read_bytes, write_bytes, issuer))) }
+    ) -> Option<LocalFuture<'a, Result<Pass, BlockError>>> {
+        if self.lane.arrive() { None } else { Some(Box::pin(self.lane.wait(read_bytes, write_bytes, issuer))) }
     }
 
     fn read<'a>(
@@ -106,24 +106,15 @@ impl BlockDevice for Gate {
         len: u32,
         issuer: &'a Issuer,
     ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
-        Box::pin(async move {
-            let _turn = self.lane.enter().await;
-            self.pass(async move |volume| volume.read(offset, len, issuer).await).await
-        })
+        Box::pin(self.pass(async move |volume| volume.read(offset, len, issuer).await))
     }
 
     fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(async move {
-            let _turn = self.lane.enter().await;
-            self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await).await
-        })
+        Box::pin(self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await))
     }
 
     fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(async move {
-            let _turn = self.lane.enter().await;
-            self.pass(async move |volume| volume.zero(offset, len, issuer).await).await
-        })
+        Box::pin(self.pass(async move |volume| volume.zero(offset, len, issuer).await))
     }
 
     fn reservations(&self) -> Rc<Reservations> {

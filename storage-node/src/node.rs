@@ -202,6 +202,7 @@ impl Node {
             connected_hosts: connected.filter(|(_, hosts)| !hosts.is_empty()).collect(),
             stopping: self.life.get() != Life::Running,
             demands: self.traffic.demands(),
+            keyed: self.keys.borrow().keys().copied().collect(),
         }
     }
 

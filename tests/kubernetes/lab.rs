@@ -84,6 +84,7 @@ fn url(resource: &str) -> String {
         "volumegroupsnapshots" => ("apis/groupsnapshot.storage.k8s.io/v1", true),
         "snapshotmetadataservices" => ("apis/cbt.storage.k8s.io/v1beta1", false),
         "shardgroups" => ("apis/varve.io/v1alpha1", true),
+        "volumereverts" => ("apis/varve.io/v1alpha1", true),
         "volumestates" => ("apis/varve.io/v1alpha1", false),
         _ => ("apis/storage.simplyblock.io/v1alpha2", true),
     };

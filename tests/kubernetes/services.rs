@@ -2,12 +2,20 @@
 
 use serde_json::{Value, json};
 use tonic::Code;
-use varve_csi::{host_nqn, v1::volume_capability::access_mode::Mode};
+use varve_csi::{
+    host_nqn,
+    v1::{
+        CreateVolumeRequest, VolumeContentSource,
+        volume_capability::access_mode::Mode,
+        volume_content_source::{SnapshotSource, Type},
+    },
+};
 
 use super::{
     controller::refused,
     csi::{BLOCK, Csi, Volume, creation},
     rig::Rig,
+    snapshot_api::{define_contents, define_snapshots},
 };
 use crate::{
     harness::{MIB, wait_until},
@@ -64,6 +72,76 @@ fn several_workers_share_a_block_volume_and_its_changes_are_listed(rig: &Rig, cs
     ["before", "after"].iter().for_each(|name| _ = rig.site.json(&format!("snapshot delete {name}")));
 }
 
+/// Binds a claim and a VolumeSnapshot, both called `name`, as Kubernetes's controllers would.
+fn bind(rig: &Rig, name: &str, volume: &Volume, snapshot: &str) {
+    claim(rig, name, json!({}));
+    rig.lab.kubectl(&format!("patch pvc/{name} -p {}", json!({"spec": {"volumeName": name}})));
+    let uid = rig.lab.kubectl(&format!("get pvc/{name} -o jsonpath={{.metadata.uid}}"));
+    let spec = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "capacity": {"storage": "1Mi"},
+        "claimRef": {"namespace": "varve", "name": name, "uid": uid.trim()},
+        "csi": {"driver": "csi.simplyblock.io", "volumeHandle": volume.id()},
+    });
+    let (version, metadata) = ("snapshot.storage.k8s.io/v1", json!({"name": name}));
+    for object in [
+        json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}),
+        json!({"apiVersion": version, "kind": "VolumeSnapshot", "metadata": metadata, "status": {"boundVolumeSnapshotContentName": name}}),
+        json!({"apiVersion": version, "kind": "VolumeSnapshotContent", "metadata": metadata, "status": {"snapshotHandle": snapshot}}),
+    ] {
+        rig.lab.apply(&object.to_string());
+    }
+}
+
+fn a_claim_is_reverted_once_and_its_clone_is_flattened_and_recoded(rig: &Rig, csi: &Csi) {
+    define_snapshots(&rig.lab);
+    define_contents(&rig.lab);
+    let volume = csi.create(creation("pvc-undo", BLOCK, 8 * MIB, &[])).unwrap();
+    let (old, new) = (noise(1, 8192), noise(2, 8192));
+    csi.attach(&volume, "worker-1").unwrap();
+    host(rig, &volume, "worker-1").write(0, &old).unwrap();
+    let snapshot = csi.snapshot("undo", &volume).snapshot_id;
+    host(rig, &volume, "worker-1").write(0, &new).unwrap();
+    let clone_of = |name, parameters: &[_]| {
+        let source = Type::Snapshot(SnapshotSource { snapshot_id: snapshot.clone() });
+        let volume_content_source = Some(VolumeContentSource { r#type: Some(source) });
+        csi.create(CreateVolumeRequest { volume_content_source, ..creation(name, BLOCK, 8 * MIB, parameters) })
+    };
+    refused(clone_of("pvc-unlike", &[("encryption", "true")]), Code::InvalidArgument, "differ in their encryption");
+    let clone = clone_of("pvc-fork", &[("sector_size", "4096")]).unwrap();
+    bind(rig, "undo", &volume, &snapshot);
+    bind(rig, "fork", &clone, &snapshot);
+
+    let revert = |name: &str, claim: &str, phase: &str| {
+        let spec = json!({"persistentVolumeClaimName": claim, "volumeSnapshotName": "undo"});
+        let request = json!({"apiVersion": "varve.io/v1alpha1", "kind": "VolumeRevert", "metadata": {"name": name}, "spec": spec});
+        rig.lab.apply(&request.to_string());
+        rig.lab.await_phase(&format!("volumereverts/{name}"), phase)["status"]["message"].to_string()
+    };
+    let contents = || {
+        csi.attach(&volume, "worker-1").unwrap();
+        let found = host(rig, &volume, "worker-1").read(0..8192).unwrap();
+        csi.detach(&volume, "").map(|()| found).unwrap()
+    };
+    for (name, claim, why) in
+        [("in-use", "undo", "is published"), ("other", "fork", "not of claim fork"), ("absent", "none", "not found")]
+    {
+        let message = revert(name, claim, "Failed");
+        assert!(message.contains(why), "{message}");
+    }
+    assert!(contents() == new);
+    revert("now", "undo", "Succeeded");
+    assert!(contents() == old);
+
+    refused(csi.modify(&clone, &[("distr_ndcs", "1")]), Code::InvalidArgument, "both or neither");
+    csi.modify(&clone, &[("distr_ndcs", "1"), ("distr_npcs", "1"), ("flatten", "true")]).unwrap();
+    assert_eq!(rig.site.show(&clone.name)["scheme"], "1+1");
+    wait_until("the clone stands alone", || rig.site.json("snapshot show undo")["clones"] == 0);
+    rig.lab.kubectl("delete --wait=false volumesnapshots,volumesnapshotcontents,pvc,pv undo fork --ignore-not-found");
+    rig.site.json("snapshot delete undo");
+    [volume, clone].iter().for_each(|volume| csi.delete(volume).unwrap());
+}
+
 fn a_pool_keeps_its_volumes_to_its_workers(rig: &Rig, csi: &Csi) {
     const LABEL: &str = "allowed.varve.io/tenant";
     let defaults = json!({"enableDHCHAP": true, "enableEncryption": true, "iops": 100, "priorityClass": "high"});
@@ -106,6 +184,14 @@ fn a_cluster_gets_its_rotation_and_tls(rig: &Rig) {
     let configure = |spec: Value| rig.lab.patch("storageclusters/main", &json!({"spec": spec}));
     configure(json!({"keyRotation": {"enabled": true, "schedule": "at night"}}));
     rig.lab.await_message("storageclusters/main", "spec.keyRotation: the schedule is not a cron expression");
+    for (kms, vault) in [
+        (json!({"vault": {"endpoint": "https://127.0.0.1:1/"}}), json!("https://127.0.0.1:1")),
+        (Value::Null, Value::Null),
+    ] {
+        wait_until("no volume has a key", || rig.site.json("key show")["in_use"] == json!([]));
+        configure(json!({"kms": kms}));
+        wait_until("the cluster has its key store", || rig.site.json("key show")["vault"] == vault);
+    }
     for (spec, schedule, peer_tls) in [
         (json!({"keyRotation": {"schedule": null}, "enablePeerTLS": true}), json!("@weekly"), true),
         (json!({"keyRotation": null, "enablePeerTLS": null}), Value::Null, false),
@@ -120,6 +206,7 @@ fn a_cluster_gets_its_rotation_and_tls(rig: &Rig) {
 
 pub(super) fn check_all(rig: &Rig, csi: &Csi) {
     several_workers_share_a_block_volume_and_its_changes_are_listed(rig, csi);
+    a_claim_is_reverted_once_and_its_clone_is_flattened_and_recoded(rig, csi);
     a_pool_keeps_its_volumes_to_its_workers(rig, csi);
     a_cluster_gets_its_rotation_and_tls(rig);
     wait_until("nothing is left", || rig.site.json("status")["volumes"] == 0);

@@ -30,6 +30,10 @@ pub(crate) fn define_snapshots(lab: &Lab) {
     define(lab, SINGLE, "VolumeSnapshot", "volumesnapshots", "Namespaced");
 }
 
+pub(crate) fn define_contents(lab: &Lab) {
+    define(lab, SINGLE, "VolumeSnapshotContent", "volumesnapshotcontents", "Cluster");
+}
+
 fn snapshotter_flags(deployment: &Value) -> Option<String> {
     let containers = deployment["spec"]["template"]["spec"]["containers"].as_array()?;
     containers.iter().find(|container| container["name"] == "snapshotter").map(|it| it["args"].to_string())

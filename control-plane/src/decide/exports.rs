@@ -72,13 +72,13 @@ impl<'a> Placer<'a> {
         self.ready.contains(&node) && self.equipped.contains(&node) && self.load.heads.of(node) < limit
     }
 
-    /// The standby that the most hosts reach, and of those the one that heads the fewest volumes.
+    /// The standby that has the key and that the most hosts reach, and of those the one that heads the fewest volumes.
     pub(super) fn best_standby_where(&self, volume: &Volume, fit: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let cluster = self.cluster;
         let alive = |node: &NodeId| cluster.is_node_online(*node) && !cluster.is_stopping(*node);
         volume.standbys().filter(|node| alive(node) && self.has_room(*node) && fit(*node)).min_by_key(|node| {
-            let hosts = cluster.hosts_on(volume, *node).len();
-            (Reverse(hosts), cluster.drained.contains(node), self.load.heads.of(*node), &cluster.nodes[node].name)
+            let reach = (cluster.lacks_key(volume, *node), Reverse(cluster.hosts_on(volume, *node).len()));
+            (reach, cluster.drained.contains(node), self.load.heads.of(*node), &cluster.nodes[node].name)
         })
     }
 
@@ -148,7 +148,7 @@ impl<'a> Placer<'a> {
         let cluster = self.cluster;
         let domain = cluster.nodes[&node].domain();
         let alone = volume.exports.iter().filter(|export| cluster.nodes[&export.node].domain() == domain).count() == 1;
-        (cluster.is_node_online(node), alone, cluster.hosts_on(volume, node).len())
+        (cluster.is_node_online(node), !cluster.lacks_key(volume, node), alone, cluster.hosts_on(volume, node).len())
     }
 
     /// A standby that the volume is better off without.

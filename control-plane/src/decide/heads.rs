@@ -63,7 +63,8 @@ pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
 
 /// Whether every host that the head serves would be served by `node` too.
 pub(super) fn keeps_hosts(cluster: &Cluster, volume: &Volume, node: NodeId) -> bool {
-    cluster.hosts_on(volume, node).is_superset(&cluster.hosts_on(volume, volume.head))
+    !cluster.lacks_key(volume, node)
+        && cluster.hosts_on(volume, node).is_superset(&cluster.hosts_on(volume, volume.head))
 }
 
 impl Judge<'_> {
@@ -140,7 +141,7 @@ impl Judge<'_> {
         if is_due(best) {
             return Some(best);
         }
-        let hosts = |node| cluster.hosts_on(volume, node).len();
+        let hosts = |node| (!cluster.lacks_key(volume, node), cluster.hosts_on(volume, node).len());
         let as_good = |node| hosts(node) >= hosts(best) && is_due(node);
         cluster.has_lasted(left, 2 * FAILOVER_DELAY).then(|| self.placer.best_standby_where(volume, as_good)).flatten()
     }
@@ -156,7 +157,8 @@ impl Judge<'_> {
                 return None;
             }
             let unreached = cluster.hosts_on(volume, volume.head).is_empty();
-            let reached = |node| unreached || !cluster.hosts_on(volume, node).is_empty();
+            let reached =
+                |node| !cluster.lacks_key(volume, node) && (unreached || !cluster.hosts_on(volume, node).is_empty());
             let untried = self.placer.best_standby_where(volume, |node| reached(node) && Some(node) != seen.shunned);
             return untried.or_else(|| self.placer.best_standby_where(volume, reached)).map(Move::Seize);
         }

@@ -85,6 +85,9 @@ pub(super) fn obstacle(cluster: &Cluster, volume: &Volume, to: NodeId) -> Option
     if volume.is_assigned() && !cluster.can_be_taken_over(volume, cluster.online_domain_count()) {
         return Some("too few of the journal's devices are online".into());
     }
+    if cluster.lacks_key(volume, to) {
+        return Some(format!("{} lacks the volume's key, and the key store cannot be used", node.name));
+    }
     let (served, reaching) = (cluster.hosts_on(volume, volume.head), cluster.hosts_on(volume, to));
     let host = served.difference(&reaching).next()?;
     Some(format!("host {host} has not connected to {} at {}", node.name, node.nvme_address))

@@ -39,6 +39,7 @@ pub struct Presence {
     pub heads: BTreeMap<VolumeId, HeadReport>,
     pub connected_hosts: BTreeMap<VolumeId, BTreeSet<String>>,
     pub demands: BTreeMap<PoolId, Demand>,
+    pub keyed: BTreeSet<VolumeId>,
     pub stopping: bool,
     /// How many reports have come, in all its sessions.
     pub reports: u64,
@@ -59,6 +60,7 @@ impl Presence {
         self.heads.clear();
         self.connected_hosts.clear();
         self.demands.clear();
+        self.keyed.clear();
         self.stopping = false;
     }
 
@@ -88,6 +90,7 @@ impl Presence {
         }
         (self.applied_revision, self.devices, self.heads) = (report.applied_revision, devices, heads);
         (self.connected_hosts, self.demands, self.stopping) = (report.connected_hosts, report.demands, report.stopping);
+        self.keyed = report.keyed;
         self.reports += 1;
         news
     }

@@ -94,7 +94,8 @@ impl VolumeWatch {
         note(&mut self.leaving_since, volume.successor.is_some());
         if volume.successor.is_none() {
             let state = cluster.head_report(volume).map(|report| &report.state);
-            let waits = matches!(state, Some(HeadState::Opening { .. } | HeadState::Blocked { .. }));
+            let waits = matches!(state, Some(HeadState::Opening { .. } | HeadState::Blocked { .. }))
+                || cluster.lacks_key(volume, volume.head);
             note(&mut self.stuck_since, waits && cluster.can_be_taken_over(volume, online_domains));
             note(&mut self.outreached_since, volume.standbys().any(|node| cluster.outreaches_head(volume, node)));
         }
@@ -117,9 +118,15 @@ impl Cluster {
         connected.into_iter().flat_map(|hosts| hosts.intersection(&volume.hosts)).map(String::as_str).collect()
     }
 
+    /// Whether the node could not serve the volume's hosts, and cannot be given what it takes while the key store is down.
+    pub fn lacks_key(&self, volume: &Volume, node: NodeId) -> bool {
+        volume.key.as_ref().is_some_and(|key| !volume.hosts.is_empty() && !self.unwrapped.keys.contains_key(&key.id))
+            && self.presence.get(&node).is_none_or(|presence| !presence.keyed.contains(&volume.id))
+    }
+
     pub fn outreaches_head(&self, volume: &Volume, standby: NodeId) -> bool {
         let theirs = self.hosts_on(volume, standby);
-        !theirs.is_empty() && {
+        !theirs.is_empty() && !self.lacks_key(volume, standby) && {
             let ours = self.hosts_on(volume, volume.head);
             theirs.len() > ours.len() && theirs.is_superset(&ours)
         }

@@ -123,7 +123,7 @@ impl AdminService for AdminApi {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
         let v1::UpdateKeyringRequest { vault, schedule, .. } = request.into_inner();
         let found = match vault.as_deref().map(decide::keyring::vault_named).transpose()? {
-            Some(vault) => self.keeper.wrappers_in(cluster, vault.as_deref()).await,
+            Some(vault) => self.keeper.wrappers_in(cluster, vault.as_deref()).await?,
             None => Default::default(),
         };
         let configure =

@@ -2,7 +2,10 @@ use std::time::Duration;
 
 use varve_types::*;
 
-use super::model::{GIB, HOST, Model};
+use super::{
+    model::{GIB, HOST, Model},
+    world::{World, secs},
+};
 use crate::{
     decide::{
         Refusal,
@@ -125,4 +128,23 @@ fn a_pool_admits_only_its_hosts_and_lets_those_stay_that_are_in() {
     );
     assert_eq!(admit(HOST), Ok(before));
     assert_eq!(admit("nqn.good").unwrap().hosts.len(), 2);
+}
+
+#[test]
+fn with_the_key_store_down_a_volume_goes_to_the_standby_that_has_its_key() {
+    for (holder, head_dies) in [(0, true), (1, true), (0, false), (1, false)] {
+        let (mut world, with) = (World::new("2+1", 4), WrappingKey([1; 32]));
+        world.decide(|cluster| Ok(keyring::install(cluster, None, with.id()))).unwrap();
+        let key = Some(WrappedKey::new(&DataKey([7; 64]), (with.id(), &with), [0; 12]));
+        world.make("v", |new| (new.wishes.is_encrypted, new.key) = (Some(true), key)).unwrap();
+        let volume = world.publish("v");
+        let holder = volume.standbys().nth(holder).unwrap();
+        world.puppet(holder).keyed.insert(volume.id);
+        world.run(secs(1));
+        if head_dies {
+            world.kill(volume.head);
+        }
+        world.run(secs(if head_dies { 1 } else { 10 }));
+        assert_eq!(world.volume("v").head, holder);
+    }
 }

@@ -37,6 +37,7 @@ pub(super) struct Puppet {
     /// Devices that it leaves out of its journals.
     pub(super) avoid: Vec<DeviceId>,
     pub(super) devices: Vec<DeviceReport>,
+    pub(super) keyed: BTreeSet<VolumeId>,
     heads: BTreeMap<VolumeId, HeadState>,
     last: Option<(DesiredState, NodeReport)>,
 }
@@ -178,6 +179,7 @@ impl World {
             connected_hosts: desired.volumes.iter().map(|v| (v.spec.id, &v.hosts - &puppet.unreached_by)).collect(),
             stopping: puppet.stopping,
             demands: BTreeMap::new(),
+            keyed: puppet.keyed.clone(),
         };
         let said = Some((desired, report.clone()));
         let is_new = puppet.last != said;

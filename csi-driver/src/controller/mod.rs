@@ -10,6 +10,7 @@ mod metadata;
 mod placement;
 mod provision;
 mod records;
+mod reverts;
 mod snapshots;
 mod source;
 
@@ -80,6 +81,7 @@ impl Plugin {
         let records = Records::new(kubernetes.clone());
         let controller = Arc::new(Controller { client, kubernetes, records, storage_nodes });
         tokio::spawn(controller.clone().sweep_for_ever());
+        tokio::spawn(controller.clone().revert_for_ever());
         Self { controller, turns: Turns::default() }
     }
 }

@@ -11,9 +11,15 @@ use varve_crds::{
 use varve_proto::{limits::MIN_VOLUME_BYTES, v1 as api};
 use varve_types::{BLOCK_BYTES, MAX_VOLUME_BYTES, VolumeId, size::human};
 
-use super::{Controller, placement, present, records::status, source, unless_gone};
+use super::{
+    Controller, placement, present,
+    records::status,
+    source::{self, vdo_limit},
+    unless_gone,
+};
 use crate::{
     Handle, WORKER_KEY,
+    attributes::Attributes,
     capability::{Access, Filesystem},
     from_kubernetes,
     handle::stored_name,
@@ -68,9 +74,10 @@ impl Controller {
         let name = required("name", &request.name)?;
         let access = Access::parse(request.volume_capabilities.first())?;
         request.volume_capabilities.iter().try_for_each(|capability| Access::parse(Some(capability)).map(drop))?;
+        let attributes = Attributes::parse(&request.mutable_parameters).map_err(Status::invalid_argument)?;
         let state = match self.records.named(name).await? {
             Some(state) => state,
-            None => self.resolve(&request, &access).await?,
+            None => self.resolve(&request, &access, &attributes).await?,
         };
         if status(&state).deleting {
             return Err(Status::aborted(format!("an earlier volume {name} is still being deleted")));
@@ -117,6 +124,9 @@ impl Controller {
                 preferred_node: resolved.selected_storage_node.unwrap_or(near),
             };
             self.client.create_volume(creation).await?;
+            if attributes.flattens {
+                self.client.flatten_volume(handle.request()).await?;
+            }
             self.records.update(state.clone(), status(&state)).await?;
         }
         let topology = resolved.topology.map(|segments| v1::Topology { segments: segments.into_iter().collect() });
@@ -144,7 +154,12 @@ impl Controller {
     }
 
     /// Settles all that the volume will be, its id included, and records that.
-    async fn resolve(&self, request: &v1::CreateVolumeRequest, access: &Access) -> Result<VolumeState, Status> {
+    async fn resolve(
+        &self,
+        request: &v1::CreateVolumeRequest,
+        access: &Access,
+        attributes: &Attributes,
+    ) -> Result<VolumeState, Status> {
         let filesystem = access.filesystem();
         let parameters = Parameters::parse(&request.parameters).map_err(Status::invalid_argument)?;
         let mkfs_options = filesystem.map_or(Ok(None), |filesystem| parameters.mkfs_options(filesystem));
@@ -175,12 +190,12 @@ impl Controller {
             annotations = claim.as_ref().map(|claim| claim.annotations().clone()).unwrap_or_default();
             claim_ref = Some(ClaimRef { uid: claim.and_then(|claim| claim.uid()), namespace, name });
         }
-        let usual = source.map_or(Reduction::of(pool.defaults), |source| source.reduction);
-        let services = parameters
-            .services
-            .settle(usual, &annotations, &request.mutable_parameters)
-            .map_err(Status::invalid_argument)?;
-        let reduction = Reduction::of(Some(services.options().map_err(Status::invalid_argument)?));
+        let usual = source.as_ref().map_or(Reduction::of(pool.defaults), |source| source.reduction);
+        let services =
+            parameters.services.settle(usual, &annotations, &attributes.services).map_err(Status::invalid_argument)?;
+        let options = services.options().map_err(Status::invalid_argument)?;
+        source.iter().try_for_each(|source| source.admit(options, capacity_bytes))?;
+        let (reduction, scheme) = (Reduction::of(Some(options)), attributes.scheme.or(parameters.scheme));
         request.volume_capabilities.iter().try_for_each(|it| reduction.admit(&Access::parse(Some(it))?))?;
         let needed = placement::requirements(&services, reduction);
         self.check_scheduled_worker(&annotations, &pool, &needed).await?;
@@ -196,10 +211,11 @@ impl Controller {
         let [source_snapshot, source_volume] = asked_source;
         let resolved = Resolved {
             pool: pool.name,
-            data_chunks: parameters.scheme.map(|scheme| scheme.data().into()),
-            parity_chunks: parameters.scheme.map(|scheme| scheme.parity().into()),
+            data_chunks: scheme.map(|scheme| scheme.data().into()),
+            parity_chunks: scheme.map(|scheme| scheme.parity().into()),
             strip_bytes: parameters.strip.map(Into::into),
             max_size_bytes: parameters.max_size_bytes,
+            vdo_limit_bytes: source.and_then(|source| source.vdo_limit_bytes),
             selected_storage_node: selected_node(&annotations),
             services: Some(services.0),
             mkfs_options: mkfs_options.map_err(Status::invalid_argument)?,
@@ -225,7 +241,7 @@ impl Controller {
             reduction.inner(volume.size_bytes),
             spec.resolved.max_size_bytes,
         )?;
-        if let Some(most) = reduction.most(spec.capacity_bytes).filter(|most| inner_bytes > *most) {
+        if let Some(most) = vdo_limit(reduction, &spec).filter(|most| inner_bytes > *most) {
             return Err(Status::out_of_range(format!(
                 "its dm-vdo can grow to {}, not {}",
                 human(most),
@@ -243,10 +259,20 @@ impl Controller {
         &self,
         request: v1::ControllerModifyVolumeRequest,
     ) -> Result<v1::ControllerModifyVolumeResponse, Status> {
-        let api::GetVolumeRequest { cluster, name } = Handle::parse(&request.volume_id)?.request();
-        let options = Services::mutable(&request.mutable_parameters).and_then(|services| services.options());
-        let options = Some(options.map_err(Status::invalid_argument)?);
+        let handle = Handle::parse(&request.volume_id)?;
+        let Attributes { services, scheme, flattens } =
+            Attributes::parse(&request.mutable_parameters).map_err(Status::invalid_argument)?;
+        let options = Some(services.options().map_err(Status::invalid_argument)?);
+        // It is the likeliest to be refused, and then nothing has changed.
+        if let Some(scheme) = scheme {
+            let api::GetVolumeRequest { cluster, name } = handle.request();
+            self.client.recode_volume(api::RecodeVolumeRequest { cluster, name, scheme: Some(scheme.into()) }).await?;
+        }
+        let api::GetVolumeRequest { cluster, name } = handle.request();
         self.client.update_volume(api::UpdateVolumeRequest { cluster, name, options }).await?;
+        if flattens {
+            self.client.flatten_volume(handle.request()).await?;
+        }
         Ok(v1::ControllerModifyVolumeResponse {})
     }
 

@@ -38,6 +38,14 @@ impl Device {
         (node.file_type().is_block_device() && node.rdev() == number).then_some(Self { dir, path, number })
     }
 
+    pub(super) fn holders(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        children(self.dir.join("holders"))
+    }
+
+    pub(super) fn is_above(&self, below: &Self) -> bool {
+        below.holders().any(|holder| holder.file_name() == self.dir.file_name())
+    }
+
     pub(super) fn size_bytes(&self) -> u64 {
         attribute(&self.dir, "size").parse::<u64>().unwrap_or(0).saturating_mul(512)
     }

@@ -47,10 +47,14 @@ pub(super) struct Controller {
 }
 
 impl Controller {
-    /// Those that are not being deleted already.
     pub(super) fn all(nqn: &str, host_nqn: &str) -> Vec<Self> {
+        Self::matching(|found| found == nqn, host_nqn)
+    }
+
+    /// Those that are not being deleted already.
+    pub(super) fn matching(is_wanted_nqn: impl Fn(&str) -> bool, host_nqn: &str) -> Vec<Self> {
         let is_ours = |dir: &PathBuf| {
-            attribute(dir, "subsysnqn") == nqn
+            is_wanted_nqn(&attribute(dir, "subsysnqn"))
                 && attribute(dir, "hostnqn") == host_nqn
                 && !attribute(dir, "state").starts_with("de")
         };
@@ -85,6 +89,13 @@ impl Controller {
             Err(_) if !self.dir.exists() => Ok(()),
             outcome => outcome,
         }
+    }
+
+    /// The block devices of its subsystem.
+    pub(super) fn devices(&self) -> Vec<Device> {
+        let nqn = attribute(&self.dir, "subsysnqn");
+        let subsystems = children("/sys/class/nvme-subsystem").filter(|dir| attribute(dir, "subsysnqn") == nqn);
+        subsystems.flat_map(children).filter_map(Device::at).collect()
     }
 
     pub(super) fn is_live(&self) -> bool {

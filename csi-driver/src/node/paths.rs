@@ -17,11 +17,12 @@ use tokio::{
 use tonic::Status;
 use varve_proto::{
     mirror::{Contact, Mirror},
+    names::is_shared_nqn,
     v1 as api,
 };
 use varve_types::ChapKeys;
 
-use super::{Worker, blocking, fabrics::Controller};
+use super::{Worker, blocking, fabrics::Controller, publish::is_in_use};
 
 /// The kernel connects one path at a time, and would hold up all others for minutes on an address that is silent.
 const KNOCK_DEADLINE: Duration = Duration::from_secs(2);
@@ -33,6 +34,15 @@ fn addresses(volume: &api::Volume) -> Vec<SocketAddr> {
     let address =
         |export: &api::Export| Some(SocketAddr::new(export.address.parse().ok()?, export.port.try_into().ok()?));
     volume.exports.iter().filter_map(address).collect()
+}
+
+/// A node that is gone cannot end the path to a shared subsystem, and the kernel would try it for ever.
+fn drop_forsaken(host_nqn: &str, wanted: &BTreeSet<String>) {
+    let paths = Controller::matching(|nqn| is_shared_nqn(nqn) && !wanted.contains(nqn), host_nqn);
+    for path in paths.iter().filter(|path| !path.is_live() && !path.devices().iter().any(is_in_use)) {
+        let outcome = path.disconnect();
+        tracing::info!(address = ?path.address, ?outcome, "disconnected a path that no volume needs");
+    }
 }
 
 impl Worker {
@@ -73,15 +83,20 @@ impl Worker {
         let follow = Mirror::follow(&self.client, api::WatchRequest { host_nqn: self.host_nqn.clone() }, &sender);
         let tend = async {
             loop {
-                let volumes: Vec<_> = {
+                let (volumes, is_following): (Vec<_>, _) = {
                     let mirror = mirror.borrow_and_update();
-                    let current = mirror.clusters.values().filter(|_| mirror.contact == Contact::Following);
-                    current.flat_map(|cluster| cluster.volumes.values().cloned()).collect()
+                    let is_following = mirror.contact == Contact::Following;
+                    let current = mirror.clusters.values().filter(|_| is_following);
+                    (current.flat_map(|cluster| cluster.volumes.values().cloned()).collect(), is_following)
                 };
                 let mut subsystems = BTreeMap::<_, Vec<_>>::new();
                 volumes.iter().for_each(|volume| subsystems.entry(&volume.nqn).or_default().push(volume));
                 let tended =
                     futures_util::future::join_all(subsystems.values().map(|volumes| self.tend(volumes))).await;
+                if is_following {
+                    let (host_nqn, wanted) = (self.host_nqn.clone(), subsystems.into_keys().cloned().collect());
+                    blocking(move || drop_forsaken(&host_nqn, &wanted)).await;
+                }
                 tokio::select! {
                     _ = mirror.changed() => {}
                     () = self.staged.notified() => {}
@@ -116,7 +131,9 @@ impl Worker {
         let (kept, stale): (Vec<_>, Vec<_>) =
             Controller::all(&volume.nqn, &self.host_nqn).into_iter().partition(is_wanted);
         // The block device goes with the last path. A live one ends by itself when its node drops the export.
-        for path in stale.into_iter().filter(|path| !path.is_live() && kept.iter().any(Controller::is_live)) {
+        let live: Vec<_> = kept.iter().filter(|path| path.is_live()).filter_map(|path| path.address).collect();
+        let all_are_reached = volumes.iter().all(|volume| addresses(volume).iter().any(|it| live.contains(it)));
+        for path in stale.into_iter().filter(|path| !path.is_live() && all_are_reached) {
             let address = path.address;
             let outcome = blocking(move || path.disconnect()).await;
             tracing::info!(volume = volume.name, ?address, ?outcome, "disconnected a path that is no longer exported");

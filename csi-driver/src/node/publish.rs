@@ -35,7 +35,13 @@ const RESCAN_INTERVAL: Duration = Duration::from_millis(250);
 /// The device that pods get.
 pub(super) fn top_device(volume: VolumeId) -> Option<Device> {
     let Namespace(below) = Namespace::find(volume)?;
-    Some(vdo::find(volume).unwrap_or(below))
+    // A dm-vdo may be left on a device that was taken away by force.
+    vdo::find(volume).map_or(Some(below.clone()), |top| top.is_above(&below).then_some(top))
+}
+
+/// Also if that cannot be told.
+pub(super) fn is_in_use(device: &Device) -> bool {
+    device.holders().next().is_some() || !mounts::all().is_ok_and(|all| !all.iter().any(|it| leads_to(it, device)))
 }
 
 fn mount_at(point: &Path) -> Result<Option<Mount>, Status> {

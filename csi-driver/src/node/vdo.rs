@@ -71,8 +71,7 @@ pub(super) async fn open(
     compresses: bool,
     deduplicates: bool,
 ) -> Result<Device, Status> {
-    let is_above = |top: &Device| children(below.dir.join("holders")).any(|it| it.file_name() == top.dir.file_name());
-    if let Some(top) = find(volume).filter(is_above) {
+    if let Some(top) = find(volume).filter(|top| top.is_above(below)) {
         return Ok(top);
     }
     // One may be left on a device that was taken away by force.

@@ -58,7 +58,7 @@ async fn configure_keys(cluster: &StorageCluster, link: &Link) -> Result<Option<
     let present = link.client.get_keyring(v1::KeyringRequest { cluster: name.clone() }).await?;
     // One at a time, so that a bad schedule does not send keys to the wrong store.
     let changes = [
-        ("kms", (vault.is_some() && vault != present.vault).then_some((vault, None))),
+        ("kms", (vault != present.vault).then(|| (Some(vault.unwrap_or_default()), None))),
         ("keyRotation", (schedule != present.schedule).then(|| (None, Some(schedule.unwrap_or_default())))),
     ];
     for (field, change) in changes {

@@ -59,6 +59,7 @@ impl From<&NodeReport> for v1::NodeReport {
             heads: report.heads.iter().map(Into::into).collect(),
             connected_hosts: connected_hosts.collect(),
             stopping: report.stopping,
+            keyed: report.keyed.iter().map(|volume| volume.to_bytes().into()).collect(),
             demands: (report.demands.iter())
                 .map(|(pool, demand)| v1::Demand {
                     pool: pool.to_bytes().into(),
@@ -93,7 +94,10 @@ impl TryFrom<v1::NodeReport> for NodeReport {
             let parts = parts.map(|part| u16::try_from(part).unwrap_or(FULL_DEMAND).min(FULL_DEMAND));
             Ok((id_from_wire("a pool id", &demand.pool, PoolId::from_bytes)?, parts.into()))
         });
+        at_most("keys on one node", report.keyed.len(), MAX_VOLUMES)?;
+        let keyed = report.keyed.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
         Ok(Self {
+            keyed: keyed.collect::<Result<_, _>>()?,
             demands: demands.collect::<Result<_, ConvertError>>()?,
             applied_revision: report.applied_revision,
             devices,

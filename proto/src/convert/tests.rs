@@ -165,6 +165,7 @@ fn reports_cross_the_wire() {
         connected_hosts: [(VOLUME, ["nqn.2026-01.io.varve:host".into()].into())].into(),
         stopping: true,
         demands: [(POOL, [1, 2, 3, 1000].into())].into(),
+        keyed: [VOLUME].into(),
     };
     check(v1::NodeReport::from(&report), &report);
 }

@@ -1,6 +1,6 @@
 //! What the NVMe target serves.
 
-use std::{cell::Cell, rc::Rc};
+use std::{any::Any, cell::Cell, rc::Rc};
 
 use bytes::Bytes;
 use varve_types::Reservations;
@@ -38,11 +38,14 @@ pub enum BlockError {
     #[error("this node does not serve the volume now")]
     NotServing,
     /// A path error too.
-    #[error("the command has waited too long under a ceiling")]
+    #[error("the command has waited too long under a ceiling, or behind a higher priority")]
     Throttled,
     #[error("the controller that sent the command is gone")]
     Revoked,
 }
+
+/// What a command keeps from its admission to its end, if anything.
+pub type Pass = Option<Box<dyn Any>>;
 
 /// Offsets and lengths are bytes, in whole sectors.
 ///
@@ -52,14 +55,14 @@ pub enum BlockError {
 pub trait BlockDevice {
     fn size_bytes(&self) -> u64;
 
-    /// What a command has to wait for under the device's ceilings, if it has any. It comes before the command's
-    /// buffers, which other devices' commands need too.
+    /// What a command has to wait for under the device's ceilings and priority, if anything. It comes before the
+    /// command's buffers, which other devices' commands need too.
     fn admit<'a>(
         &'a self,
         _read_bytes: u64,
         _write_bytes: u64,
         _: &'a Issuer,
-    ) -> Option<LocalFuture<'a, Result<(), BlockError>>> {
+    ) -> Option<LocalFuture<'a, Result<Pass, BlockError>>> {
         None
     }
 

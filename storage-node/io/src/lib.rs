@@ -13,7 +13,7 @@ mod runtime;
 mod signal;
 
 pub use aligned::AlignedBuf;
-pub use block::{BlockDevice, BlockError, Issuer};
+pub use block::{BlockDevice, BlockError, Issuer, Pass};
 pub use disk::{Disk, SECTOR_BYTES};
 pub use net::{Inbox, Listener, Network, Outbox, Stream};
 pub use runtime::{Runtime, Time, yield_now};

@@ -51,7 +51,7 @@ const QUEUE_ENTRIES: u16 = 128;
 #[derive(Clone, Debug)]
 pub struct Limits {
     /// Read and write data in flight, over all hosts. One host gets at most half of it and one controller a quarter.
-    /// Less than 6 MiB counts as about that much, so that the largest command always fits.
+    /// Half as much again is for writes that are held back. Less than 6 MiB counts as about that much, so that the largest command always fits.
     pub buffer_bytes: usize,
     /// Sockets of every kind. Further ones are closed as they arrive.
     pub connections: usize,

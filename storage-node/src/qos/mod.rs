@@ -10,13 +10,10 @@ use std::{
     time::Duration,
 };
 
-use varve_io::{BlockError, Issuer, Runtime, Time};
+use varve_io::{BlockError, Issuer, Pass, Runtime, Time};
 use varve_types::{Ceilings, Demand, DesiredState, PoolId, PriorityClass, Quality, Rates, Role};
 
-use self::{
-    meter::Meter,
-    precedence::{Precedence, Turn},
-};
+use self::{meter::Meter, precedence::Precedence};
 
 /// A command is then given back to its host, since Linux resets a controller that keeps one for 30 s.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -33,7 +30,7 @@ pub(crate) struct Traffic {
     runtime: Rc<dyn Runtime>,
     tenants: RefCell<BTreeMap<PoolId, Rc<Tenant>>>,
     measured: Cell<Time>,
-    precedence: Precedence,
+    precedence: Rc<Precedence>,
 }
 
 impl Traffic {
@@ -91,27 +88,23 @@ impl Lane {
         self.class.set(quality.priority);
     }
 
-    pub(crate) fn is_unlimited(&self) -> bool {
-        self.meter.is_unlimited() && self.tenant.meter.is_unlimited()
-    }
-
-    pub(crate) async fn pay(&self, read_bytes: u64, write_bytes: u64, issuer: &Issuer) -> Result<(), BlockError> {
-        let runtime = &self.traffic.runtime;
-        let cost = Rates { commands: 1, bytes: read_bytes + write_bytes, read_bytes, write_bytes };
-        let both = async {
-            self.meter.take(cost, runtime, issuer).await?;
-            self.tenant.meter.take(cost, runtime, issuer).await
-        };
-        runtime.timeout(LONGEST_WAIT, both).await.unwrap_or(Err(BlockError::Throttled))
-    }
-
-    /// Waits for higher classes. A command holds the turn, if it gets one, until it has ended.
-    pub(crate) async fn enter(&self) -> Option<Turn<'_>> {
+    /// Notes a command, and says whether it can go ahead without [`Lane::wait`].
+    pub(crate) fn arrive(&self) -> bool {
         let Traffic { runtime, precedence, .. } = &*self.traffic;
-        // The wait is boxed, so that it does not enlarge every command.
-        match precedence.must_yield(self.class.get(), runtime) {
-            true => Box::pin(precedence.take_turn(self.class.get(), runtime)).await,
-            false => None,
-        }
+        !precedence.must_yield(self.class.get(), runtime)
+            && self.meter.is_unlimited()
+            && self.tenant.meter.is_unlimited()
+    }
+
+    /// For the ceilings, and then for higher classes.
+    pub(crate) async fn wait(&self, read_bytes: u64, write_bytes: u64, issuer: &Issuer) -> Result<Pass, BlockError> {
+        let Traffic { runtime, precedence, .. } = &*self.traffic;
+        let cost = Rates { commands: 1, bytes: read_bytes + write_bytes, read_bytes, write_bytes };
+        let all = async {
+            self.meter.take(cost, runtime, issuer).await?;
+            self.tenant.meter.take(cost, runtime, issuer).await?;
+            Ok(precedence.take_turn(self.class.get(), runtime, issuer).await.map(|turn| Box::new(turn) as _))
+        };
+        runtime.timeout(LONGEST_WAIT, all).await.unwrap_or(Err(BlockError::Throttled))
     }
 }

@@ -6,7 +6,7 @@
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use tokio::sync::Mutex;
-use varve_io::{Runtime, Signal, Time};
+use varve_io::{Issuer, Runtime, Signal, Time};
 use varve_types::PriorityClass;
 
 /// For so long after its last command a class counts as in use.
@@ -25,9 +25,9 @@ pub(super) struct Precedence {
     ended: Signal,
 }
 
-pub(crate) struct Turn<'a>(&'a Precedence, u64);
+pub(super) struct Turn(Rc<Precedence>, u64);
 
-impl Drop for Turn<'_> {
+impl Drop for Turn {
     fn drop(&mut self) {
         self.0.turn.update(|(latest, is_open)| (latest, is_open && latest != self.1));
         self.0.ended.notify();
@@ -48,13 +48,21 @@ impl Precedence {
         higher.any(|until| until != Time::default() && runtime.now() < until)
     }
 
-    pub(super) async fn take_turn(&self, class: PriorityClass, runtime: &Rc<dyn Runtime>) -> Option<Turn<'_>> {
+    pub(super) async fn take_turn(
+        self: &Rc<Self>,
+        class: PriorityClass,
+        runtime: &Rc<dyn Runtime>,
+        issuer: &Issuer,
+    ) -> Option<Turn> {
+        if !self.must_yield(class, runtime) {
+            return None;
+        }
         let _first_in_line = self.line.lock().await;
-        if !self.is_outranked(class, runtime) {
+        if !self.is_outranked(class, runtime) || issuer.is_revoked() {
             return None;
         }
         runtime.timeout(LONGEST_TURN, self.ended.wait_until(|| !self.turn.get().1)).await;
         self.turn.update(|(latest, _)| (latest + 1, true));
-        Some(Turn(self, self.turn.get().0))
+        Some(Turn(self.clone(), self.turn.get().0))
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ring::hmac;
 
-use crate::KeyId;
+use crate::{KeyId, WrapperId};
 
 macro_rules! secret {
     ($(#[$doc:meta])* $name:ident[$bytes:literal]) => {
@@ -60,6 +60,13 @@ impl PeerKey {
     /// The seed of the Ed25519 key that both ends of a TLS connection between nodes show.
     pub fn tls_seed(&self) -> [u8; 32] {
         derive(&self.0, &["varve peer tls"])
+    }
+}
+
+impl WrappingKey {
+    /// So a key that the key store has damaged is known by its name, before anything is wrapped with it.
+    pub fn id(&self) -> WrapperId {
+        WrapperId::from_bytes(*derive(&self.0, &["varve wrapper id"]).first_chunk().expect("it is longer"))
     }
 }
 

@@ -17,6 +17,8 @@ pub struct NodeReport {
     pub stopping: bool,
     /// For each pool of which it has an allowance.
     pub demands: BTreeMap<PoolId, Demand>,
+    /// The volumes whose keys it holds.
+    pub keyed: BTreeSet<VolumeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

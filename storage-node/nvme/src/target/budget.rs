@@ -26,19 +26,21 @@ pub(super) enum Pool {
     Capsules,
     /// Data of reads, and of writes that wait for an R2T.
     Transfers,
+    /// Capsules whose commands wait for a ceiling or a priority, and so would hold up the readers of other volumes.
+    Held,
 }
 
 /// Bytes, by pool.
-struct Share([Semaphore; 2]);
+struct Share([Semaphore; 3]);
 
 impl Share {
-    fn new(totals: [usize; 2], divisor: usize) -> Self {
+    fn new(totals: [usize; 3], divisor: usize) -> Self {
         Self(totals.map(|bytes| Semaphore::new(bytes / divisor)))
     }
 }
 
 pub(super) struct Budget {
-    totals: [usize; 2],
+    totals: [usize; 3],
     target: Rc<Share>,
     hosts: RefCell<BTreeMap<String, Weak<Share>>>,
 }
@@ -47,7 +49,11 @@ impl Budget {
     pub(super) fn new(bytes: usize) -> Self {
         let bytes = bytes.min(Semaphore::MAX_PERMITS);
         let fitting = |bytes: usize, largest: u32| bytes.max(largest as usize * CONTROLLER_DIVISOR);
-        let totals = [fitting(bytes / 4, CAPSULE_BYTES), fitting(bytes / 4 * 3, MAX_TRANSFER_BYTES)];
+        let totals = [
+            fitting(bytes / 4, CAPSULE_BYTES),
+            fitting(bytes / 4 * 3, MAX_TRANSFER_BYTES),
+            fitting(bytes / 2, CAPSULE_BYTES),
+        ];
         Self { totals, target: Rc::new(Share::new(totals, 1)), hosts: RefCell::default() }
     }
 
@@ -61,6 +67,8 @@ impl Budget {
             share
         });
         let controller = Share::new(self.totals, CONTROLLER_DIVISOR);
+        // With the usual buffer, the host's share has room for all that one controller can send.
+        controller.0[Pool::Held as usize].add_permits(self.totals[Pool::Held as usize] / CONTROLLER_DIVISOR);
         Rc::new(Account { controller, host: share, target: self.target.clone() })
     }
 }

@@ -142,7 +142,8 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
 
 fn describe_namespace(namespace: &Namespace, host: &str) -> IdentifyNamespace {
     const THIN_WITH_IDS_NEVER_REUSED: u8 = 1 | 1 << 3;
-    const HAS_GRANULARITIES: u8 = 1 << 4;
+    // Linux takes the smaller of the two for the physical block.
+    const HAS_ATOMIC_UNITS_AND_GRANULARITIES: u8 = 1 << 1 | 1 << 4;
     const SHARED: u8 = 1;
     const PERSISTENT_RESERVATIONS_OF_EVERY_TYPE: u8 = 0xff;
     const READS_ZEROS_AND_WRITE_ZEROES_DEALLOCATES: u8 = 1 | 1 << 3;
@@ -154,10 +155,13 @@ fn describe_namespace(namespace: &Namespace, host: &str) -> IdentifyNamespace {
         nsze: sectors.into(),
         ncap: sectors.into(),
         nuse: used_bytes.div_ceil(sector_bytes.into()).min(sectors).into(),
-        nsfeat: THIN_WITH_IDS_NEVER_REUSED | if granularity > 0 { HAS_GRANULARITIES } else { 0 },
+        nsfeat: THIN_WITH_IDS_NEVER_REUSED | if granularity > 0 { HAS_ATOMIC_UNITS_AND_GRANULARITIES } else { 0 },
         nmic: SHARED,
         rescap: PERSISTENT_RESERVATIONS_OF_EVERY_TYPE,
         dlfeat: READS_ZEROS_AND_WRITE_ZEROES_DEALLOCATES,
+        atomic_units: [granularity.into(); 2],
+        nabsn: granularity.into(),
+        nabspf: granularity.into(),
         granularities: [granularity.into(); 4],
         anagrpid: namespace.id.into(),
         nsattr: (namespace.is_writable_by(host) == Some(false)).into(),

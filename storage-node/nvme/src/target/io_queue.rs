@@ -5,14 +5,18 @@
 use std::{
     cell::{Cell, RefCell},
     convert::Infallible,
+    future::poll_fn,
     io,
+    pin::pin,
     rc::Rc,
+    task::Poll,
+    time::Duration,
 };
 
 use bytes::{Bytes, BytesMut};
 use slab::Slab;
 use tokio::sync::oneshot;
-use varve_io::{BlockDevice, Issuer, Runtime};
+use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Pass, Runtime};
 use zerocopy::FromZeros;
 
 use super::{
@@ -23,7 +27,7 @@ use super::{
     io_command::{Extent, Operation, deallocate, status_of, without_namespace},
     namespace::Namespace,
     queue::{BACKLOG_BYTES, Queue},
-    reservations::Use,
+    reservations::{Change, Use},
     reserve::Session,
     subsystem::Subsystem,
 };
@@ -39,6 +43,9 @@ use crate::{
 
 /// What a command ends with once its issuer is revoked.
 const REVOKED: Status = Status::INTERNAL_PATH_ERROR;
+/// Before a write that has no room to wait in goes back to its host, which sends it again at once.
+const NO_ROOM_PAUSE: Duration = Duration::from_secs(1);
+const WITHDRAWAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A command's data, and the room it takes.
 struct Payload {
@@ -205,10 +212,10 @@ impl IoQueue {
 
     /// A read returns its data.
     async fn execute(
-        &self,
+        self: &Rc<Self>,
         command: &Command,
         capsule_len: u32,
-        capsule: Option<Payload>,
+        mut capsule: Option<Payload>,
     ) -> Result<Option<(Vec<Bytes>, Reservation)>, Status> {
         let (host, named) = (&self.controller.host, self.subsystem.namespace(command.namespace.get()));
         let rights = named.and_then(|namespace| Some((namespace.is_writable_by(&host.nqn)?, namespace)));
@@ -228,11 +235,12 @@ impl IoQueue {
         }
         let session = self.session(&namespace, &*device, issuer);
         if let Some(wanted) = operation.uses().filter(|wanted| !session.plainly_allows(*wanted)) {
-            Box::pin(session.admit(wanted)).await?;
+            Box::pin(self.while_served(&namespace, &device, session.admit(wanted))).await?;
         }
-        if let Some(wait) = operation.cost().and_then(|(read, written)| device.admit(read, written, issuer)) {
-            wait.await.map_err(status_of)?;
-        }
+        let _pass = match operation.cost().and_then(|(read, written)| device.admit(read, written, issuer)) {
+            Some(admission) => self.await_admission(admission, &mut capsule).await.map_err(status_of)?,
+            None => None,
+        };
         let payload = match (capsule, operation.incoming_len()) {
             (None, len @ 1..) => Some(self.solicit(command.id.get(), len).await?),
             (capsule, _) => capsule,
@@ -243,10 +251,17 @@ impl IoQueue {
         }
         match operation {
             Operation::Nothing => {}
-            Operation::Read { offset, len } => return self.read(&*device, offset, len, issuer).await.map(Some),
+            Operation::Read { offset, len } => {
+                let reservation = self.reserve(Pool::Transfers, len).await?;
+                let parts = device.read(offset, len, issuer).await.map_err(status_of)?;
+                let mut counters = namespace.counters.borrow_mut();
+                counters.reads += 1;
+                counters.bytes_read += u128::from(len);
+                return Ok(Some((parts, reservation)));
+            }
             Operation::Write { offset, len } => {
                 device.write(offset, data.unwrap_or_default(), issuer).await.map_err(status_of)?;
-                let mut counters = self.subsystem.counters.borrow_mut();
+                let mut counters = namespace.counters.borrow_mut();
                 counters.writes += 1;
                 counters.bytes_written += u128::from(len);
             }
@@ -255,7 +270,10 @@ impl IoQueue {
                 let ranges = extent.locate_ranges(&data.unwrap_or_default(), ranges)?;
                 Box::pin(deallocate(&*device, ranges, issuer)).await.map_err(status_of)?;
             }
-            Operation::Reserve { change, .. } => Box::pin(session.change(change, &data.unwrap_or_default())).await?,
+            Operation::Reserve { change, .. } => {
+                Box::pin(self.change_reservations(&namespace, &device, issuer, change, data.unwrap_or_default()))
+                    .await?;
+            }
             Operation::Report { len } => {
                 let reservation = self.reserve(Pool::Transfers, len).await?;
                 return Ok(Some((vec![Box::pin(session.report(len)).await?], reservation)));
@@ -274,19 +292,57 @@ impl IoQueue {
         if may_have_moved && status == Status::INVALID_NAMESPACE { Status::ANA_INACCESSIBLE } else { status }
     }
 
-    async fn read(
+    async fn await_admission(
         &self,
-        device: &dyn BlockDevice,
-        offset: u64,
-        len: u32,
+        mut admission: LocalFuture<'_, Result<Pass, BlockError>>,
+        capsule: &mut Option<Payload>,
+    ) -> Result<Pass, BlockError> {
+        if let Poll::Ready(outcome) = poll_fn(|context| Poll::Ready(admission.as_mut().poll(context))).await {
+            return outcome;
+        }
+        if let Some(data) = capsule.take().map(|payload| payload.data) {
+            let len = u32::try_from(data.len()).expect("a capsule is small");
+            let Some(reservation) = self.account.try_reserve(Pool::Held, len) else {
+                drop((data, admission));
+                self.runtime.sleep(NO_ROOM_PAUSE).await;
+                return Err(BlockError::Throttled);
+            };
+            *capsule = Some(Payload { data, _reservation: reservation });
+        }
+        admission.await
+    }
+
+    /// In a task of its own, since a change has to be seen through even when its command has ended.
+    async fn change_reservations(
+        self: &Rc<Self>,
+        namespace: &Rc<Namespace>,
+        device: &Rc<dyn BlockDevice>,
         issuer: &Issuer,
-    ) -> Result<(Vec<Bytes>, Reservation), Status> {
-        let reservation = self.reserve(Pool::Transfers, len).await?;
-        let parts = device.read(offset, len, issuer).await.map_err(status_of)?;
-        let mut counters = self.subsystem.counters.borrow_mut();
-        counters.reads += 1;
-        counters.bytes_read += u128::from(len);
-        Ok((parts, reservation))
+        change: Change,
+        data: Bytes,
+    ) -> Result<(), Status> {
+        let (done, outcome) = oneshot::channel();
+        let (queue, parts) = (self.clone(), (namespace.clone(), device.clone(), issuer.clone()));
+        self.runtime.spawn(async move {
+            _ = done.send(queue.session(&parts.0, &*parts.1, &parts.2).change(change, &data).await);
+        });
+        self.while_served(namespace, device, async { outcome.await.unwrap_or(Err(REVOKED)) }).await
+    }
+
+    /// For waits that no issuer ends. A shared subsystem's connections stay when a device is withdrawn.
+    async fn while_served(
+        &self,
+        namespace: &Namespace,
+        device: &Rc<dyn BlockDevice>,
+        wait: impl Future<Output = Result<(), Status>>,
+    ) -> Result<(), Status> {
+        let mut wait = pin!(wait);
+        while namespace.device().is_some_and(|present| Rc::ptr_eq(&present, device)) {
+            if let Some(outcome) = self.runtime.timeout(WITHDRAWAL_CHECK_INTERVAL, &mut wait).await {
+                return outcome;
+            }
+        }
+        Err(REVOKED)
     }
 
     /// Asks the host for a command's data, with one R2T.
@@ -315,7 +371,8 @@ impl IoQueue {
     }
 
     fn log_media_error(&self, command: &Command, status: Status) {
-        let mut counters = self.subsystem.counters.borrow_mut();
+        let Some(namespace) = self.subsystem.namespace(command.namespace.get()) else { return };
+        let mut counters = namespace.counters.borrow_mut();
         counters.media_errors += 1;
         counters.last_media_error = Some(ErrorEntry {
             count: counters.media_errors.into(),

@@ -1,9 +1,16 @@
 //! Get Log Page. Fields for which the target has no true value, such as temperature and wear, are zero.
 
+use std::rc::Rc;
+
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
-    MAX_TRANSFER_BYTES, Target, admin::Reply, controller::Controller, discovery, identify::FIRMWARE_REVISION,
+    MAX_TRANSFER_BYTES, Target,
+    admin::Reply,
+    controller::Controller,
+    discovery,
+    identify::FIRMWARE_REVISION,
+    namespace::{Counters, Namespace},
     subsystem::Subsystem,
 };
 use crate::wire::{
@@ -34,15 +41,17 @@ pub(super) fn get(target: &Target, controller: &Controller, command: &Command) -
 
 fn whole_page(controller: &Controller, subsystem: &Subsystem, command: &Command) -> Result<Vec<u8>, Status> {
     const GROUPS_ONLY: u32 = 1 << 8;
-    let namespace = command.namespace.get();
+    let (asked, seen) = (command.namespace.get(), subsystem.seen_by(&controller.host.nqn));
     Ok(match command.selector() {
         page::ERRORS => {
-            subsystem.counters.borrow().last_media_error.unwrap_or_else(ErrorEntry::new_zeroed).as_bytes().to_vec()
+            let errors = seen.filter_map(|namespace| namespace.counters.borrow().last_media_error);
+            errors.max_by_key(|error| error.count.get()).unwrap_or_else(ErrorEntry::new_zeroed).as_bytes().to_vec()
         }
-        page::HEALTH if [0, ALL_NAMESPACES].contains(&namespace) || subsystem.namespace(namespace).is_some() => {
-            health(subsystem).as_bytes().to_vec()
+        page::HEALTH if [0, ALL_NAMESPACES].contains(&asked) => health(&seen.collect::<Vec<_>>()).as_bytes().to_vec(),
+        page::HEALTH => {
+            let named = subsystem.namespace(asked).filter(|namespace| namespace.lists(&controller.host.nqn));
+            health(&[named.ok_or(Status::INVALID_NAMESPACE)?]).as_bytes().to_vec()
         }
-        page::HEALTH => return Err(Status::INVALID_NAMESPACE),
         page::FIRMWARE => {
             let first_revision = padded(FIRMWARE_REVISION, b' ');
             Firmware { active_slot: 1, first_revision, ..FromZeros::new_zeroed() }.as_bytes().to_vec()
@@ -61,16 +70,16 @@ fn whole_page(controller: &Controller, subsystem: &Subsystem, command: &Command)
     })
 }
 
-fn health(subsystem: &Subsystem) -> Health {
+fn health(namespaces: &[Rc<Namespace>]) -> Health {
     const UNIT_BYTES: u128 = 512_000;
-    let counters = subsystem.counters.borrow();
+    let sum = |part: fn(&Counters) -> u128| namespaces.iter().map(|it| part(&it.counters.borrow())).sum::<u128>();
     Health {
-        units_read: counters.bytes_read.div_ceil(UNIT_BYTES).into(),
-        units_written: counters.bytes_written.div_ceil(UNIT_BYTES).into(),
-        reads: u128::from(counters.reads).into(),
-        writes: u128::from(counters.writes).into(),
-        media_errors: u128::from(counters.media_errors).into(),
-        logged_errors: u128::from(counters.media_errors).into(),
+        units_read: sum(|it| it.bytes_read).div_ceil(UNIT_BYTES).into(),
+        units_written: sum(|it| it.bytes_written).div_ceil(UNIT_BYTES).into(),
+        reads: sum(|it| it.reads.into()).into(),
+        writes: sum(|it| it.writes.into()).into(),
+        media_errors: sum(|it| it.media_errors.into()).into(),
+        logged_errors: sum(|it| it.media_errors.into()).into(),
         ..FromZeros::new_zeroed()
     }
 }

@@ -8,6 +8,18 @@ use std::{
 use varve_io::BlockDevice;
 
 use super::{Export, reserve::Arbiter};
+use crate::wire::log::ErrorEntry;
+
+/// What this node has served since it took on the export.
+#[derive(Default)]
+pub(super) struct Counters {
+    pub(super) reads: u64,
+    pub(super) writes: u64,
+    pub(super) bytes_read: u128,
+    pub(super) bytes_written: u128,
+    pub(super) media_errors: u64,
+    pub(super) last_media_error: Option<ErrorEntry>,
+}
 
 pub(super) struct Namespace {
     /// Also that of its ANA group.
@@ -15,13 +27,21 @@ pub(super) struct Namespace {
     pub(super) export: RefCell<Export>,
     pub(super) device: RefCell<Option<Rc<dyn BlockDevice>>>,
     pub(super) used_bytes: Cell<u64>,
+    pub(super) counters: RefCell<Counters>,
     pub(super) arbiter: Arbiter,
 }
 
 impl Namespace {
     pub(super) fn new(export: Export) -> Self {
         let (id, used_bytes) = (export.id.namespace, Cell::new(u64::MAX));
-        Self { id, export: RefCell::new(export), device: RefCell::default(), used_bytes, arbiter: Arbiter::default() }
+        Self {
+            id,
+            export: RefCell::new(export),
+            device: RefCell::default(),
+            used_bytes,
+            counters: RefCell::default(),
+            arbiter: Arbiter::default(),
+        }
     }
 
     pub(super) fn export(&self) -> Ref<'_, Export> {

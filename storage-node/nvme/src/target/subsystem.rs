@@ -16,18 +16,7 @@ use super::{
     controller::{Controller, Ending, Roster},
     namespace::Namespace,
 };
-use crate::wire::log::{ErrorEntry, Notice};
-
-/// What this node has served since it took on the export.
-#[derive(Default)]
-pub(super) struct Counters {
-    pub(super) reads: u64,
-    pub(super) writes: u64,
-    pub(super) bytes_read: u128,
-    pub(super) bytes_written: u128,
-    pub(super) media_errors: u64,
-    pub(super) last_media_error: Option<ErrorEntry>,
-}
+use crate::wire::log::Notice;
 
 pub(super) struct Subsystem {
     pub(super) nqn: String,
@@ -36,7 +25,6 @@ pub(super) struct Subsystem {
     pub(super) controller_ids: RefCell<RangeInclusive<u16>>,
     namespaces: RefCell<BTreeMap<u32, Rc<Namespace>>>,
     pub(super) ana_changes: Cell<u64>,
-    pub(super) counters: RefCell<Counters>,
     pub(super) controllers: Roster,
 }
 
@@ -50,7 +38,6 @@ impl Subsystem {
             controller_ids: RefCell::new(export.controller_ids.clone()),
             namespaces: RefCell::default(),
             ana_changes: Cell::new(0),
-            counters: RefCell::default(),
             controllers: Roster::default(),
         }
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Signal, yield_now};
+use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Pass, Signal, yield_now};
 use varve_types::Reservations;
 
 #[derive(Default)]
@@ -21,6 +21,8 @@ pub(super) struct RamDevice {
     /// By offset.
     blocks: RefCell<BTreeMap<u64, Bytes>>,
     reservations: RefCell<Rc<Reservations>>,
+    /// No command is admitted.
+    pub(super) is_throttled: Cell<bool>,
     stalled: Cell<bool>,
     released: Signal,
 }
@@ -41,6 +43,7 @@ impl RamDevice {
 
     pub(super) fn release(&self) {
         self.stalled.set(false);
+        self.is_throttled.set(false);
         self.released.notify();
     }
 
@@ -52,7 +55,7 @@ impl RamDevice {
         self.blocks.borrow().is_empty()
     }
 
-    async fn admit(&self, offset: u64, len: u64, held_bytes: usize, issuer: &Issuer) -> Result<(), BlockError> {
+    async fn enter(&self, offset: u64, len: u64, held_bytes: usize, issuer: &Issuer) -> Result<(), BlockError> {
         assert!(offset.is_multiple_of(4096) && len.is_multiple_of(4096) && len > 0);
         assert!(offset + len <= self.size_bytes.get(), "the target checks ranges");
         self.issuers.borrow_mut().push(issuer.clone());
@@ -71,9 +74,16 @@ impl BlockDevice for RamDevice {
         self.size_bytes.get()
     }
 
+    fn admit<'a>(&'a self, _: u64, _: u64, _: &'a Issuer) -> Option<LocalFuture<'a, Result<Pass, BlockError>>> {
+        Some(Box::pin(async {
+            self.released.wait_until(|| !self.is_throttled.get()).await;
+            Ok(None)
+        }))
+    }
+
     fn read<'a>(&'a self, at: u64, len: u32, issuer: &'a Issuer) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
         Box::pin(async move {
-            self.admit(at, len.into(), len as usize, issuer).await?;
+            self.enter(at, len.into(), len as usize, issuer).await?;
             let blocks = self.blocks.borrow();
             let block = |offset| blocks.get(&offset).cloned().unwrap_or(Bytes::from_static(&[0; 4096]));
             Ok((at..at + u64::from(len)).step_by(4096).map(block).collect())
@@ -82,7 +92,7 @@ impl BlockDevice for RamDevice {
 
     fn write<'a>(&'a self, at: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
         Box::pin(async move {
-            self.admit(at, data.len() as u64, data.len(), issuer).await?;
+            self.enter(at, data.len() as u64, data.len(), issuer).await?;
             self.blocks.borrow_mut().extend((at..).step_by(4096).zip(data.chunks(4096).map(Bytes::copy_from_slice)));
             Ok(())
         })
@@ -90,7 +100,7 @@ impl BlockDevice for RamDevice {
 
     fn zero<'a>(&'a self, at: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
         Box::pin(async move {
-            self.admit(at, len, 0, issuer).await?;
+            self.enter(at, len, 0, issuer).await?;
             self.blocks.borrow_mut().retain(|offset, _| !(at..at + len).contains(offset));
             Ok(())
         })
@@ -101,9 +111,10 @@ impl BlockDevice for RamDevice {
     }
 
     fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(
-            async move { self.confirm(issuer).await.map(|()| _ = self.reservations.replace(Rc::new(reservations))) },
-        )
+        Box::pin(async move {
+            self.released.wait_until(|| !self.stalled.get()).await;
+            self.confirm(issuer).await.map(|()| _ = self.reservations.replace(Rc::new(reservations)))
+        })
     }
 
     fn confirm<'a>(&'a self, _: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {

@@ -144,3 +144,29 @@ fn a_full_target_closes_new_sockets_until_there_is_room() {
         assert_serves(&lab.connect(OTHER_HOST).await).await;
     });
 }
+
+#[test]
+fn writes_that_are_held_back_do_not_block_the_other_volumes_of_their_host() {
+    Lab::serving(1, small_buffer()).run(async |lab| {
+        let (free, mut hosts) = (RamDevice::new(SIZE), Vec::new());
+        for (index, device) in [&free, &lab.device, &lab.device, &lab.device].into_iter().enumerate() {
+            let id = crate::ExportId::sole(&format!("{VOLUME}{index}"));
+            lab.target.set_export(Export { id: id.clone(), ..export() });
+            lab.target.set_device(&id, Some(device.clone()));
+            hosts.push(lab.connect_to(&id.nqn, &Options::new(HOST)).await.unwrap());
+        }
+        lab.device.is_throttled.set(true);
+        let data = filled(1, 32 << 10);
+        let held = hosts[1..].iter().flat_map(|host| (0..100).map(|_| host.write(0, data.clone())));
+        let neighbour = async {
+            lab.settle().await;
+            let write = hosts[0].write(0, data.clone());
+            assert_eq!(lab.runtime.timeout(Duration::from_millis(100), write).await, Some(Ok(())));
+            lab.device.release();
+        };
+        let (written, returned): (Vec<_>, _) =
+            join(join_all(held), neighbour).await.0.into_iter().partition(Result::is_ok);
+        assert_eq!(written.len() * data.len(), BUFFER_BYTES / 4);
+        assert!(returned.into_iter().all(|outcome| status(outcome).is_path_error()));
+    });
+}

@@ -71,6 +71,7 @@ fn the_namespaces_of_a_shared_subsystem_come_and_go_without_disturbing_each_othe
         assert_eq!(admin.run(&command(0x06, 0, &[2], 4096)).await.data[..8], [44, 1, 0, 0, 0, 0, 0, 0]);
         assert_ne!(io.run(&command(0x02, 7, &[], 4096)).await.status, 0, "it reads what it is not given");
         assert_eq!(io.run(&command(0x02, 300, &[], 4096)).await.status, 0);
+        assert_ne!(admin.run(&command(0x02, 7, &[2 | 127 << 16], 512)).await.status, 0, "it sees another's health");
 
         let host = lab.connect_to(VOLUME, &Options { namespace: 7, ..Options::new(HOST) }).await.unwrap();
         assert_eq!(host.identity().nguid, members[0].uuid);

@@ -89,7 +89,14 @@ layout! {
         rescap: u8,
         reserved_32: u8,
         dlfeat @ 33: u8,
-        reserved_34: [u8; 30],
+        /// NAWUN and NAWUPF: the sectors, less one, that are written whole or not at all.
+        atomic_units @ 34: [U16; 2],
+        reserved_38: [u8; 2],
+        /// The sectors, less one, between the boundaries that such a write cannot cross.
+        nabsn @ 40: U16,
+        reserved_42: [u8; 2],
+        nabspf @ 44: U16,
+        reserved_46: [u8; 18],
         /// NPWG, NPWA, NPDG and NPDA: the sectors, less one, that writes and deallocations are best made in.
         granularities @ 64: [U16; 4],
         reserved_72: [u8; 20],

@@ -113,7 +113,15 @@ impl Head {
         let least = if self.is_at_a_standstill() { 1 } else { self.resources.tuning.min_hidden_blocks };
         let one_in =
             self.urgency().hidden_one_in().max(if self.chores.is_idle() { Urgency::Idle.hidden_one_in() } else { 0 });
-        (blocks / one_in).max(least)
+        (if self.urgency() == Urgency::Busy { blocks } else { self.pages_among(blocks) } / one_in).max(least)
+    }
+
+    /// What so many of the volume's blocks take on average. Those that die may be the ones that did not shrink.
+    fn pages_among(&self, blocks: u64) -> u64 {
+        let totals = self.ledger.totals();
+        let pages = self.least_pages(totals.referenced_bytes.div_ceil(BLOCK_BYTES.into()), totals.references);
+        let share = (u128::from(blocks) * u128::from(pages)).checked_div(totals.references.into());
+        share.and_then(|share| share.try_into().ok()).unwrap_or(blocks).min(blocks)
     }
 
     /// Whether what replay would have to redo has reached `times` its bound.

@@ -329,3 +329,18 @@ fn blocks_that_shrink_to_nothing_do_not_keep_the_cleaner_from_the_rest() {
         assert!(rest < 48 * MIB, "{scheme}: 32 MiB take {rest} bytes beside {shrunk}");
     }
 }
+
+#[test]
+fn a_few_large_blocks_among_many_small_ones_give_their_space_back() {
+    let cluster = Cluster::new(1, layout("2+1"), 128 * MIB, 512 * MIB, Tuning::default());
+    let volume = cluster.open(0);
+    volume.compress(true);
+    (0..7).for_each(|at| cluster.write(&volume, at * MIB, &noise(at, MIB)).unwrap());
+    (7..400).for_each(|at| cluster.write(&volume, at * MIB, &vec![0; 1 << 20]).unwrap());
+    cluster.settle(&volume);
+    let before = volume.stats().allocated_bytes;
+    (0..7).for_each(|at| cluster.zero(&volume, at * MIB, MIB).unwrap());
+    cluster.settle(&volume);
+    let after = volume.stats().allocated_bytes;
+    assert!(after + 4 * MIB <= before, "{before} bytes became {after}");
+}
