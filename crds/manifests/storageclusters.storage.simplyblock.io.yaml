@@ -524,9 +524,6 @@ spec:
             - fieldPath: .deviceClass
               message: cannot be changed
               rule: "(has(oldSelf.deviceClass)) ? (has(self.deviceClass)) && self.deviceClass == oldSelf.deviceClass : !(has(self.deviceClass))"
-            - fieldPath: .kms
-              message: cannot be changed
-              rule: "(has(oldSelf.kms)) ? (has(self.kms)) && self.kms == oldSelf.kms : !(has(self.kms))"
             - fieldPath: .storageNodes.enableJournalDevice
               message: cannot be changed
               rule: "(has(oldSelf.storageNodes) && has(oldSelf.storageNodes.enableJournalDevice)) ? (has(self.storageNodes) && has(self.storageNodes.enableJournalDevice)) && self.storageNodes.enableJournalDevice == oldSelf.storageNodes.enableJournalDevice : !(has(self.storageNodes) && has(self.storageNodes.enableJournalDevice))"

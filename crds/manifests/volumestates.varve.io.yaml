@@ -112,6 +112,11 @@ spec:
                       type: string
                     description: The labels of the workers that can use it.
                     type: object
+                  vdoLimitBytes:
+                    description: For a clone, the most that its source's dm-vdo can grow to.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                 required:
                 - pool
                 type: object

@@ -226,7 +226,7 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     what_is_fixed_cannot_change(&lab);
     lab.kubectl("delete varve --all --wait=false");
     lab.await_message("storagepools/databases", "its deletion waits until the class databases is deleted");
-    lab.kubectl("delete storageclass databases");
+    lab.kubectl("delete storageclass databases shop");
     wait_until("all are gone", || lab.kubectl("get varve -o name").is_empty());
 
     each_member_of_the_store_waits_for_a_worker_of_its_own(&lab);

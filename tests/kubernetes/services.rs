@@ -14,6 +14,7 @@ use varve_csi::{
 use super::{
     controller::refused,
     csi::{BLOCK, Csi, Volume, creation},
+    lab::text,
     rig::Rig,
     snapshot_api::{define_contents, define_snapshots},
 };
@@ -116,7 +117,10 @@ fn a_claim_is_reverted_once_and_its_clone_is_flattened_and_recoded(rig: &Rig, cs
         let spec = json!({"persistentVolumeClaimName": claim, "volumeSnapshotName": "undo"});
         let request = json!({"apiVersion": "varve.io/v1alpha1", "kind": "VolumeRevert", "metadata": {"name": name}, "spec": spec});
         rig.lab.apply(&request.to_string());
-        rig.lab.await_phase(&format!("volumereverts/{name}"), phase)["status"]["message"].to_string()
+        let has_ended = |it: &Value| !["", "Running"].contains(&text(&it["status"]["phase"]));
+        let status = &rig.lab.await_object(&format!("volumereverts/{name}"), "has ended", has_ended)["status"];
+        assert_eq!(status["phase"], phase, "{status}");
+        status["message"].to_string()
     };
     let contents = || {
         csi.attach(&volume, "worker-1").unwrap();

@@ -79,9 +79,10 @@ check_afresh() {
     hashes "$1" | diff - "/run/$1.md5"
 }
 
+# usage: finish [PATTERN of the errors that are expected]
 finish() {
     nvme disconnect-all
-    if dmesg | grep -Ei 'I/O error|failing I/O|digest error|corrupt|call trace|EXT4-fs error'; then
+    if dmesg | grep -Ev "${1:-^$}" | grep -Ei 'I/O error|failing I/O|digest error|corrupt|call trace|EXT4-fs error'; then
         exit 1
     fi
     echo "all passed"

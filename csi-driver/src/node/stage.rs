@@ -36,7 +36,9 @@ const RECONNECT_INTERVAL: Duration = Duration::from_secs(2);
 
 async fn contents(device: &Device) -> Result<Contents, Status> {
     let path = device.path.clone();
-    blocking(move || OpenDevice::open(&path)?.contents()).await.map_err(|error| Status::unavailable(error.to_string()))
+    blocking(move || OpenDevice::open_to_read(&path)?.contents())
+        .await
+        .map_err(|error| Status::unavailable(error.to_string()))
 }
 
 impl Worker {

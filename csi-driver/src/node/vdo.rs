@@ -55,7 +55,7 @@ pub(super) async fn format(below: &Device) -> Result<(), Status> {
 fn stored_sizes(path: &Path) -> Result<Option<[u64; 2]>, ProbeError> {
     let number =
         |block: &[u8], at: usize| block.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |it| u64::from_le_bytes(*it));
-    let device = OpenDevice::open(path)?;
+    let device = OpenDevice::open_to_read(path)?;
     let first = device.read_at(0, BLOCK_BYTES as usize)?;
     let superblock = number(&first, SUPERBLOCK_AT);
     if !first.starts_with(MAGIC) || superblock >= device.size_bytes() / BLOCK {

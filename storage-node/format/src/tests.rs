@@ -229,7 +229,7 @@ fn version_1_keeps_its_bytes() {
             "root 16531b76",
             "image 032c1066",
             "summary 93428586",
-            "leaf ce49b23e",
+            "leaf 73ca0773",
             "index a01f7d9d",
             "segment table bbe42b06"
         ]

@@ -17,7 +17,7 @@ use varve_io::{AlignedBuf, SECTOR_BYTES};
 
 use crate::{
     Cause, Contents, ProbeError, block,
-    open::{self, Kind},
+    open::{self, Kind, Purpose},
     signatures::{Sample, inspected_ranges},
 };
 
@@ -33,7 +33,16 @@ pub struct OpenDevice {
 impl OpenDevice {
     /// Takes a block device or a regular file that nothing else uses. It waits up to two seconds for a holder to go.
     pub fn open(path: &Path) -> Result<Self, ProbeError> {
-        let (file, kind, size_bytes) = open::exclusively(path).map_err(|cause| cause.of(path))?;
+        Self::open_for(path, Purpose::Writing)
+    }
+
+    /// Likewise, and it may be read-only.
+    pub fn open_to_read(path: &Path) -> Result<Self, ProbeError> {
+        Self::open_for(path, Purpose::Reading)
+    }
+
+    fn open_for(path: &Path, purpose: Purpose) -> Result<Self, ProbeError> {
+        let (file, kind, size_bytes) = open::exclusively(path, purpose).map_err(|cause| cause.of(path))?;
         let device = Self { path: path.to_owned(), file, kind, size_bytes };
         // A filesystem may accept O_DIRECT, and then want larger sectors.
         match device.read_sectors(0, usize::from(size_bytes > 0)) {

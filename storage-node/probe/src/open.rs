@@ -43,34 +43,40 @@ impl Kind {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Reading,
+    Writing,
+}
+
 /// Gives the file, its kind and its size in bytes.
-pub(crate) fn exclusively(path: &Path) -> Result<(File, Kind, u64), Cause> {
+pub(crate) fn exclusively(path: &Path, purpose: Purpose) -> Result<(File, Kind, u64), Cause> {
     let deadline = Instant::now() + LOCK_PATIENCE;
     loop {
-        match attempt(path) {
+        match attempt(path, purpose == Purpose::Writing) {
             Err(Cause::Busy | Cause::Locked) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
             outcome => return outcome,
         }
     }
 }
 
-fn attempt(path: &Path) -> Result<(File, Kind, u64), Cause> {
+fn attempt(path: &Path, writes: bool) -> Result<(File, Kind, u64), Cause> {
     // Looked at first, because merely opening a pipe or a character device can have effects.
     let metadata = fs::metadata(path).map_err(explain)?;
     let kind = Kind::of(&metadata)?;
     // Root could write to such a file all the same, but someone meant to protect it.
-    if kind == Kind::RegularFile && metadata.permissions().readonly() {
+    if writes && kind == Kind::RegularFile && metadata.permissions().readonly() {
         return Err(Cause::ReadOnly);
     }
     users::check_unused(&metadata)?;
     let flags = libc::O_DIRECT | libc::O_CLOEXEC | if kind == Kind::BlockDevice { libc::O_EXCL } else { 0 };
-    let file = File::options().read(true).write(true).custom_flags(flags).open(path).map_err(explain)?;
+    let file = File::options().read(true).write(writes).custom_flags(flags).open(path).map_err(explain)?;
     let opened = file.metadata().map_err(Cause::cannot_be("examined"))?;
     if !users::is_same(&opened, &metadata) {
         return Err(Cause::cannot_be("opened")(io::Error::other("it was replaced meanwhile")));
     }
     let size_bytes = match kind {
-        Kind::BlockDevice => check_block_device(&file)?,
+        Kind::BlockDevice => check_block_device(&file, writes)?,
         Kind::RegularFile => lock(&file).map(|()| opened.len())?,
     };
     // tmpfs never waits for a device, yet does not tell io_uring so, which then hands each operation to a thread.
@@ -80,9 +86,9 @@ fn attempt(path: &Path) -> Result<(File, Kind, u64), Cause> {
     Ok((file, kind, size_bytes))
 }
 
-fn check_block_device(file: &File) -> Result<u64, Cause> {
+fn check_block_device(file: &File, writes: bool) -> Result<u64, Cause> {
     let geometry = block::geometry(file).map_err(Cause::cannot_be("examined"))?;
-    if geometry.read_only {
+    if writes && geometry.read_only {
         return Err(Cause::ReadOnly);
     }
     match usize::try_from(geometry.logical_sector_bytes) {

@@ -21,7 +21,7 @@ pub(super) struct RamDevice {
     /// By offset.
     blocks: RefCell<BTreeMap<u64, Bytes>>,
     reservations: RefCell<Rc<Reservations>>,
-    /// No command is admitted.
+    /// No command is admitted, and no reservation is kept.
     pub(super) is_throttled: Cell<bool>,
     stalled: Cell<bool>,
     released: Signal,
@@ -112,7 +112,7 @@ impl BlockDevice for RamDevice {
 
     fn keep<'a>(&'a self, reservations: Reservations, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
         Box::pin(async move {
-            self.released.wait_until(|| !self.stalled.get()).await;
+            self.released.wait_until(|| !self.is_throttled.get()).await;
             self.confirm(issuer).await.map(|()| _ = self.reservations.replace(Rc::new(reservations)))
         })
     }

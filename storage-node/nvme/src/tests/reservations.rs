@@ -118,3 +118,20 @@ fn a_write_that_is_under_way_does_not_outlive_a_preemption() {
         assert_eq!(victim.io.run_with(&in_capsule(write(5, 1)), &[1; 4096]).await.status, 0x302);
     });
 }
+
+#[test]
+fn a_change_that_cannot_be_stored_goes_back_to_its_host_when_a_shared_namespace_moves() {
+    Lab::starting(1, Limits::default()).run(async |lab| {
+        let export = Export { shared: Some(varve_types::SubsystemId::from_bytes([1; 16])), ..export() };
+        lab.target.set_export(export.clone());
+        lab.target.set_device(&export.id, Some(lab.device.clone()));
+        lab.target.set_ready();
+        let mut member = Member::join(lab, 1).await;
+        lab.device.is_throttled.set(true);
+        let withdraw = async {
+            lab.settle().await;
+            lab.target.set_device(&export.id, None);
+        };
+        assert_eq!(futures_util::future::join(member.send(REGISTER, 0, 0, 1), withdraw).await.0, PATH_ERROR);
+    });
+}
