@@ -85,12 +85,6 @@ spec:
             - fieldPath: .volumeName
               message: cannot be changed
               rule: "(has(oldSelf.volumeName)) ? (has(self.volumeName)) && self.volumeName == oldSelf.volumeName : !(has(self.volumeName))"
-            - fieldPath: .dataChunks
-              message: cannot be changed
-              rule: "(has(oldSelf.dataChunks)) ? (has(self.dataChunks)) && self.dataChunks == oldSelf.dataChunks : !(has(self.dataChunks))"
-            - fieldPath: .parityChunks
-              message: cannot be changed
-              rule: "(has(oldSelf.parityChunks)) ? (has(self.parityChunks)) && self.parityChunks == oldSelf.parityChunks : !(has(self.parityChunks))"
             - fieldPath: .stripSizeKB
               message: cannot be changed
               rule: "(has(oldSelf.stripSizeKB)) ? (has(self.stripSizeKB)) && self.stripSizeKB == oldSelf.stripSizeKB : !(has(self.stripSizeKB))"

@@ -15,7 +15,7 @@ parts! {
     #[kube(printcolumn(name = "Node", type_ = "string", json_path = ".spec.nodeID"))]
     #[kube(printcolumn(name = "Address", type_ = "string", json_path = ".status.storageIP", priority = "1"))]
     #[kube(printcolumn(name = "Message", type_ = "string", json_path = ".status.message"))]
-    #[schemars(transform = immutable(&["volumeName", "dataChunks", "parityChunks", "stripSizeKB"]))]
+    #[schemars(transform = immutable(&["volumeName", "stripSizeKB"]))]
     pub struct ShardGroupSpec {
         /// For a claim's volume, the name of its PersistentVolume.
         pub volume_name: String,

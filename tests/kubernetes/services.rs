@@ -140,6 +140,7 @@ fn a_claim_is_reverted_once_and_its_clone_is_flattened_and_recoded(rig: &Rig, cs
     refused(csi.modify(&clone, &[("distr_ndcs", "1")]), Code::InvalidArgument, "both or neither");
     csi.modify(&clone, &[("distr_ndcs", "1"), ("distr_npcs", "1"), ("flatten", "true")]).unwrap();
     assert_eq!(rig.site.show(&clone.name)["scheme"], "1+1");
+    rig.lab.await_object("shardgroups/pvc-fork", "has the new scheme", |it| it["spec"]["dataChunks"] == 1);
     wait_until("the clone stands alone", || rig.site.json("snapshot show undo")["clones"] == 0);
     rig.lab.kubectl("delete --wait=false volumesnapshots,volumesnapshotcontents,pvc,pv undo fork --ignore-not-found");
     rig.site.json("snapshot delete undo");
@@ -176,7 +177,7 @@ fn a_pool_keeps_its_volumes_to_its_workers(rig: &Rig, csi: &Csi) {
         json!(["encrypted", "dhchap", "max_iops", "priority"].map(|key| &shown[key])),
         json!([true, true, 250, "high"])
     );
-    refused(csi.attach(&volume, "worker-1"), Code::FailedPrecondition, "is not one of them");
+    refused(csi.attach(&volume, "worker-1"), Code::FailedPrecondition, "does not allow worker worker-1");
     csi.attach(&volume, "worker-2").and_then(|()| csi.detach(&volume, "")).and_then(|()| csi.delete(&volume)).unwrap();
     rig.lab.patch("storagepools/tenant", &json!({"spec": {"allowedNodes": null}}));
     wait_until("all workers are allowed", || labelled().lines().count() == 4);

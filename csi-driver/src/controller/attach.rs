@@ -9,7 +9,7 @@ use varve_crds::{
 };
 use varve_proto::v1 as api;
 
-use super::{Controller, records::status, unless_gone};
+use super::{Controller, placement::allows, records::status, unless_gone};
 use crate::{
     Handle, capability::Access, from_kubernetes, handle::worker_of, host_nqn, reduction::Reduction, required, v1,
 };
@@ -36,6 +36,11 @@ impl Controller {
         reduction.admit(&access)?;
         let node = Api::<Node>::all(self.kubernetes.clone()).get_metadata_opt(worker).await.map_err(from_kubernetes)?;
         node.ok_or_else(|| Status::not_found(format!("there is no worker {worker}")))?;
+        // The control plane would refuse it too, but only once the record keeps other workers out.
+        let pool = api::GetPoolRequest { cluster: volume.cluster_id.clone(), name: volume.pool.clone() };
+        if !volume.hosts.contains(&host_nqn) && !allows(&self.client.get_pool(pool).await?, &host_nqn) {
+            return Err(Status::failed_precondition(format!("pool {} does not allow worker {worker}", volume.pool)));
+        }
 
         let state = self.records.of(&volume).await?;
         let mut next = status_of(&state, &volume);

@@ -25,6 +25,11 @@ pub(super) fn requirements(services: &Services, reduction: Reduction) -> Labels 
     allowed.into_iter().chain((reduction != Reduction::None).then(|| (VDO_KEY.into(), "true".into()))).collect()
 }
 
+pub(super) fn allows(pool: &api::Pool, host_nqn: &str) -> bool {
+    let mut lists = pool.limits.iter().flat_map(|limits| &limits.allowed_hosts);
+    lists.all(|hosts| hosts.nqns.is_empty() || hosts.nqns.iter().any(|nqn| nqn == host_nqn))
+}
+
 impl Controller {
     pub(super) async fn check_scheduled_worker(
         &self,
@@ -33,9 +38,8 @@ impl Controller {
         needed: &Labels,
     ) -> Result<(), Status> {
         let Some(worker) = claim.get(SCHEDULED) else { return Ok(()) };
-        let allowed = pool.limits.iter().flat_map(|limits| &limits.allowed_hosts).find(|hosts| !hosts.nqns.is_empty());
         let nqn = host_nqn(worker)?;
-        if allowed.is_some_and(|hosts| !hosts.nqns.contains(&nqn)) {
+        if !allows(pool, &nqn) {
             return Err(Status::resource_exhausted(format!(
                 "pool {} does not allow worker {worker}: {ADVICE}",
                 pool.name
