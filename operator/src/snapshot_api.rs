@@ -18,9 +18,11 @@ pub(crate) enum SnapshotApi {
     Metadata,
 }
 
-/// For each class, the definition under which it was last made or removed, and as what it was made.
+/// The definition under which a class was last made or removed, and as what it was made.
+type Offer = (String, Option<Value>);
+
 #[derive(Default)]
-pub(crate) struct Offered(Mutex<HashMap<(SnapshotApi, String), (String, Option<Value>)>>);
+pub(crate) struct Offered(Mutex<HashMap<(SnapshotApi, String), Offer>>);
 
 impl SnapshotApi {
     pub(crate) const ALL: [Self; 3] = [Self::Volumes, Self::Groups, Self::Metadata];

@@ -194,11 +194,14 @@ fn only_accounts_that_need_to_may_be_privileged(lab: &Lab) {
     assert!(may_use(lab, "varve-operator", "nonroot-v2"));
 }
 
-fn a_control_plane_leaves_only_its_store_and_authorities(lab: &Lab) {
+fn a_control_plane_leaves_only_its_store_keys_and_authorities(lab: &Lab) {
     lab.kubectl("delete controlplane simplyblock");
     let left = lab.kubectl("get statefulsets,services,secrets -l app.kubernetes.io/managed-by=varve-operator -o name");
     let left: Vec<_> = left.lines().filter(|name| !name.contains("-csi-")).collect();
-    assert_eq!(left, ["secret/varve-authority", "secret/varve-etcd-authority", "secret/varve-webhook-authority"]);
+    assert_eq!(
+        left,
+        ["authority", "etcd-authority", "keys", "webhook-authority"].map(|it| format!("secret/varve-{it}"))
+    );
     assert_eq!(lab.list("persistentvolumes").len(), 3);
 }
 
@@ -233,5 +236,5 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     only_accounts_that_need_to_may_be_privileged(&lab);
     lab.apply(&manifest("SimplyblockDriver", "nodeResources: {limits: {Memory: 1Gi}}"));
     lab.await_message("simplyblockdrivers/trial", "resources.limits[Memory]");
-    a_control_plane_leaves_only_its_store_and_authorities(&lab);
+    a_control_plane_leaves_only_its_store_keys_and_authorities(&lab);
 }
