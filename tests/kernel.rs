@@ -2,7 +2,7 @@
 
 use crate::{
     guest::{Guest, can_boot},
-    harness::{Cluster, HOST, MIB, number, wait_until},
+    harness::{Cluster, HOST, MIB, RawExport, number, wait_until},
     site::{Network, Plan, Side, Site},
 };
 
@@ -134,7 +134,16 @@ fn linux_authenticates_reserves_and_shares_subsystems() {
         publications.push(publish(&site, "reserved", &format!("{HOST}-{name} {flags}")));
         publications.last_mut().unwrap()["name"] = name.into();
     }
+    let image = tempfile::NamedTempFile::new().unwrap();
+    image.as_file().set_len(32 * MIB).unwrap();
+    let export = RawExport::start(image.path(), &Side::Hosts.hub_address(), &[]);
+    publications.push(export.publication("ext4-raw"));
     let mut guest = Guest::boot(&site.network, "access", &publications);
+    let export = guest.when_asked("restart-export", || {
+        let address = export.address;
+        drop(export);
+        RawExport::start_at(image.path(), address, &[])
+    });
     for (request, volume) in [("fail-guarded", "guarded"), ("fail-shared", "shared-1"), ("fail-reserved", "reserved")] {
         guest.when_asked(request, || {
             let head = site.head(volume);
@@ -146,4 +155,7 @@ fn linux_authenticates_reserves_and_shares_subsystems() {
     }
     guest.when_asked("withdraw", || site.json(&format!("volume unpublish shared-1 --host-nqn {HOST}")));
     guest.finish();
+    drop(export);
+    let listed = crate::tool("debugfs", &["-R", "ls /files", image.path().to_str().unwrap()]);
+    assert!(listed.contains("GPL-3"), "the exported file does not hold the guest's filesystem: {listed}");
 }

@@ -14,6 +14,7 @@ mod ledger;
 mod loop_device;
 mod machine;
 mod outages;
+mod raw;
 mod replicas;
 mod services;
 mod site;

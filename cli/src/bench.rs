@@ -41,8 +41,14 @@ const HEAD_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[arg(value_parser = parse::name("volume"))]
-    volume: String,
+    #[arg(value_parser = parse::name("volume"), required_unless_present = "nqn")]
+    volume: Option<String>,
+    /// Load the first namespace of this subsystem, such as one of `varve run export`, instead of a volume
+    #[arg(long, value_parser = parse::subsystem, conflicts_with = "volume", requires_all = ["address", "host_nqn"])]
+    nqn: Option<String>,
+    /// Where that subsystem is served
+    #[arg(long, value_name = "IP:PORT", conflicts_with = "volume")]
+    address: Option<SocketAddr>,
     /// What the commands do, and in which order
     #[arg(long, default_value = "randread", ignore_case = true)]
     pattern: Pattern,
@@ -83,42 +89,42 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, globals: &Globals) -> Result<()> {
     let interrupt = Interrupt::catch()?;
-    let client = Client::connect(globals)?;
-    let volume = client.volume(&args.volume)?;
     let host_nqn = args.host_nqn.clone().unwrap_or_else(|| format!("{HOST_NQN_PREFIX}{}", Uuid::new_v4()));
-    args.refuse_other_hosts(&volume, &host_nqn)?;
-    let mut bench = Bench {
-        plan: args.plan(volume.size_bytes)?,
-        // A volume that has never been opened is blank.
-        scan: args.is_guarded() && volume.epoch != 0,
-        access: Access {
-            options: Options {
-                digests: args.digests,
-                depth: args.depth.into(),
-                namespace: volume.namespace,
-                ..Options::new(&host_nqn)
-            },
-            patience: args.patience,
-        },
-        reactor: Reactor::new()?,
-        interrupt,
-    };
+    let options = Options { digests: args.digests, depth: args.depth.into(), ..Options::new(&host_nqn) };
+    let access = Access { options, patience: args.patience };
+    let bench = Bench { args, scan: args.is_guarded(), access, reactor: Reactor::new()?, interrupt };
+    match (&args.volume, args.nqn.as_ref().zip(args.address)) {
+        (Some(volume), _) => on_volume(bench, volume, &host_nqn, globals),
+        (None, Some((nqn, address))) => print(globals.output, &bench.measure(&[address], nqn)?),
+        (None, None) => bail!("name a volume, or a subsystem with --nqn and --address"),
+    }
+}
+
+fn on_volume(mut bench: Bench<'_>, name: &str, host_nqn: &str, globals: &Globals) -> Result<()> {
+    let (args, client) = (bench.args, Client::connect(globals)?);
+    let volume = client.volume(name)?;
+    args.refuse_other_hosts(&volume, host_nqn)?;
+    // A bad span is refused before anything is published.
+    args.plan(volume.size_bytes)?;
+    // A volume that has never been opened is blank.
+    bench.scan &= volume.epoch != 0;
+    bench.access.options.namespace = volume.namespace;
     let name = &volume.name;
     if args.host_nqn.is_some() {
-        ensure!(volume.hosts.contains(&host_nqn), "volume {name} is not published to {host_nqn}");
-        bench.access.options.keys = client.host_keys(&volume, &host_nqn)?;
-        return print(globals.output, &bench.measure(&volume)?);
+        ensure!(volume.hosts.iter().any(|host| host == host_nqn), "volume {name} is not published to {host_nqn}");
+        bench.access.options.keys = client.host_keys(&volume, host_nqn)?;
+        return print(globals.output, &bench.measure(&paths(&volume)?, &volume.nqn)?);
     }
 
     bench.interrupt.check()?;
     // A publication that fails may still have been recorded, so it is withdrawn in any case.
-    let outcome = client.publish(name, &host_nqn, false, HEAD_WAIT).and_then(|published| {
+    let outcome = client.publish(name, host_nqn, false, HEAD_WAIT).and_then(|published| {
         ensure!(published.id == volume.id, "volume {name} was replaced while bench started");
-        args.refuse_other_hosts(&published, &host_nqn)?;
-        bench.access.options.keys = client.host_keys(&published, &host_nqn)?;
-        print(globals.output, &bench.measure(&published)?)
+        args.refuse_other_hosts(&published, host_nqn)?;
+        bench.access.options.keys = client.host_keys(&published, host_nqn)?;
+        print(globals.output, &bench.measure(&paths(&published)?, &published.nqn)?)
     });
-    let withdrawn = client.unpublish(name, &host_nqn, HEAD_WAIT).map(drop).with_context(|| {
+    let withdrawn = client.unpublish(name, host_nqn, HEAD_WAIT).map(drop).with_context(|| {
         let failure = outcome.as_ref().err().map(|error| format!("{error:#}; and ")).unwrap_or_default();
         format!("{failure}bench may still be published: run `varve volume unpublish {name} --host-nqn {host_nqn}`")
     });
@@ -169,22 +175,21 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     duration.filter(|duration| !duration.is_zero()).ok_or("use a number of seconds above 0")
 }
 
-struct Bench {
-    plan: Plan,
+struct Bench<'a> {
+    args: &'a Args,
     scan: bool,
     access: Access,
     reactor: Reactor,
     interrupt: Interrupt,
 }
 
-impl Bench {
-    fn measure(&self, volume: &Volume) -> Result<Report> {
-        let (runtime, network, paths) = (self.reactor.runtime(), self.reactor.network(), paths(volume)?);
+impl Bench<'_> {
+    fn measure(&self, paths: &[SocketAddr], nqn: &str) -> Result<Report> {
+        let (runtime, network) = (self.reactor.runtime(), self.reactor.network());
         let progress = Rc::new(Progress::default());
         let work = async {
-            let drive =
-                Drive::connect(runtime.clone(), network, &paths, &volume.nqn, &self.access, progress.clone()).await?;
-            job::run(&drive, &self.plan, self.scan).await
+            let drive = Drive::connect(runtime.clone(), network, paths, nqn, &self.access, progress.clone()).await?;
+            job::run(&drive, &self.args.plan(drive.host.identity().size_bytes)?, self.scan).await
         };
         let supervision = async { Err(progress.show_until(&*runtime, &self.interrupt).await) };
         self.reactor.block_on(async { select(pin!(supervision), pin!(work)).await.factor_first().0 })

@@ -10,6 +10,7 @@ mod gate;
 mod headship;
 mod node;
 mod qos;
+pub mod raw;
 
 use std::{io, net::SocketAddr, path::PathBuf, pin::pin, rc::Rc, thread};
 
@@ -61,6 +62,8 @@ pub enum NodeError {
     Probe(#[from] varve_probe::ProbeError),
     #[error(transparent)]
     Device(#[from] DeviceRefusal),
+    #[error("device {} has {size_bytes} bytes, which is less than one block", path.to_string_lossy().escape_debug())]
+    NothingToExport { path: PathBuf, size_bytes: u64 },
     #[error(transparent)]
     Agent(#[from] AgentError),
     #[error("cannot listen on {address}: {cause}")]

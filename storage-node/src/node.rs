@@ -250,5 +250,6 @@ fn export(volume: &VolumeAssignment, secret: &PeerKey) -> Export {
         hosts: volume.hosts.iter().map(|host| (host.clone(), access(host))).collect(),
         controller_ids: volume.controller_ids.clone(),
         paths: volume.paths.iter().map(|path| path.address).collect(),
+        is_raw: false,
     }
 }

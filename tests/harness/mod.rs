@@ -1,5 +1,7 @@
 //! A dev cluster driven through the `varve` executable. The tests and the benchmarks share it.
 
+mod export;
+
 use std::{
     fs,
     net::TcpListener,
@@ -10,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use export::RawExport;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,

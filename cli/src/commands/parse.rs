@@ -14,6 +14,13 @@ pub(crate) fn nqn(text: &str) -> Result<String, NameError> {
     check_nqn(text.trim()).map(|()| text.trim().to_owned())
 }
 
+pub(crate) fn subsystem(text: &str) -> Result<String, String> {
+    match nqn(text).map_err(|error| error.to_string())? {
+        nqn if nqn == varve_nvme::DISCOVERY_NQN => Err("that is the name of the discovery service".into()),
+        nqn => Ok(nqn),
+    }
+}
+
 pub(crate) fn strip_size(text: &str) -> Result<StripSize, String> {
     StripSize::new(size::parse(text)?).map_err(|error| error.to_string())
 }

@@ -15,6 +15,7 @@ use anyhow::{Context, Result};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 use varve_control_plane::{ReplicaConfig, store::EtcdConfig};
 use varve_key_store::{KeyStores, Own};
+use varve_node::raw;
 
 use super::parse;
 use crate::{Globals, commands::kubernetes, output::Format, size, worker};
@@ -80,6 +81,8 @@ enum Daemon {
         #[arg(long, value_name = "SIZE", default_value = "512Mi", value_parser = size::parse)]
         memory_cap: u64,
     },
+    /// Serve one block device or file as it is, with no cluster and no redundancy
+    Export(ExportFlags),
     /// Run a cluster from the custom resources of one namespace
     Operator(kubernetes::Operator),
     /// Provide volumes to Kubernetes
@@ -95,6 +98,24 @@ enum Daemon {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
+}
+
+#[derive(clap::Args)]
+struct ExportFlags {
+    #[arg(value_name = "PATH")]
+    device: PathBuf,
+    /// The address to serve on
+    #[arg(long, value_name = "IP:PORT")]
+    listen: SocketAddr,
+    /// The subsystem's name, which no other export may have
+    #[arg(long, value_parser = parse::subsystem)]
+    nqn: String,
+    /// A host that may connect; repeatable
+    #[arg(long = "host-nqn", value_name = "NQN", required = true, value_parser = parse::nqn)]
+    hosts: Vec<String>,
+    /// Refuse writes
+    #[arg(long)]
+    read_only: bool,
 }
 
 #[derive(clap::Args)]
@@ -133,6 +154,9 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
         Daemon::ControlPlane { listen, store_dir: None, etcd, etcd_tls_dir, etcd_allow_plaintext, tls_dir, keys } => {
             let etcd = EtcdConfig { urls: etcd, tls_dir: etcd_tls_dir, allow_plaintext: etcd_allow_plaintext };
             Ok(varve_control_plane::run_replica(&ReplicaConfig { listen, tls_dir, etcd, key_stores: keys.into() })?)
+        }
+        Daemon::Export(ExportFlags { device, listen, nqn, hosts, read_only: is_read_only }) => {
+            Ok(raw::run(raw::Config { device, listen, nqn, hosts, is_read_only })?)
         }
         Daemon::Operator(flags) => Ok(varve_operator::run(flags.into())?),
         Daemon::CsiDriver(flags) => Ok(varve_csi::run(flags.into())?),

@@ -98,7 +98,7 @@ fn table_entry(id: ShardId, shard: ShardEntry, units: Vec<u32>) -> TableEntry {
 /// Without a copy, if it is in one aligned piece.
 fn aligned(payload: Vec<Bytes>) -> Bytes {
     match &payload[..] {
-        [whole] if whole.as_ptr().addr().is_multiple_of(SECTOR_BYTES) => whole.clone(),
+        [whole] => AlignedBuf::aligned(whole.clone()),
         parts => AlignedBuf::gather(parts.iter().map(|part| &part[..])).freeze(),
     }
 }

@@ -58,6 +58,11 @@ impl AlignedBuf {
         buffer
     }
 
+    /// `data` itself if it starts at a sector boundary, and otherwise a copy that does. It has whole sectors.
+    pub fn aligned(data: Bytes) -> Bytes {
+        if data.as_ptr().addr().is_multiple_of(SECTOR_BYTES) { data } else { Self::gather([&data[..]]).freeze() }
+    }
+
     /// Shares the buffer without a copy. It returns to the pool when the last slice is dropped.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)

@@ -24,6 +24,11 @@ impl Issuer {
     pub fn is_revoked(&self) -> bool {
         self.revoked.get()
     }
+
+    /// Whether one is a clone of the other.
+    pub fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.revoked, &other.revoked)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,6 +39,8 @@ pub enum BlockError {
     CapacityExceeded,
     #[error("the data is damaged beyond what its parity can mend")]
     Unrecoverable,
+    #[error("the device has failed a write")]
+    WriteFault,
     /// A path error: the host should try again, here or elsewhere.
     #[error("this node does not serve the volume now")]
     NotServing,
@@ -74,6 +81,11 @@ pub trait BlockDevice {
 
     /// Makes the range read as zeros and gives its space back. It may be as long as the device.
     fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>>;
+
+    /// Says that the range is no longer needed. Only a raw export may leave it as it is.
+    fn discard<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
+        self.zero(offset, len, issuer)
+    }
 
     /// The last that were kept. Like a read, they count only once [`BlockDevice::confirm`] has succeeded after them.
     fn reservations(&self) -> Rc<Reservations>;

@@ -23,4 +23,9 @@ pub trait Disk {
     /// Completes when the data is on stable storage. Until then a power cut may keep any part of it, and may
     /// leave garbage in the sectors it covers. `data` is an [`AlignedBuf`], or whole sectors of one.
     fn write_durable(&self, offset: u64, data: Bytes) -> LocalFuture<'static, io::Result<()>>;
+
+    /// Durably makes the range read as zeros without writing them, or fails as `Unsupported` and changes nothing.
+    fn punch_hole(&self, _offset: u64, _len: u64) -> LocalFuture<'static, io::Result<()>> {
+        Box::pin(async { Err(io::ErrorKind::Unsupported.into()) })
+    }
 }

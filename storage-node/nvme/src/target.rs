@@ -115,14 +115,16 @@ pub struct Export {
     pub controller_ids: RangeInclusive<u16>,
     /// Every node's address for this subsystem, for the discovery log.
     pub paths: Vec<SocketAddr>,
+    /// A device that is exported as it is has nowhere to keep reservations, and may ignore a deallocation.
+    pub is_raw: bool,
 }
 
 impl Export {
     /// With whole blocks for sectors, in a subsystem of its own, and with hosts that may write and need no key.
     pub fn plain(nqn: &str, uuid: Uuid, size_bytes: u64, hosts: &[&str], path: SocketAddr) -> Self {
         let hosts = hosts.iter().map(|host| ((*host).to_owned(), HostAccess::default())).collect();
-        let (id, sector) = (ExportId::sole(nqn), SectorSize::Block);
-        Self { id, uuid, shared: None, sector, size_bytes, hosts, controller_ids: 1..=4096, paths: vec![path] }
+        let (id, sector, paths) = (ExportId::sole(nqn), SectorSize::Block, vec![path]);
+        Self { id, uuid, shared: None, sector, size_bytes, hosts, controller_ids: 1..=4096, paths, is_raw: false }
     }
 }
 

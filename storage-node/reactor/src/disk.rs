@@ -6,7 +6,7 @@
 use std::{fs::File, io, rc::Rc};
 
 use bytes::{Buf, Bytes};
-use io_uring::opcode;
+use io_uring::{opcode, types::FsyncFlags};
 use varve_io::{AlignedBuf, Disk, LocalFuture, SECTOR_BYTES};
 
 use crate::ring::{Handle, Op, Ring, transfer_len};
@@ -24,9 +24,9 @@ impl RingDisk {
     }
 
     /// The kernel would let a write extend a file, and on some filesystems take unaligned I/O through its cache.
-    fn check_range(&self, offset: u64, len: usize) -> io::Result<()> {
-        let aligned = offset.is_multiple_of(SECTOR_BYTES as u64) && len.is_multiple_of(SECTOR_BYTES);
-        if aligned && offset.checked_add(len as u64).is_some_and(|end| end <= self.size_bytes) {
+    fn check_range(&self, offset: u64, len: u64) -> io::Result<()> {
+        let aligned = (offset | len).is_multiple_of(SECTOR_BYTES as u64);
+        if aligned && offset.checked_add(len).is_some_and(|end| end <= self.size_bytes) {
             return Ok(());
         }
         let cause = format!("{len} bytes at {offset} are not whole sectors of a device of {} bytes", self.size_bytes);
@@ -58,7 +58,8 @@ impl Disk for RingDisk {
 
     fn read(&self, offset: u64, len: usize) -> LocalFuture<'static, io::Result<AlignedBuf>> {
         let disk = self.clone();
-        let first = self.check_range(offset, len).map(|()| self.start_read(offset, AlignedBuf::recycled(len), 0));
+        let first =
+            self.check_range(offset, len as u64).map(|()| self.start_read(offset, AlignedBuf::recycled(len), 0));
         Box::pin(async move {
             let (mut operation, mut done) = (first?, 0);
             loop {
@@ -75,7 +76,7 @@ impl Disk for RingDisk {
 
     fn write_durable(&self, mut offset: u64, data: Bytes) -> LocalFuture<'static, io::Result<()>> {
         let disk = self.clone();
-        let first = self.check_range(offset, data.len()).map(|()| self.start_write(offset, data));
+        let first = self.check_range(offset, data.len() as u64).map(|()| self.start_write(offset, data));
         Box::pin(async move {
             let mut operation = first?;
             loop {
@@ -90,6 +91,20 @@ impl Disk for RingDisk {
                 }
                 operation = disk.start_write(offset, data);
             }
+        })
+    }
+
+    fn punch_hole(&self, offset: u64, len: u64) -> LocalFuture<'static, io::Result<()>> {
+        let (Self { ring, file, .. }, checked) = (self.clone(), self.check_range(offset, len));
+        Box::pin(async move {
+            checked?;
+            let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+            let punch = opcode::Fallocate::new(file.fd(), len).offset(offset).mode(mode).build();
+            for entry in [punch, opcode::Fsync::new(file.fd()).flags(FsyncFlags::DATASYNC).build()] {
+                // SAFETY: the entry names `file` and holds no pointer.
+                unsafe { ring.submit(&file, entry, ()) }.await.0?;
+            }
+            Ok(())
         })
     }
 }

@@ -6,9 +6,11 @@ use io_uring::{IoUring, Probe, opcode};
 
 use crate::ring::{COMPLETION_ENTRIES, SUBMISSION_ENTRIES};
 
-const OPCODES: [(u8, &str); 6] = [
+const OPCODES: [(u8, &str); 8] = [
     (opcode::Read::CODE, "READ"),
     (opcode::Write::CODE, "WRITE"),
+    (opcode::Fallocate::CODE, "FALLOCATE"),
+    (opcode::Fsync::CODE, "FSYNC"),
     (opcode::Recv::CODE, "RECV"),
     (opcode::SendMsg::CODE, "SENDMSG"),
     (opcode::PollAdd::CODE, "POLL_ADD"),

@@ -111,10 +111,12 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
     const NAMESPACE_HEALTH_AND_EFFECTS_LOGS: u8 = 0b11;
     // The group never changes either, but nvme-cli reads too little of the log from a controller that says so.
     const OPTIMIZED_OR_INACCESSIBLE: u8 = 1 | 1 << 2;
-    const DATASET_MANAGEMENT_WRITE_ZEROES_AND_RESERVATIONS: u16 = 1 << 2 | 1 << 3 | 1 << 5;
+    const DATASET_MANAGEMENT_AND_WRITE_ZEROES: u16 = 1 << 2 | 1 << 3;
+    const RESERVATIONS: u16 = 1 << 5;
     const NO_CACHE_AND_FLUSH_OF_ALL_NAMESPACES: u8 = 0b110;
     // Each namespace is an ANA group by itself, since each has a head of its own.
     let most_namespaces = u32::from(if subsystem.is_shared { Sharing::MAX_NAMESPACES } else { 1 });
+    let is_raw = subsystem.namespaces().iter().any(|namespace| namespace.export().is_raw);
     IdentifyController {
         sn: padded(&subsystem.serial.simple().to_string(), b' '),
         cmic: MANY_PORTS_AND_CONTROLLERS_WITH_ANA,
@@ -129,7 +131,7 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
         sqes: 0x66,
         cqes: 0x44,
         nn: highest_namespace(subsystem).into(),
-        oncs: DATASET_MANAGEMENT_WRITE_ZEROES_AND_RESERVATIONS.into(),
+        oncs: (DATASET_MANAGEMENT_AND_WRITE_ZEROES | if is_raw { 0 } else { RESERVATIONS }).into(),
         vwc: NO_CACHE_AND_FLUSH_OF_ALL_NAMESPACES,
         mnan: most_namespaces.into(),
         subnqn: padded(&subsystem.nqn, 0),
@@ -168,6 +170,9 @@ fn describe_namespace(namespace: &Namespace, host: &str) -> IdentifyNamespace {
         nguid: namespace.export().uuid.into_bytes(),
         ..FromZeros::new_zeroed()
     };
+    if namespace.export().is_raw {
+        (described.rescap, described.dlfeat) = (0, 0);
+    }
     described.lbaf[0].lbads = exponent(sector_bytes);
     described
 }

@@ -183,7 +183,7 @@ pub(super) async fn deallocate(
     stream::iter(ranges)
         .take_while(|_| ready(outcome.get().is_ok()))
         .for_each_concurrent(CONCURRENT_RANGES, |(offset, len)| async move {
-            let zeroed = device.zero(offset, len, issuer).await;
+            let zeroed = device.discard(offset, len, issuer).await;
             // Only a part of a block needs room to be zeroed, and this command is advice.
             if zeroed != Err(BlockError::CapacityExceeded) {
                 outcome.update(|earlier| earlier.and(zeroed));
@@ -198,6 +198,7 @@ pub(super) fn status_of(error: BlockError) -> Status {
         BlockError::OutOfRange => Status::LBA_OUT_OF_RANGE,
         BlockError::CapacityExceeded => Status::CAPACITY_EXCEEDED,
         BlockError::Unrecoverable => Status::UNRECOVERED_READ_ERROR,
+        BlockError::WriteFault => Status::WRITE_FAULT,
         // Linux holds the command and reads the ANA log again, without counting this as a retry.
         BlockError::NotServing => Status::ANA_INACCESSIBLE,
         BlockError::Revoked | BlockError::Throttled => Status::INTERNAL_PATH_ERROR,

@@ -230,6 +230,9 @@ impl IoQueue {
         let device = namespace.device().ok_or(Status::ANA_INACCESSIBLE)?;
         let extent = Extent::of(&namespace, &*device);
         let operation = Operation::parse(command, capsule_len, &extent)?;
+        if matches!(operation, Operation::Reserve { .. } | Operation::Report { .. }) && namespace.export().is_raw {
+            return Err(Status::INVALID_OPCODE);
+        }
         if !is_writable && (operation.uses() == Some(Use::Write) || matches!(operation, Operation::Reserve { .. })) {
             return Err(Status::WRITE_PROTECTED);
         }

@@ -53,6 +53,7 @@ statuses! {
     CONNECT_INVALID_PARAMETERS = 0x182 | DO_NOT_RETRY, "Connect Invalid Parameters";
     CONNECT_INVALID_HOST = 0x184 | DO_NOT_RETRY, "Connect Invalid Host";
     AUTHENTICATION_REQUIRED = 0x191 | DO_NOT_RETRY, "Authentication Required";
+    WRITE_FAULT = 0x280 | DO_NOT_RETRY, "Write Fault";
     UNRECOVERED_READ_ERROR = 0x281 | DO_NOT_RETRY, "Unrecovered Read Error";
     INTERNAL_PATH_ERROR = 0x300, "Internal Path Error";
     ANA_INACCESSIBLE = 0x302, "Asymmetric Access Inaccessible";
