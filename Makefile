@@ -43,7 +43,7 @@ sabotage:
 
 # Speed, and the figures for the budgets. BENCH="pauses repair" picks parts, and BENCH=--help lists the options.
 bench:
-	@scripts/setup lab
+	@scripts/setup lab $(if $(filter peers,$(or $(BENCH),peers)),peers)
 	$(CARGO) bench --locked --workspace --bench budgets -- $(BENCH)
 
 # Three minutes for each fuzz target. FUZZ_SECONDS and FUZZ_TARGETS choose otherwise.

@@ -3,6 +3,7 @@
 //! It reports and never judges by its exit status, since a busy machine is no fault of the code.
 
 mod claims;
+mod cores;
 #[path = "../tests/harness/mod.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod harness;
@@ -17,6 +18,7 @@ mod kubernetes {
 #[path = "../tests/machine.rs"]
 mod machine;
 mod pauses;
+mod peers;
 mod probe;
 mod repair;
 mod report;
@@ -26,12 +28,15 @@ mod services;
 mod site;
 mod snapshots;
 mod speed;
+mod strain;
 mod tables;
+mod usage;
 
 use std::{path::PathBuf, thread};
 
 use clap::{Parser, ValueEnum};
 use machine::{can_run, skip, tool};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// As in the `varve` executable, since its size classes count.
 #[global_allocator]
@@ -43,6 +48,10 @@ enum Part {
     Tables,
     /// IOPS, throughput, memory and write amplification
     Speed,
+    /// Speed beside fio, SPDK and Ceph
+    Peers,
+    /// Speed in a full cluster, with a node down, and with more data or volumes
+    Strain,
     /// How long I/O stands still when a node fails or a volume moves
     Pauses,
     /// How fast repair is, and what it costs a client
@@ -59,7 +68,7 @@ enum Part {
 struct Args {
     /// What to measure [default: all]
     parts: Vec<Part>,
-    /// Where the devices go; they take 8 GiB
+    /// Where the devices go; they take up to 10 GiB
     #[arg(long, env = "VARVE_BENCH_DIR", default_value = "/dev/shm")]
     dir: PathBuf,
     /// The numbers of volumes on the head, for the pauses
@@ -68,19 +77,26 @@ struct Args {
     /// How much data the cluster holds when it repairs
     #[arg(long, default_value_t = 3072)]
     repair_mib: u64,
+    #[command(flatten)]
+    turns: peers::Plan,
     /// Cargo passes it.
     #[arg(long, hide = true)]
     bench: bool,
 }
 
 fn main() {
-    let Args { parts, dir, volumes, repair_mib, .. } = Args::parse();
+    let Args { parts, dir, volumes, repair_mib, turns, .. } = Args::parse();
+    // A probe takes nine sockets for each volume.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let cores = thread::available_parallelism().map_or(0, usize::from);
-    println!("Four nodes, 2+1, devices in {}; cluster and client share {cores} cores.\n", dir.display());
+    println!("Four nodes, 2+1, devices in {}, on a machine with {cores} cores.\n", dir.display());
     for part in Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match part {
             Part::Tables => tables::run(&dir),
             Part::Speed => speed::run(&dir),
+            Part::Peers => peers::run(&dir, turns),
+            Part::Strain => strain::run(&dir),
             Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),
             Part::Snapshots => snapshots::run(&dir),

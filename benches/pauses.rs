@@ -2,10 +2,7 @@
 
 use std::{fs, path::Path, thread, time::Duration};
 
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    signal::{Signal, kill},
-};
+use nix::sys::signal::{Signal, kill};
 use serde_json::Value;
 
 use crate::{
@@ -99,9 +96,6 @@ fn first_standby(volume: &Value) -> &str {
 }
 
 pub(crate) fn run(dir: &Path, volumes: usize) {
-    // Each volume takes nine sockets.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let cluster = Cluster::start(dir, None, "");
     let fill = |index| {
         let name = format!("v{index}");

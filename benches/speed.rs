@@ -1,7 +1,6 @@
 //! Speed, memory and write amplification of a healthy cluster.
 
 use std::{
-    fs,
     path::Path,
     thread,
     time::{Duration, Instant},
@@ -13,6 +12,7 @@ use serde_json::Value;
 use crate::{
     harness::{Cluster, MIB, memory_bytes, number},
     report::{Bound, Budgets, real, table},
+    usage::cpu_seconds,
 };
 
 const VOLUME_BYTES: u64 = 1024 * MIB;
@@ -28,25 +28,13 @@ struct Bench {
 }
 
 impl Bench {
-    /// With the kernel's io_uring workers, which are threads of the process.
-    fn cpu_seconds(&self, daemon: &str) -> f64 {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.cluster.pid(daemon))).unwrap();
-        let ticks =
-            stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|field| field.parse::<f64>().unwrap());
-        ticks.sum::<f64>() / nix::unistd::sysconf(nix::unistd::SysconfVar::CLK_TCK).unwrap().unwrap() as f64
-    }
-
     fn cluster_cpu_seconds(&self) -> f64 {
-        self.cluster.nodes().iter().map(|node| self.cpu_seconds(node)).sum::<f64>() + self.cpu_seconds("control-plane")
+        self.cluster.pids().into_iter().map(cpu_seconds).sum()
     }
 
     fn most_memory_mib(&self, field: &str) -> f64 {
         self.cluster.nodes().iter().map(|node| memory_bytes(self.cluster.pid(node), field)).max().unwrap() as f64
             / MIB as f64
-    }
-
-    fn device_bytes(&self) -> u64 {
-        self.cluster.json("device list").as_array().unwrap().iter().map(|device| number(&device["written_bytes"])).sum()
     }
 
     fn speed(&mut self, what: &str, volume: &str, flags: &str) -> Value {
@@ -70,20 +58,20 @@ impl Bench {
 
     /// Writes to `main` and lets it settle. Returns the report, and the device bytes for each client byte.
     fn write_main(&mut self, what: Option<&str>, flags: &str) -> (Value, f64) {
-        let before = self.device_bytes();
+        let before = self.cluster.device_bytes();
         let report = match what {
             Some(what) => self.speed(what, "main", flags),
             None => self.cluster.bench("main", flags),
         };
         self.written_bytes += number(&report["bytes"]);
         self.cluster.settled("main", self.written_bytes);
-        let ratio = (self.device_bytes() - before) as f64 / real(&report["bytes"]);
+        let ratio = (self.cluster.device_bytes() - before) as f64 / real(&report["bytes"]);
         (report, ratio)
     }
 
     fn idle(&mut self, when: &str) {
         eprintln!("measuring an idle node {when}");
-        let cpu = || self.cluster.nodes().iter().map(|node| self.cpu_seconds(node)).collect::<Vec<_>>();
+        let cpu = || self.cluster.nodes().iter().map(|node| cpu_seconds(self.cluster.pid(node))).collect::<Vec<_>>();
         let (before, started) = (cpu(), Instant::now());
         thread::sleep(IDLE_SPAN);
         let busiest = cpu().iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
@@ -128,7 +116,7 @@ impl Bench {
 
     /// Writes scattered over a thin volume hardly ever meet, so nothing needs cleaning.
     fn thin_volume(&mut self) {
-        let (bytes, before) = (3 * VOLUME_BYTES, self.device_bytes());
+        let (bytes, before) = (3 * VOLUME_BYTES, self.cluster.device_bytes());
         self.cluster.volume("thin", "1T");
         self.speed(
             "4 KiB random write, depth 32, before cleaning",
@@ -136,7 +124,7 @@ impl Bench {
             &format!("--pattern randwrite --bytes {bytes}"),
         );
         let map_bytes = real(&self.cluster.settled("thin", bytes)["map_written_bytes"]);
-        let ratio = (self.device_bytes() - before) as f64 / bytes as f64;
+        let ratio = (self.cluster.device_bytes() - before) as f64 / bytes as f64;
         self.budgets.add("Device bytes per client byte, random, before cleaning", ratio, Bound::AtMost(4.0));
         let percent = 100.0 * 1.5 * map_bytes / bytes as f64;
         self.budgets.add("Map bytes with parity, % of the first 3 GiB written to 1 TiB", percent, Bound::AtMost(15.0));

@@ -1,0 +1,153 @@
+//! Varve beside its peers, in one run in which they take turns. Servers have the first core, and clients the second.
+
+mod contenders;
+mod work;
+
+use std::path::Path;
+
+use comfy_table::Table;
+use tempfile::TempDir;
+
+use self::{
+    contenders::{BareFile, Ceph, Contender, Spdk, Varve},
+    work::{Speed, WARM_UP_SECONDS, Work},
+};
+use crate::{
+    cores::as_server,
+    harness::RawExport,
+    report::{Bound, Budgets, median, table},
+    usage::cpu_seconds,
+};
+
+const RAW: &str = "Varve, raw export";
+const CODED: &str = "Varve 2+1";
+const CEPH: [&str; 2] = ["Ceph 2+1", "Ceph, 3 copies"];
+const SPDK: [(&str, &str); 2] = [("SPDK aio", "aio"), ("SPDK uring", "uring")];
+
+#[derive(clap::Args, Clone, Copy)]
+pub(crate) struct Plan {
+    /// How many turns each of the peers has at each workload
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of such a turn
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+}
+
+struct Turn {
+    who: &'static str,
+    work: Work,
+    speed: Speed,
+    /// These two count the warm-up, and what the servers had left to do afterwards.
+    cpu_us_per_io: f64,
+    amplification: f64,
+}
+
+fn take_turn(who: &'static str, contender: &dyn Contender, work: Work, seconds: u32) -> Turn {
+    let spent = || (contender.pids().into_iter().map(cpu_seconds).sum::<f64>(), contender.device_bytes());
+    let (cpu_before, bytes_before) = spent();
+    let speed = contender.run(work, seconds);
+    contender.rest();
+    let ((cpu, bytes), commands) = (spent(), speed.iops * f64::from(WARM_UP_SECONDS + seconds));
+    let amplification = (bytes - bytes_before) as f64 / (commands * f64::from(work.kib << 10));
+    Turn { who, work, speed, cpu_us_per_io: (cpu - cpu_before) * 1e6 / commands, amplification }
+}
+
+struct Results(Vec<Turn>);
+
+impl Results {
+    fn figures(&self, who: &str, work: Work, figure: fn(&Turn) -> f64) -> Vec<f64> {
+        self.0.iter().filter(|turn| turn.who == who && turn.work == work).map(figure).collect()
+    }
+
+    fn iops(&self, who: &str, work: Work) -> Option<f64> {
+        Some(self.figures(who, work, |turn| turn.speed.iops)).filter(|all| !all.is_empty()).map(median)
+    }
+
+    fn table(&self, names: &[&str], work: Work) -> Table {
+        let header = ["IOPS", "Spread", "MiB/s", "Mean µs", "p99 µs", "p99.9 µs", "CPU µs per I/O", "Device bytes"];
+        let (name, mut rows) = (work.name(), Vec::new());
+        for who in names {
+            let (all, of) = (self.figures(who, work, |turn| turn.speed.iops), |it| median(self.figures(who, work, it)));
+            let iops = median(all.clone());
+            let range = all.iter().copied().fold(0.0, f64::max) - all.iter().copied().fold(f64::MAX, f64::min);
+            let known = |figure: f64, is_known: bool| if is_known { format!("{figure:.1}") } else { String::new() };
+            let (cpu, amplification) = (of(|turn| turn.cpu_us_per_io), of(|turn| turn.amplification));
+            rows.push([
+                (*who).to_owned(),
+                format!("{iops:.0}"),
+                format!("{:.0}%", 100.0 * range / iops),
+                format!("{:.0}", iops * f64::from(work.kib) / 1024.0),
+                format!("{:.0}", of(|turn| turn.speed.mean_us)),
+                format!("{:.0}", of(|turn| turn.speed.p99_us)),
+                format!("{:.0}", of(|turn| turn.speed.p999_us)),
+                known(cpu, cpu > 0.0),
+                known(amplification, work.writes() && amplification > 0.5),
+            ]);
+        }
+        let mut table = table(&[&[name.as_str()], &header[..]].concat());
+        table.add_rows(rows);
+        table
+    }
+
+    /// At depth 1 the mean latency is the inverse of the rate.
+    fn targets(&self) -> Budgets {
+        let mut budgets = Budgets::new();
+        let spdk = |work| SPDK.iter().filter_map(|(who, _)| self.iops(who, work)).reduce(f64::max);
+        let ceph = |work| self.iops(CEPH[0], work);
+        let against_spdk =
+            [(RAW, Work::READ, 1.0), (RAW, Work::WRITE, 1.0), (CODED, Work::READ, 0.5), (CODED, Work::WRITE, 0.4)];
+        let against_ceph = [(Work::READ, 25.0), (Work::WRITE, 100.0), (Work::LONG_READ, 4.0), (Work::LONG_WRITE, 4.0)];
+        let rates = against_spdk.map(|(who, work, least)| (who, work, "SPDK", spdk(work), least)).into_iter();
+        for (who, work, peer, theirs, least) in
+            rates.chain(against_ceph.map(|(work, least)| (CODED, work, CEPH[0], ceph(work), least)))
+        {
+            if let Some((ours, theirs)) = self.iops(who, work).zip(theirs) {
+                budgets.add(&format!("{who} over {peer}: {}", work.name()), ours / theirs, Bound::AtLeast(least));
+            }
+        }
+        for (work, most) in [(Work::ONE_READ, 3.0), (Work::ONE_WRITE, 4.0)] {
+            if let Some((ours, theirs)) = self.iops(CODED, work).zip(spdk(work)) {
+                budgets.add(
+                    &format!("{CODED}'s latency over SPDK's: {}", work.name()),
+                    theirs / ours,
+                    Bound::AtMost(most),
+                );
+            }
+        }
+        budgets
+    }
+}
+
+fn compare(dir: &Path, Plan { rounds, seconds }: Plan) {
+    eprintln!("filling the volumes of Varve and its peers");
+    let scratch = TempDir::with_prefix_in("varve-", dir).unwrap();
+    let file = scratch.path().join("file");
+    let mut contenders: Vec<(_, Box<dyn Contender>)> =
+        vec![("fio on the file", Box::new(BareFile::create(file.clone())))];
+    for (who, back_end) in SPDK {
+        match Spdk::start(scratch.path(), &file, back_end) {
+            Some(spdk) => contenders.push((who, Box::new(spdk))),
+            None => eprintln!("left out {who}: SPDK_BIN names no nvmf_tgt that starts with that back end"),
+        }
+    }
+    contenders.push((RAW, Box::new(RawExport::start(&file, "127.0.0.1", &[]))));
+    contenders.push((CODED, Box::new(Varve::start(dir))));
+    match Ceph::start(dir) {
+        Some(images) => contenders.extend(CEPH.into_iter().zip(images.map(|image| Box::new(image) as _))),
+        None => eprintln!("left out Ceph: it is not installed"),
+    }
+
+    let mut results = Results(Vec::new());
+    for (round, work) in (1..=rounds).flat_map(|round| Work::ALL.map(|work| (round, work))) {
+        eprintln!("round {round} of {rounds}: {}", work.name());
+        results.0.extend(contenders.iter().map(|(who, contender)| take_turn(who, &**contender, work, seconds)));
+    }
+    let names: Vec<_> = contenders.iter().map(|(who, _)| *who).collect();
+    Work::ALL.into_iter().for_each(|work| println!("{}\n", results.table(&names, work)));
+    println!("{}\n", results.targets());
+}
+
+pub(crate) fn run(dir: &Path, plan: Plan) {
+    as_server("the comparison with peers", || compare(dir, plan));
+}
