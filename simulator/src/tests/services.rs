@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use varve_control_plane::model::Wishes;
+use varve_types::PriorityClass;
 
 use super::{MINUTE, SECOND, holds, scenario};
 use crate::{Command, Shape, Volume, World};
@@ -40,6 +41,28 @@ fn ceilings_hold_on_one_head_and_across_two_and_after_a_failover() {
             world.start(&head);
             world.wait_for_health().await;
         }
+    });
+}
+
+#[test]
+fn a_lower_class_gives_way_to_a_busy_one_without_starving() {
+    scenario(1, Shape::plain("2+1", 4), async |world, urgent| {
+        let (other, head) = (world.create_volume(256).unwrap(), world.head(urgent).unwrap());
+        world.demand(&other, Command::Write(0..1)).await;
+        world.eventually("no move", MINUTE, || holds(world.migrate(&other, &head))).await;
+        world
+            .eventually("no move", MINUTE, || holds(world.head(&other).is_some_and(|it| it.index == head.index)))
+            .await;
+        let both = async || join_all([urgent, &other].map(|volume| reads(world, volume, SECOND))).await;
+        both().await;
+        let equals = both().await;
+        world.change_options(urgent, Wishes { priority: Some(PriorityClass::High), ..Wishes::default() });
+        both().await;
+        let ranked = both().await;
+        assert!((equals[1] / 50..equals[1] / 3).contains(&ranked[1]), "{ranked:?} after {equals:?}");
+        assert!(ranked[0] >= equals[0] * 9 / 10, "{ranked:?} after {equals:?}");
+        reads(world, &other, SECOND).await;
+        assert!(reads(world, &other, SECOND).await >= equals[1] * 9 / 10);
     });
 }
 
