@@ -1,18 +1,17 @@
-//! Storage nodes on loop devices, set up by hand as on plain hosts.
+//! Storage nodes on loop devices.
 
 use std::{
     fs::{self, File},
     os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
 };
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{
+    by_hand::Site,
     can_run,
-    harness::{HOST, MIB, VARVE, free_ports, stdout, succeeds, wait_until},
+    harness::{HOST, MIB, wait_until},
     host::{Host, noise},
     loop_device::Loop,
     site::Daemon,
@@ -39,54 +38,7 @@ impl Loop {
     }
 }
 
-/// A control plane with the clusters `main` and `other`.
-struct Site {
-    _control_plane: Daemon,
-    dir: PathBuf,
-    port: u16,
-}
-
-fn varve(dir: &Path, line: &str) -> Command {
-    let mut command = Command::new(VARVE);
-    command.args(line.split_whitespace()).current_dir(dir).env("VARVE_CONFIG", "ops");
-    command
-}
-
 impl Site {
-    fn new(dir: &Path) -> Self {
-        let port = free_ports();
-        stdout(&mut varve(dir, "cert init ca"));
-        stdout(&mut varve(dir, "cert issue control-plane --ca ca --out plane"));
-        stdout(&mut varve(
-            dir,
-            &format!("cert issue admin ops --ca ca --out ops --control-plane https://127.0.0.1:{port}"),
-        ));
-        for (node, cluster) in (1..).zip(["main", "main", "main", "other"]) {
-            stdout(&mut varve(
-                dir,
-                &format!("cert issue node node-{node} --cluster {cluster} --ca ca --out node-{node}"),
-            ));
-        }
-        let line = format!("run control-plane --listen 127.0.0.1:{port} --store-dir store --tls-dir plane");
-        let control_plane = Daemon(varve(dir, &line).stderr(Stdio::null()).spawn().unwrap());
-        wait_until("the control plane answers", || succeeds(&mut varve(dir, "cluster create main --stripe 2+1")));
-        stdout(&mut varve(dir, "cluster create other --stripe 1+0"));
-        Self { _control_plane: control_plane, dir: dir.into(), port }
-    }
-
-    fn json(&self, cluster: &str, line: &str) -> Value {
-        serde_json::from_str(&stdout(&mut varve(&self.dir, &format!("{line} --cluster {cluster} -o json")))).unwrap()
-    }
-
-    fn spawn(&self, node: u16, flags: &str) -> (Daemon, PathBuf) {
-        let (port, peer, log) = (self.port, self.port + 2 * node, self.dir.join(format!("node-{node}/log")));
-        let addresses = format!("--peer-address 127.0.0.1:{peer} --nvme-address 127.0.0.1:{}", peer + 1);
-        let line = format!(
-            "run storage-node --control-plane https://127.0.0.1:{port} --tls-dir node-{node} {addresses} {flags}"
-        );
-        (Daemon(varve(&self.dir, &line).stderr(File::create(&log).unwrap()).spawn().unwrap()), log)
-    }
-
     /// Node 4 is the one of the cluster `other`.
     fn start(&self, node: u16, device: &Loop, flags: &str) -> Daemon {
         let (mut daemon, log) = self.spawn(node, &format!("--device {} {flags}", device.path));

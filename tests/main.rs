@@ -1,5 +1,6 @@
 //! End-to-end tests: the real `varve` executable, real processes and real devices. One binary, to link once.
 
+mod by_hand;
 mod commands;
 mod dev;
 mod devices;
@@ -15,6 +16,7 @@ mod loop_device;
 mod machine;
 mod outages;
 mod raw;
+mod reactors;
 mod replicas;
 mod services;
 mod site;

@@ -362,7 +362,9 @@ spec:
                 - message: dataChunks+parityChunks is one of 1+0, 1+1, 2+1, 4+1, 1+2, 2+2 and 4+2
                   rule: "[self.?dataChunks.orValue(2), self.?parityChunks.orValue(1)] in [[1,0], [1,1], [2,1], [4,1], [1,2], [2,2], [4,2]]"
               vcpuCount:
-                description: The cores of a node's data path.
+                description: >-
+                  The threads of a node's data path. It gets at most 64, and one for each 128M of
+                  its memory cap.
                 format: int32
                 maximum: 65535.0
                 minimum: 1.0

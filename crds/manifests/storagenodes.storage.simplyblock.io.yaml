@@ -125,7 +125,7 @@ spec:
                         description: "Has no meaning: Varve uses no huge pages."
                         type: string
                       vcpuCount:
-                        description: The cores of the node's data path.
+                        description: The threads of the node's data path, in place of the cluster's number.
                         format: int32
                         maximum: 65535.0
                         minimum: 1.0
@@ -314,7 +314,7 @@ spec:
                         type: integer
                     type: object
                   cpu:
-                    description: The cores of its data path.
+                    description: The threads of its data path.
                     format: int32
                     minimum: 0.0
                     type: integer

@@ -26,7 +26,7 @@ parts! {
         /// A node that serves this many volumes is given no new one.
         #[schemars(range(min = 1, max = 4096))]
         pub max_subsystem_count: Option<u16>,
-        /// The cores of a node's data path.
+        /// The threads of a node's data path. It gets at most 64, and one for each 128M of its memory cap.
         #[schemars(range(min = 1))]
         pub vcpu_count: Option<u16>,
         /// Has no meaning: Varve uses no huge pages.

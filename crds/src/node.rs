@@ -90,7 +90,7 @@ parts! {
     }
 
     pub struct Sizing {
-        /// The cores of the node's data path.
+        /// The threads of the node's data path, in place of the cluster's number.
         #[schemars(range(min = 1))]
         pub vcpu_count: Option<u16>,
         /// Has no meaning: Varve uses no huge pages.
@@ -136,7 +136,7 @@ parts! {
     }
 
     pub struct Resources {
-        /// The cores of its data path.
+        /// The threads of its data path.
         pub cpu: Option<u32>,
         /// Its memory cap.
         pub memory: Option<String>,

@@ -35,6 +35,7 @@ pub struct NodePlan {
     pub peer_port: u16,
     pub nvme_port: u16,
     pub memory_cap_bytes: u64,
+    pub reactors: u8,
     pub reserved_cores: Option<String>,
     /// The NUMA node whose cores it keeps to.
     pub socket: Option<String>,

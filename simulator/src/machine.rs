@@ -2,14 +2,16 @@
 
 use std::{
     cell::{OnceCell, RefCell},
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     rc::Rc,
 };
 
+use futures_util::future::join_all;
 use varve_control_plane::model;
 use varve_format::{Label, MIN_DEVICE_BYTES, SUPERBLOCK_OFFSETS, Superblock};
 use varve_io::{BlockDevice, Runtime};
-use varve_node::{Device, Node, Parts};
+use varve_node::{Device, Division, Node, Parts};
 use varve_nvme::{ExportId, Limits, Target};
 use varve_sim::{Process, SimDisk};
 use varve_types::{DeviceId, NodeId};
@@ -45,14 +47,15 @@ pub struct Machine {
 pub(crate) struct Boot {
     pub(crate) process: Process,
     pub(crate) runtime: Rc<dyn Runtime>,
-    target: Rc<Target>,
-    node: OnceCell<Rc<Node>>,
+    /// These two have one for each reactor. The reactors are tasks of one process.
+    targets: Vec<Rc<Target>>,
+    nodes: OnceCell<Vec<Rc<Node>>>,
 }
 
 impl Boot {
     /// What the path to this node leads to, if it says that it is optimized.
     pub(crate) fn device(&self, nqn: &str) -> Option<Rc<dyn BlockDevice>> {
-        self.target.device(&ExportId::sole(nqn))
+        self.targets.iter().find_map(|target| target.device(&ExportId::sole(nqn)))
     }
 }
 
@@ -116,28 +119,46 @@ impl Machine {
         let (peer_address, nvme_address) = (SocketAddr::new(self.ip, PEER_PORT), SocketAddr::new(self.ip, NVME_PORT));
         let peer_listener = network.listen(peer_address).expect("the last process is gone");
         let failure_domain = (self.shape.nodes_per_domain > 1).then(|| format!("rack-{}", self.domain));
-        let hello =
-            model::Node { id: self.id, name: self.name.clone(), failure_domain, peer_address, nvme_address, number: 0 };
+        let Shape { tuning, volume_memory_bytes, reactors, .. } = self.shape;
+        let (id, name) = (self.id, self.name.clone());
+        let hello = model::Node { id, name, failure_domain, peer_address, nvme_address, number: 0, reactors };
         let agent = Agent::start(runtime.clone(), network.clone(), plane, hello);
-        let target = Target::new(runtime.clone(), Limits::default());
-        let boot = Rc::new(Boot { process, runtime: runtime.clone(), target: target.clone(), node: OnceCell::new() });
+        let targets = (0..reactors).map(|_| Target::new(runtime.clone(), Limits::default())).collect();
+        let boot = Rc::new(Boot { process, runtime: runtime.clone(), targets, nodes: OnceCell::new() });
         self.boot.replace(Some(boot.clone()));
 
-        let (drives, Shape { tuning, volume_memory_bytes, .. }) = (self.drives(), self.shape);
+        let drives = self.drives();
         runtime.clone().spawn(async move {
             let first = agent.next_state().await;
-            let mut devices = Vec::new();
-            for (bay, Drive { id, disk }) in drives.into_iter().enumerate() {
-                devices
-                    .push(Device::open(runtime.clone(), boot.process.open(&disk), id, format!("/dev/bay{bay}")).await);
+            let (mut nodes, mut servers) = (Vec::new(), BTreeMap::new());
+            for (index, division) in Division::all(reactors).into_iter().enumerate() {
+                let own: Vec<_> =
+                    drives.iter().enumerate().filter(|(bay, _)| division.reactor_of_device(*bay) == index).collect();
+                let mut devices = Vec::new();
+                for (bay, Drive { id, disk }) in &own {
+                    devices.push(
+                        Device::open(runtime.clone(), boot.process.open(disk), *id, format!("/dev/bay{bay}")).await,
+                    );
+                }
+                let (runtime, network, control, target) =
+                    (runtime.clone(), network.clone(), agent.clone(), boot.targets[index].clone());
+                let parts = Parts { runtime, network, division, control, target, devices, volume_memory_bytes, tuning };
+                let node = Node::start(parts, first.clone()).expect("the first state is the node's own");
+                if index != Division::FIRST {
+                    servers.extend(own.iter().map(|(_, drive)| (drive.id.to_bytes(), node.peer_server().clone())));
+                }
+                nodes.push(node);
             }
-            let control = agent.clone();
-            let parts =
-                Parts { runtime, network, peer_listener, control, target, devices, volume_memory_bytes, tuning };
-            let node = Node::start(parts, first).expect("the first state is the node's own");
-            let node = boot.node.get_or_init(|| node);
+            let nodes = boot.nodes.get_or_init(|| nodes);
+            let front = nodes[Division::FIRST].peer_server();
+            front.set_usher(Box::new(move |device| {
+                let server = servers.get(device)?.clone();
+                Some(Box::new(move |stream, received| server.admit(stream, received)))
+            }));
+            runtime.spawn(front.clone().serve(peer_listener));
             loop {
-                node.apply(agent.next_state().await).expect("a node keeps its identity");
+                let desired = agent.next_state().await;
+                nodes.iter().for_each(|node| node.apply(desired.clone()).expect("a node keeps its identity"));
             }
         });
     }
@@ -151,9 +172,7 @@ impl Machine {
     pub fn stop(&self) {
         let Some(boot) = self.boot() else { return };
         boot.runtime.clone().spawn(async move {
-            if let Some(node) = boot.node.get() {
-                node.hand_over().await;
-            }
+            join_all(boot.nodes.get().into_iter().flatten().map(Node::hand_over)).await;
             boot.process.crash();
         });
     }

@@ -17,6 +17,7 @@ pub struct Shape {
     /// With more than one, the domains are labelled racks.
     pub nodes_per_domain: usize,
     pub drives_per_node: usize,
+    pub reactors: u8,
     /// Cuts each drive down to its reserves and this many units, so that a few megabytes fill the cluster.
     pub room_units: Option<u32>,
     /// The most that each drive takes for an operation beyond a fraction of a millisecond.
@@ -44,6 +45,7 @@ impl Shape {
             domains,
             nodes_per_domain: 1,
             drives_per_node: 1,
+            reactors: 1,
             room_units: None,
             drive_delay: Duration::ZERO,
             drift: false,
@@ -80,6 +82,7 @@ impl Shape {
         // Where drives are slower than the network, a power cut finds more writes in flight.
         shape.drive_delay = Duration::from_millis(pick(rng, &[0, 3]));
         shape.drift = rng.bool();
+        shape.reactors = if seed % 5 == 4 { 2 } else { 1 };
         // The least leaves a few pages of cache, and makes commands wait for memory.
         shape.volume_memory_bytes = pick(rng, &[1 << 20, 16 << 20, 256 << 20]);
         shape.tuning.flush_blocks = pick(rng, &[64, 200, 1000]);

@@ -2,7 +2,10 @@
 //!
 //! Every device is judged before any is written to, so a node that refuses one has touched none.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
 
 use varve_device::{DeviceStore, OpenError};
 use varve_format::{Label, MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, SuperblockError};
@@ -36,6 +39,8 @@ pub enum Refusal {
     WipeOnly,
     #[error("cannot be formatted: {0}")]
     Format(OpenError),
+    #[error("cannot be formatted: {0}")]
+    Handle(std::io::Error),
 }
 
 fn refuse(path: &Path, refusal: Refusal) -> NodeError {
@@ -133,12 +138,27 @@ fn look_at(device: &OpenDevice) -> Result<Found, NodeError> {
     })
 }
 
+/// One of ours, and not yet any reactor's.
+pub(crate) struct Admitted {
+    pub(crate) id: DeviceId,
+    path: PathBuf,
+    file: File,
+    size_bytes: u64,
+}
+
+impl Admitted {
+    pub(crate) async fn open(self, reactor: &Reactor) -> Device {
+        let disk = reactor.disk(self.file, self.size_bytes);
+        Device::open(reactor.runtime(), disk, self.id, self.path.to_string_lossy().into_owned()).await
+    }
+}
+
 pub(crate) async fn admit(
     reactor: &Reactor,
     candidates: Vec<Candidate>,
     cluster: ClusterId,
     node: NodeId,
-) -> Result<Vec<Device>, NodeError> {
+) -> Result<Vec<Admitted>, NodeError> {
     let verdicts = candidates.iter().map(|candidate| candidate.judge(Some(cluster))).collect::<Result<Vec<_>, _>>()?;
     let mut devices = Vec::new();
     for (Candidate { device, found, .. }, ours) in candidates.into_iter().zip(verdicts) {
@@ -150,15 +170,16 @@ pub(crate) async fn admit(
             }
             device.reserve_space()?;
         }
-        let disk = reactor.disk(device.into_file(), size_bytes - size_bytes % PAGE_BYTES as u64);
+        let (file, size_bytes) = (device.into_file(), size_bytes - size_bytes % PAGE_BYTES as u64);
         let id = ours.map_or_else(DeviceId::random, |superblock| superblock.label.device);
         if ours.is_none() {
-            let formatted =
-                DeviceStore::format(&*reactor.runtime(), disk.clone(), Label { cluster, node, device: id }).await;
+            let disk =
+                reactor.disk(file.try_clone().map_err(|error| refuse(&path, Refusal::Handle(error)))?, size_bytes);
+            let formatted = DeviceStore::format(&*reactor.runtime(), disk, Label { cluster, node, device: id }).await;
             formatted.map_err(|error| refuse(&path, Refusal::Format(error)))?;
             tracing::info!(?path, %id, "formatted a device");
         }
-        devices.push(Device::open(reactor.runtime(), disk, id, path.to_string_lossy().into_owned()).await);
+        devices.push(Admitted { id, path, file, size_bytes });
     }
     Ok(devices)
 }

@@ -10,15 +10,15 @@ use std::{
 
 use tokio::sync::Semaphore;
 use varve_device::DeviceStore;
-use varve_io::{Listener, Network, Runtime, Signal};
-use varve_link::Identity;
+use varve_io::{Network, Runtime, Signal};
+use varve_link::{Identity, Server};
 use varve_nvme::{Export, ExportId, HostAccess, Target};
 use varve_peer::Peers;
 use varve_repair::Keeper;
 use varve_types::{DataKey, DesiredState, DeviceId, NodeReport, PeerKey, Role, VolumeAssignment, VolumeId};
 use varve_volume::{Resources, Tuning};
 
-use crate::{Control, Device, NodeError, headship::Headship, qos::Traffic};
+use crate::{Control, Device, Division, NodeError, headship::Headship, qos::Traffic};
 
 /// How often counters are looked at. A report is sent only if one has changed.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ const CONCURRENT_SWITCHES: usize = 4;
 /// How long a node that is stopping waits for the control plane to move one more of its heads.
 const HANDOVER_PATIENCE: Duration = Duration::from_millis(750);
 /// It then stops whatever is left. Less than the grace that systemd and Kubernetes give by default.
-const HANDOVER_DEADLINE: Duration = Duration::from_secs(20);
+pub(crate) const HANDOVER_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -37,11 +37,11 @@ enum Life {
     GivingUp,
 }
 
-/// What a node runs on.
+/// What one reactor of a node runs on.
 pub struct Parts {
     pub runtime: Rc<dyn Runtime>,
     pub network: Rc<dyn Network>,
-    pub peer_listener: Box<dyn Listener>,
+    pub division: Division,
     pub control: Rc<dyn Control>,
     pub target: Rc<Target>,
     pub devices: Vec<Device>,
@@ -61,6 +61,8 @@ pub struct Node {
     /// Of its exports, standbys too, so that a volume runs on and fails over while the key store is down.
     keys: RefCell<BTreeMap<VolumeId, DataKey>>,
     peers: Rc<Peers>,
+    peer_server: Rc<Server>,
+    division: Division,
     devices: Vec<Device>,
     keepers: BTreeMap<DeviceId, Rc<Keeper>>,
     desired: RefCell<Arc<DesiredState>>,
@@ -72,7 +74,7 @@ pub struct Node {
 impl Node {
     /// Starts to follow `first`.
     pub fn start(parts: Parts, first: Arc<DesiredState>) -> Result<Rc<Self>, NodeError> {
-        let Parts { runtime, network, peer_listener, control, target, devices, volume_memory_bytes, tuning } = parts;
+        let Parts { runtime, network, division, control, target, devices, volume_memory_bytes, tuning } = parts;
         let identity = Identity {
             cluster: first.cluster,
             node: first.node,
@@ -97,6 +99,8 @@ impl Node {
             resources: Resources::new(peers.clone(), volume_memory_bytes - repair_bytes, tuning),
             headships: RefCell::default(),
             peers: peers.clone(),
+            peer_server: peers.clone().server(),
+            division,
             devices,
             desired: RefCell::new(first.clone()),
             switches: Semaphore::new(CONCURRENT_SWITCHES),
@@ -106,11 +110,15 @@ impl Node {
         });
         node.apply(first)?;
         node.target.set_ready();
-        node.runtime.spawn(node.peers.clone().serve(peer_listener));
         node.devices.iter().filter_map(Device::store).for_each(|store| node.runtime.spawn(store.clone().watch()));
         node.runtime.spawn(node.clone().report_counters());
         node.runtime.spawn(node.clone().purge_deleted());
         Ok(node)
+    }
+
+    /// It answers nobody until it is given a listener or connections.
+    pub fn peer_server(&self) -> &Rc<Server> {
+        &self.peer_server
     }
 
     pub fn devices(&self) -> &[Device] {
@@ -157,6 +165,7 @@ impl Node {
     }
 
     pub fn apply(self: &Rc<Self>, desired: Arc<DesiredState>) -> Result<(), NodeError> {
+        let desired = self.division.own_part(desired);
         let before = self.desired.replace(desired.clone());
         if (before.cluster, before.node, &before.peer_key) != (desired.cluster, desired.node, &desired.peer_key) {
             return Err(NodeError::IdentityChanged);
@@ -167,7 +176,7 @@ impl Node {
         let mut key_of = |volume: &VolumeAssignment| kept.remove(&volume.spec.id).or_else(|| volume.key.clone());
         self.keys
             .replace(desired.volumes.iter().filter_map(|volume| Some((volume.spec.id, key_of(volume)?))).collect());
-        self.traffic.apply(&desired);
+        self.traffic.apply(&desired, &self.division);
         // Before the exports, so that a volume has grown by the time that hosts hear of it.
         self.assign_heads();
         let exported: BTreeSet<_> = desired.volumes.iter().map(|volume| volume.spec.id).collect();
@@ -186,7 +195,7 @@ impl Node {
             self.runtime.spawn(async move {
                 varve_io::yield_now().await;
                 node.report_is_queued.set(false);
-                node.control.report(node.report());
+                node.division.report(node.report(), |report| node.control.report(report));
             });
         }
     }
@@ -211,6 +220,7 @@ impl Node {
             self.runtime.sleep(REPORT_INTERVAL).await;
             self.headships.borrow().values().for_each(|headship| headship.review());
             self.traffic.measure();
+            self.traffic.allow(&self.desired.borrow(), &self.division);
             self.report_soon();
         }
     }

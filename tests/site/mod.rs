@@ -207,15 +207,17 @@ impl Site {
         node
     }
 
+    /// Every other node has two reactors.
     fn launch(&self, node: u8) -> Daemon {
         let rack = self.plan.racks.map(|racks| format!("--failure-domain rack-{}", node % racks)).unwrap_or_default();
         let line = format!(
             "run storage-node --control-plane https://{} --tls-dir node-{node} --peer-address {}:14401 \
-             --nvme-address {}:4420 --device {} {rack}",
+             --nvme-address {}:4420 --device {} --reactors {} {rack}",
             control_plane_address(),
             Side::Storage.address(node),
             Side::Hosts.address(node),
             self.devices[&node].display(),
+            1 + node % 2,
         );
         self.spawn(&self.network.namespace(node), &format!("node-{node}"), &line)
     }

@@ -80,6 +80,9 @@ enum Daemon {
         /// The most memory to use
         #[arg(long, value_name = "SIZE", default_value = "512Mi", value_parser = size::parse)]
         memory_cap: u64,
+        /// The threads of the data path, each with some of the devices and volumes, and 128Mi of the cap or more
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        reactors: u8,
     },
     /// Serve one block device or file as it is, with no cluster and no redundancy
     Export(ExportFlags),
@@ -172,6 +175,7 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
             devices,
             wipe,
             memory_cap: memory_cap_bytes,
+            reactors,
         } => Ok(varve_node::run(varve_node::NodeConfig {
             control_plane,
             tls_dir,
@@ -181,6 +185,7 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
             devices,
             wipe,
             memory_cap_bytes,
+            reactors,
         })?),
     }
 }

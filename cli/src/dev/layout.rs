@@ -76,6 +76,7 @@ fn node(dir: &Path, settings: &Settings, number: u16) -> Daemon {
         flag("nvme-address", nvme.to_string()),
         flag("device", folder.join(DEVICE_FILE)),
         flag("memory-cap", settings.memory_cap_bytes.to_string()),
+        flag("reactors", settings.reactors.to_string()),
     ];
     arguments.extend(settings.control_plane_urls().iter().map(|url| flag("control-plane", url)));
     arguments.extend(settings.failure_domain(number).map(|rack| flag("failure-domain", rack)));

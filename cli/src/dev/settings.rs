@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use varve_node::MIN_MEMORY_CAP_BYTES;
-use varve_types::{BLOCK_BYTES, Scheme, StripSize};
+use varve_types::{BLOCK_BYTES, NodeEntry, Scheme, StripSize};
 
 use crate::{commands::parse, config, size};
 
@@ -48,6 +48,9 @@ pub(crate) struct Flags {
     /// Each node's memory cap [default: 512Mi]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     memory_cap: Option<u64>,
+    /// The threads of each node's data path [default: 1]
+    #[arg(long, value_name = "N")]
+    reactors: Option<u8>,
     /// How long a device may be away before its data is rebuilt elsewhere; may be changed later [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse::seconds)]
     pub(super) repair_grace: Option<u32>,
@@ -66,6 +69,7 @@ pub(super) struct Settings {
     base_port: u16,
     address: IpAddr,
     pub(super) memory_cap_bytes: u64,
+    pub(super) reactors: u8,
     /// Whether the cluster has been created. From then on its store and authority are never made afresh.
     pub(super) created: bool,
 }
@@ -83,6 +87,7 @@ impl Settings {
             base_port: flags.base_port.unwrap_or(14400),
             address: flags.address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
             memory_cap_bytes: flags.memory_cap.unwrap_or(512 << 20),
+            reactors: flags.reactors.unwrap_or(1),
             created: false,
         };
         settings.check()?;
@@ -128,11 +133,11 @@ impl Settings {
         let device_size = size::human(device_bytes);
         ensure!(device_bytes >= MIN_DEVICE_BYTES, "a device needs at least 64 MiB, not {device_size}");
         ensure!(i64::try_from(device_bytes).is_ok(), "no file can have {device_size}");
-        let (cap, least) = (size::human(self.memory_cap_bytes), size::human(MIN_MEMORY_CAP_BYTES));
-        ensure!(
-            self.memory_cap_bytes >= MIN_MEMORY_CAP_BYTES,
-            "a node needs a memory cap of {least} or more, not {cap}"
-        );
+        let (reactors, most) = (self.reactors, NodeEntry::MAX_REACTORS);
+        ensure!((1..=most).contains(&reactors), "a node has 1 to {most} reactors, not {reactors}");
+        let least_bytes = MIN_MEMORY_CAP_BYTES * u64::from(reactors);
+        let (cap, least) = (size::human(self.memory_cap_bytes), size::human(least_bytes));
+        ensure!(self.memory_cap_bytes >= least_bytes, "a node needs a memory cap of {least} or more, not {cap}");
         let last = u16::MAX - 2 * nodes;
         ensure!((1..=last).contains(&base_port), "with {nodes} nodes the base port is 1 to {last}, not {base_port}");
         ensure!(!address.is_unspecified(), "hosts are told to connect to --address, so it cannot be {address}");
@@ -163,6 +168,7 @@ impl Settings {
         same("device-size", self.device_bytes, flags.device_size.map(whole_blocks))?;
         same("base-port", self.base_port, flags.base_port)?;
         same("address", self.address, flags.address)?;
+        same("reactors", self.reactors, flags.reactors)?;
         same("memory-cap", self.memory_cap_bytes, flags.memory_cap)
     }
 

@@ -110,6 +110,7 @@ impl Launcher {
             format!("--peer-address={}", SocketAddr::new(peer_ip, node.peer_port)),
             format!("--nvme-address={}", SocketAddr::new(nvme_ip, node.nvme_port)),
             format!("--memory-cap={}", node.memory_cap_bytes),
+            format!("--reactors={}", node.reactors),
         ]);
         for device in devices {
             command.arg("--device").arg(&device.path);

@@ -30,8 +30,9 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
 }
 
 fn map(cluster: &Cluster) -> ClusterMap {
-    let nodes = (cluster.nodes.values())
-        .map(|node| (node.id, NodeEntry { name: node.name.clone(), peer_address: node.peer_address }));
+    let nodes = (cluster.nodes.values()).map(|node| {
+        (node.id, NodeEntry { name: node.name.clone(), peer_address: node.peer_address, reactors: node.reactors })
+    });
     let devices = cluster.devices.values().map(|device| {
         let online = cluster.is_device_online(device.id);
         (

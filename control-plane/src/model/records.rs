@@ -58,6 +58,7 @@ pub struct Node {
     pub nvme_address: SocketAddr,
     /// How many nodes joined before it.
     pub number: u16,
+    pub reactors: u8,
 }
 
 /// `node` and `path` say where it was last seen.

@@ -54,8 +54,8 @@ impl NodeService for NodeApi {
         let Some(Message::Hello(hello)) = first.and_then(|request| request.message) else {
             return Err(Status::invalid_argument("a session begins with a hello"));
         };
-        let NodeHello { failure_domain, peer_address, nvme_address } = hello.try_into()?;
-        let node = Node { id: NodeId::random(), name, failure_domain, peer_address, nvme_address, number: 0 };
+        let NodeHello { failure_domain, peer_address, nvme_address, reactors } = hello.try_into()?;
+        let node = Node { id: NodeId::random(), name, failure_domain, peer_address, nvme_address, number: 0, reactors };
         let joining = node.clone();
         let id = self.plane.change(cluster, move |cluster| members::join(cluster, joining.clone())).await?;
         let number = self.plane.read(cluster, |cluster| cluster.nodes[&id].number);

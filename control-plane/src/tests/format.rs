@@ -94,6 +94,7 @@ fn records() -> Vec<Record> {
             peer_address: "127.0.0.1:1".parse().unwrap(),
             nvme_address: "[::1]:2".parse().unwrap(),
             number: 3,
+            reactors: 2,
         }),
         Record::Pool(Pool {
             id: pool,

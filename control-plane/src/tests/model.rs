@@ -118,6 +118,7 @@ impl Model {
             peer_address: address,
             nvme_address: address,
             number: 0,
+            reactors: 1,
         };
         let id = self.decide(|cluster| members::join(cluster, node.clone())).unwrap();
         let devices = sizes.iter().map(|size| device(DeviceId::from_bytes(self.id()), *size)).collect();

@@ -74,8 +74,14 @@ impl Replicas {
         let tls_dir = self.lab.dir.path().join("node");
         self.authority.issue(&Identity::Node { cluster: "main".into(), name: "n0".into() }, 1, &tls_dir).unwrap();
         let (peer_address, nvme_address) = ("127.0.0.1:1".parse().unwrap(), "127.0.0.1:2".parse().unwrap());
-        let config =
-            AgentConfig { control_plane: self.urls.clone(), tls_dir, failure_domain: None, peer_address, nvme_address };
+        let config = AgentConfig {
+            control_plane: self.urls.clone(),
+            tls_dir,
+            failure_domain: None,
+            peer_address,
+            nvme_address,
+            reactors: 1,
+        };
         let node = FakeNode { agent: Agent::start(config).unwrap(), devices: vec![device(DeviceId::random(), GIB)] };
         node.report(0, &[]);
         node

@@ -116,6 +116,7 @@ impl Rig {
             failure_domain: None,
             peer_address: "127.0.0.1:1".parse().unwrap(),
             nvme_address: "[::1]:4420".parse().unwrap(),
+            reactors: 1,
         }
     }
 

@@ -47,7 +47,7 @@ const CALLS: u8 = 2;
 
 fn map(server_address: SocketAddr) -> ClusterMap {
     ClusterMap {
-        nodes: [(LABEL.node, NodeEntry { name: "server".into(), peer_address: server_address })].into(),
+        nodes: [(LABEL.node, NodeEntry { name: "server".into(), peer_address: server_address, reactors: 1 })].into(),
         devices: [(
             LABEL.device,
             DeviceEntry { node: LABEL.node, size_bytes: 64 << 20, online: true, condemned: false },
@@ -64,7 +64,7 @@ pub(crate) fn run(input: &[u8]) -> Tally {
         |node| Identity { cluster: LABEL.cluster, node, key: PeerKey([9; 32]), needs_tls: Default::default() };
     let (_, store) = blank_store(&sim, &server);
     let serving = Peers::new(server.runtime(), server.network(), identity(LABEL.node), [store]);
-    server.runtime().spawn(serving.serve(server.network().listen(SERVER).unwrap()));
+    server.runtime().spawn(serving.server().serve(server.network().listen(SERVER).unwrap()));
     let calling = Peers::new(client.runtime(), client.network(), identity(NodeId::from_bytes([5; 16])), []);
     calling.set_map(map(MIDDLE));
 

@@ -78,10 +78,6 @@ impl Review {
         }
     }
 
-    fn one_core(&mut self, field: &str) {
-        self.warn_if(self.value(field).as_u64() > Some(1), field, "in this release a node's data path uses one core");
-    }
-
     fn tcp_only(&mut self, field: &str) {
         let is_other = self.value(field).as_str().is_some_and(|it| !it.is_empty() && !it.eq_ignore_ascii_case("tcp"));
         self.refuse_if(is_other, field, "Varve serves tcp only");
@@ -144,7 +140,6 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
         .extend(check_distinct_name("cluster", &cluster.name_any()).err().map(|it| format!("metadata.name: {it}")));
     review.images(&["storageNodes.image"], config);
     review.tcp_only("fabricType");
-    review.one_core("vcpuCount");
     review.unsupported(&["enableNodeAffinity", "backup", "storageNodes.enableJournalDevice"]);
     review.unsupported(&["enableVolumeAutoPlacement", "volumeAutoPlacement", "volumeMigrationSettings"]);
     let fault = review.value("kms.vault.endpoint").as_str().and_then(|url| varve_key_store::check_url(url).err());
@@ -173,7 +168,6 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
 
 pub(crate) fn node(node: &StorageNode, context: &Context) -> Findings {
     let (config, mut review) = (&node.spec.config, Review::of(&node.spec));
-    review.one_core("config.sizing.vcpuCount");
     review.unsupported(&["config.journalManager"]);
     review.meaningless(&["config.sizing.minHugePagesSize"], NO_HUGE_PAGES);
     review.meaningless(&["config.spdkImage", "config.spdkProxyImage"], "Varve has no SPDK");

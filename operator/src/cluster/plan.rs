@@ -8,9 +8,10 @@ use varve_crds::{
     worker_plan::{DeviceChoice, NodePlan},
 };
 use varve_proto::names::check_name;
-use varve_types::size;
+use varve_types::{NodeEntry, size};
 
 const USUAL_MEMORY_BYTES: u64 = 512 << 20;
+/// For each reactor.
 const LEAST_MEMORY_BYTES: u64 = 128 << 20;
 
 fn size_range(text: &str) -> Result<(u64, u64), String> {
@@ -31,6 +32,9 @@ pub(crate) fn for_node(node: &StorageNode, cluster: &StorageClusterSpec) -> Resu
     let port = |base: u16| base.checked_add(slot).ok_or("spec.slot: with the cluster's base port it is over 65535");
     let memory = config.spdk_system_memory.as_deref().map_or(Ok(USUAL_MEMORY_BYTES), size::parse).ok();
     let memory = memory.filter(|bytes| *bytes >= LEAST_MEMORY_BYTES);
+    let memory_cap_bytes = memory.ok_or("spec.config.spdkSystemMemory: write at least 128M, with the unit")?;
+    let cores = config.sizing.as_ref().and_then(|sizing| sizing.vcpu_count).or(cluster.vcpu_count).unwrap_or(1);
+    let reactors = u8::try_from(u64::from(cores).min(memory_cap_bytes / LEAST_MEMORY_BYTES)).unwrap_or(u8::MAX);
     let size_bytes = config.drive_size_range.as_deref().filter(|text| !text.is_empty()).map(size_range).transpose();
 
     let sockets = workload.sockets_to_use.filter(|sockets| !sockets.is_empty()).unwrap_or(vec!["0".into()]);
@@ -45,7 +49,8 @@ pub(crate) fn for_node(node: &StorageNode, cluster: &StorageClusterSpec) -> Resu
         failure_domain: label.unwrap_or(worker),
         peer_port: port(cluster.rpc_base_port)?,
         nvme_port: port(cluster.nvmf_base_port)?,
-        memory_cap_bytes: memory.ok_or("spec.config.spdkSystemMemory: write at least 128M, with the unit")?,
+        memory_cap_bytes,
+        reactors: reactors.clamp(1, NodeEntry::MAX_REACTORS),
         reserved_cores: config.reserved_system_cpu.clone().or(workload.reserved_system_cpu),
         socket: (workload.enable_cpu_topology == Some(true))
             .then(|| node.spec.socket_id.as_ref().unwrap_or(socket).clone()),

@@ -146,6 +146,7 @@ fn describe(
             && used_bytes.is_none_or(|used| it.used_bytes.is_some_and(|then| then.abs_diff(used) <= total_bytes / 100))
     };
     let earlier = before.resources.as_ref().and_then(|it| it.capacity.clone()).filter(is_near);
+    let plan = plan::for_node(node, &cluster.spec).ok();
     let [peer, nvme] = [&reported.peer_address, &reported.nvme_address].map(|it| it.parse::<SocketAddr>().ok());
     StorageNodeStatus {
         phase: Some(phase),
@@ -155,8 +156,8 @@ fn describe(
         health: Some(phase == Phase::Online),
         hostname: Some(node.spec.worker_node.clone()),
         resources: Some(Resources {
-            cpu: Some(1),
-            memory: plan::for_node(node, &cluster.spec).ok().map(|plan| human(plan.memory_cap_bytes)),
+            cpu: plan.as_ref().map(|plan| plan.reactors.into()),
+            memory: plan.map(|plan| human(plan.memory_cap_bytes)),
             volumes: Some(reported.volumes),
             devices: Some(DeviceCount { online: online.len() as u64, total: devices.len() as u64 }),
             capacity: earlier.or(Some(Capacity {

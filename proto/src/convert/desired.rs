@@ -82,6 +82,7 @@ impl From<&ClusterMap> for v1::ClusterMap {
             id: id.to_bytes().into(),
             name: node.name.clone(),
             peer_address: node.peer_address.to_string(),
+            reactors: node.reactors.into(),
         });
         let devices = map.devices.iter().map(|(id, device)| v1::MapDevice {
             id: id.to_bytes().into(),
@@ -109,7 +110,8 @@ impl TryFrom<v1::ClusterMap> for ClusterMap {
         for node in message.nodes {
             check_name("node", &node.name)?;
             let peer_address = advertised_address("peer address", &node.peer_address)?;
-            if map.nodes.insert(node_id(&node.id)?, NodeEntry { name: node.name, peer_address }).is_some() {
+            let entry = NodeEntry { name: node.name, peer_address, reactors: super::reactors(node.reactors)? };
+            if map.nodes.insert(node_id(&node.id)?, entry).is_some() {
                 return Err(ConvertError::Duplicate("a node"));
             }
         }

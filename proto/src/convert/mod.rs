@@ -12,7 +12,7 @@ use std::{net::SocketAddr, ops::RangeInclusive};
 
 pub use report::NodeHello;
 pub use services::chap_secret;
-use varve_types::{DeviceId, Layout, Scheme, SchemeError, StripSize, VolumeStats};
+use varve_types::{DeviceId, Layout, NodeEntry, Scheme, SchemeError, StripSize, VolumeStats};
 
 use crate::{
     names::{NameError, excerpt},
@@ -66,6 +66,11 @@ pub fn device_ids_from_wire(ids: &[Vec<u8>]) -> Result<Vec<DeviceId>, ConvertErr
 pub fn advertised_address(what: &'static str, text: &str) -> Result<SocketAddr, ConvertError> {
     let definite = |address: &SocketAddr| !address.ip().is_unspecified() && address.port() != 0;
     text.parse().ok().filter(definite).ok_or_else(|| ConvertError::Address { what, text: excerpt(text) })
+}
+
+fn reactors(count: u32) -> Result<u8, ConvertError> {
+    let count = u8::try_from(count.max(1)).ok().filter(|count| *count <= NodeEntry::MAX_REACTORS);
+    count.ok_or(ConvertError::Range("the number of reactors"))
 }
 
 fn required<M, T>(what: &'static str, field: Option<M>) -> Result<T, ConvertError>

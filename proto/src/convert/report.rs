@@ -20,6 +20,7 @@ pub struct NodeHello {
     pub failure_domain: Option<String>,
     pub peer_address: SocketAddr,
     pub nvme_address: SocketAddr,
+    pub reactors: u8,
 }
 
 impl From<&NodeHello> for v1::Hello {
@@ -28,6 +29,7 @@ impl From<&NodeHello> for v1::Hello {
             failure_domain: hello.failure_domain.clone(),
             peer_address: hello.peer_address.to_string(),
             nvme_address: hello.nvme_address.to_string(),
+            reactors: hello.reactors.into(),
         }
     }
 }
@@ -43,6 +45,7 @@ impl TryFrom<v1::Hello> for NodeHello {
             failure_domain: hello.failure_domain,
             peer_address: advertised_address("peer address", &hello.peer_address)?,
             nvme_address: advertised_address("NVMe address", &hello.nvme_address)?,
+            reactors: super::reactors(hello.reactors)?,
         })
     }
 }

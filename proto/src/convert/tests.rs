@@ -32,7 +32,8 @@ fn desired() -> DesiredState {
         node: NODE,
         peer_key: PeerKey([201; 32]),
         map: ClusterMap {
-            nodes: [(NODE, NodeEntry { name: "a".into(), peer_address: "127.0.0.1:1".parse().unwrap() })].into(),
+            nodes: [(NODE, NodeEntry { name: "a".into(), peer_address: "127.0.0.1:1".parse().unwrap(), reactors: 2 })]
+                .into(),
             devices: [DEVICES[0], DEVICES[1], DRAINED]
                 .map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true, condemned: id == DRAINED }))
                 .into(),

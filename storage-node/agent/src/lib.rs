@@ -32,6 +32,7 @@ pub struct AgentConfig {
     pub failure_domain: Option<String>,
     pub peer_address: SocketAddr,
     pub nvme_address: SocketAddr,
+    pub reactors: u8,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,8 +57,8 @@ pub struct Agent {
 impl Agent {
     /// Checks the configuration and starts dialling. It does not wait for the control plane.
     pub fn start(config: AgentConfig) -> Result<Self, AgentError> {
-        let AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address } = config;
-        let hello = v1::Hello::from(&NodeHello { failure_domain, peer_address, nvme_address });
+        let AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors } = config;
+        let hello = v1::Hello::from(&NodeHello { failure_domain, peer_address, nvme_address, reactors });
         // What the control plane would refuse at every dial is better refused once, here.
         NodeHello::try_from(hello.clone())?;
         let directory = Directory::Folder { urls: control_plane, tls_dir };

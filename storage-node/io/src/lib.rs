@@ -15,7 +15,7 @@ mod signal;
 pub use aligned::AlignedBuf;
 pub use block::{BlockDevice, BlockError, Issuer, Pass};
 pub use disk::{Disk, SECTOR_BYTES};
-pub use net::{Inbox, Listener, Network, Outbox, Stream};
+pub use net::{Inbox, Listener, Network, Outbox, Sibling, Stream, Usher};
 pub use runtime::{Runtime, Time, yield_now};
 pub use signal::Signal;
 

@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     io,
     net::SocketAddr,
+    os::fd::OwnedFd,
     rc::Rc,
 };
 
@@ -36,7 +37,18 @@ pub trait Stream {
 
     /// Fails the operations under way and all later ones. Bytes already written still go out.
     fn shutdown(&self);
+
+    /// Gives the connection up without ending it, for another reactor to go on with. No operation may be under way.
+    fn detach(&self) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
+
+/// Passes a connection to another reactor of the process, along with what has been learnt from it so far.
+pub type Sibling<T> = Box<dyn FnOnce(Rc<dyn Stream>, T)>;
+
+/// Finds the reactor that has what a connection asks for. `None` stands for the one that asks.
+pub type Usher<K, T> = Box<dyn Fn(&K) -> Option<Sibling<T>>>;
 
 /// The receiving half of a stream. After an error or a dropped future it must not be used again.
 pub struct Inbox {
@@ -51,7 +63,12 @@ impl Inbox {
     const MAX_READ_BYTES: usize = 256 << 10;
 
     pub fn new(stream: Rc<dyn Stream>) -> Self {
-        Self { stream, buffer: BytesMut::new(), read_bytes: Self::MIN_READ_BYTES }
+        Self::resume(stream, BytesMut::new())
+    }
+
+    /// Begins with what an earlier reader has left.
+    pub fn resume(stream: Rc<dyn Stream>, rest: BytesMut) -> Self {
+        Self { stream, buffer: rest, read_bytes: Self::MIN_READ_BYTES }
     }
 
     /// The next `len` bytes, left in place. The caller bounds `len`.
@@ -77,8 +94,8 @@ impl Inbox {
     }
 
     /// What was received and not taken.
-    pub fn into_rest(self) -> BytesMut {
-        self.buffer
+    pub fn take_rest(&mut self) -> BytesMut {
+        std::mem::take(&mut self.buffer)
     }
 
     /// Drops bytes that were peeked at.

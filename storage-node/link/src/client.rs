@@ -17,7 +17,7 @@ use varve_io::{Inbox, Network, Outbox, Runtime, Signal, Stream, Time};
 use varve_types::NodeId;
 
 use crate::{
-    Identity, LinkError, Message,
+    ENDPOINT_MARK, Endpoint, Identity, LinkError, Message,
     frame::{CallId, Incoming, Kind, Outgoing},
     handshake::{self, Attempt, Hello},
     tls,
@@ -49,10 +49,11 @@ impl Link {
         identity: Identity,
         peer: NodeId,
         address: SocketAddr,
+        endpoint: Option<Endpoint>,
     ) -> Self {
         let mut attempt = Attempt::default();
         runtime.fill_secret(&mut attempt.link);
-        let route = Rc::new(Route { runtime, network, identity, peer, address });
+        let route = Rc::new(Route { runtime, network, identity, peer, address, endpoint });
         Self { route, attempt: Cell::new(attempt), connection: RefCell::default() }
     }
 
@@ -92,6 +93,7 @@ struct Route {
     identity: Identity,
     peer: NodeId,
     address: SocketAddr,
+    endpoint: Option<Endpoint>,
 }
 
 impl Route {
@@ -99,6 +101,9 @@ impl Route {
         let connected = self.network.connect(self.address).await;
         let stream =
             connected.map_err(|error| LinkError::Unreachable { kind: error.kind(), cause: error.to_string() })?;
+        if let Some(endpoint) = &self.endpoint {
+            stream.write_all(vec![[&[ENDPOINT_MARK], &endpoint[..]].concat().into()]).await?;
+        }
         let stream = if self.identity.needs_tls.get() { tls::dial(&self.identity.key, stream).await? } else { stream };
         let mut inbox = Inbox::new(stream.clone());
         let hello = Hello::new(&*self.runtime, &self.identity, self.peer, attempt);

@@ -21,8 +21,13 @@ use std::{cell::Cell, rc::Rc};
 use bytes::Bytes;
 pub use client::Link;
 pub use error::LinkError;
-pub use server::serve;
+pub use server::{Handler, Server};
 use varve_types::{ClusterId, NodeId, PeerKey};
+
+/// Something within a node that a link can ask for, so that it gets to the reactor which has that.
+pub type Endpoint = [u8; 16];
+/// Opens a connection that names an endpoint. Neither a hello nor TLS starts with it.
+const ENDPOINT_MARK: u8 = 1;
 
 pub const MAX_HEAD_BYTES: usize = 1 << 20;
 pub const MAX_PAYLOAD_BYTES: usize = 4 << 20;

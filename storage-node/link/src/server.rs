@@ -1,20 +1,21 @@
 //! Accepting connections, and deciding which of them are served.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::BTreeMap,
     fmt::Display,
     rc::{Rc, Weak},
     time::Duration,
 };
 
-use varve_io::{Inbox, Listener, LocalFuture, Runtime, Stream, Time};
+use bytes::BytesMut;
+use varve_io::{Inbox, Listener, LocalFuture, Runtime, Stream, Time, Usher};
 use varve_types::NodeId;
 
 use crate::{
-    Identity, LinkError, Message,
+    ENDPOINT_MARK, Endpoint, Identity, LinkError, Message,
     handshake::{self, Attempt, LinkId},
-    session::{Handler, Session},
+    session::Session,
     tls,
 };
 
@@ -27,43 +28,18 @@ const ACCEPT_REST: Duration = Duration::from_millis(50);
 /// Anyone can cause a refusal, and must not be able to fill the log.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Answers other nodes' calls, and never returns. Dropping it closes the listener and leaves connections open.
-///
-/// `handler` is called in the order in which requests arrive. Its futures run side by side, each to its end even
-/// if the connection dies. A connection is not read while 1,024 of its requests or 16 MiB of them are being
-/// handled, or 16 MiB of replies are unsent. The handler bounds the memory of the replies that it is preparing.
-pub async fn serve(
-    runtime: Rc<dyn Runtime>,
-    listener: Box<dyn Listener>,
-    identity: Identity,
-    handler: Rc<dyn Fn(Message) -> LocalFuture<'static, Message>>,
-) {
-    let server = Rc::new(Server {
-        runtime,
-        identity,
-        handler,
-        strangers: RefCell::default(),
-        newest: RefCell::default(),
-        quiet_until: Cell::default(),
-    });
-    for arrival in 0.. {
-        match listener.accept().await {
-            Ok(stream) => {
-                server.note_stranger(arrival, stream.clone());
-                server.runtime.spawn(server.clone().attend(arrival, stream));
-            }
-            Err(error) => {
-                server.warn(format_args!("cannot accept a peer on {}: {error}", listener.local_address()));
-                server.runtime.sleep(ACCEPT_REST).await;
-            }
-        }
-    }
-}
+/// Called in the order in which requests arrive. Its futures run side by side, each to its end even if the connection
+/// dies. It bounds the memory of the replies that it is preparing.
+pub type Handler = Rc<dyn Fn(Message) -> LocalFuture<'static, Message>>;
 
-struct Server {
+/// Answers other nodes' calls. A connection is not read while 1,024 of its requests or 16 MiB of them are being handled,
+/// or 16 MiB of replies are unsent.
+pub struct Server {
     runtime: Rc<dyn Runtime>,
     identity: Identity,
     handler: Handler,
+    usher: OnceCell<Usher<Endpoint, BytesMut>>,
+    arrivals: Cell<u64>,
     /// Connections that have not finished the handshake, in order of arrival.
     strangers: RefCell<BTreeMap<u64, Rc<dyn Stream>>>,
     newest: RefCell<BTreeMap<(NodeId, LinkId), Newest>>,
@@ -85,36 +61,70 @@ struct Greeted {
 }
 
 impl Server {
-    fn note_stranger(&self, arrival: u64, stream: Rc<dyn Stream>) {
-        let mut strangers = self.strangers.borrow_mut();
+    pub fn new(runtime: Rc<dyn Runtime>, identity: Identity, handler: Handler) -> Rc<Self> {
+        let (usher, arrivals, strangers, newest, quiet_until) = Default::default();
+        Rc::new(Self { runtime, identity, handler, usher, arrivals, strangers, newest, quiet_until })
+    }
+
+    /// Only the first counts. Without one, it serves every endpoint itself.
+    pub fn set_usher(&self, usher: Usher<Endpoint, BytesMut>) {
+        _ = self.usher.set(usher);
+    }
+
+    /// Never returns. Dropping it closes the listener and leaves connections open.
+    pub async fn serve(self: Rc<Self>, listener: Box<dyn Listener>) {
+        loop {
+            match listener.accept().await {
+                Ok(stream) => self.admit(stream, BytesMut::new()),
+                Err(error) => {
+                    self.warn(format_args!("cannot accept a peer on {}: {error}", listener.local_address()));
+                    self.runtime.sleep(ACCEPT_REST).await;
+                }
+            }
+        }
+    }
+
+    /// Takes on a connection from which `received` has been read already.
+    pub fn admit(self: &Rc<Self>, stream: Rc<dyn Stream>, received: BytesMut) {
+        let (arrival, mut strangers) = (self.arrivals.replace(self.arrivals.get() + 1), self.strangers.borrow_mut());
         if strangers.len() == MAX_STRANGERS
             && let Some((_, oldest)) = strangers.pop_first()
         {
             oldest.shutdown();
         }
-        strangers.insert(arrival, stream);
+        strangers.insert(arrival, stream.clone());
+        self.runtime.spawn(self.clone().attend(arrival, stream, received));
     }
 
-    async fn greet(&self, mut stream: Rc<dyn Stream>) -> Result<Greeted, LinkError> {
-        let mut inbox = Inbox::new(stream.clone());
+    /// `None` if it has gone to another reactor.
+    async fn greet(&self, mut stream: Rc<dyn Stream>, received: BytesMut) -> Result<Option<Greeted>, LinkError> {
+        let mut inbox = Inbox::resume(stream.clone(), received);
+        if inbox.peek(1).await? == [ENDPOINT_MARK] {
+            let endpoint = inbox.take(1 + size_of::<Endpoint>()).await?[1..].try_into().expect("one endpoint");
+            if let Some(sibling) = self.usher.get().and_then(|usher| usher(&endpoint)) {
+                sibling(stream, inbox.take_rest());
+                return Ok(None);
+            }
+        }
         let has_tls = inbox.peek(1).await? == [tls::HANDSHAKE_RECORD];
         if has_tls {
-            stream = tls::accept(&self.identity.key, stream, inbox.into_rest()).await?;
+            stream = tls::accept(&self.identity.key, stream, inbox.take_rest()).await?;
             inbox = Inbox::new(stream.clone());
         } else if self.identity.needs_tls.get() {
             return Err(LinkError::Plaintext);
         }
         let (peer, attempt) = handshake::as_acceptor(&*self.runtime, &self.identity, &*stream, &mut inbox).await?;
-        Ok(Greeted { stream, inbox, peer, attempt, has_tls })
+        Ok(Some(Greeted { stream, inbox, peer, attempt, has_tls }))
     }
 
-    async fn attend(self: Rc<Self>, arrival: u64, stream: Rc<dyn Stream>) {
+    async fn attend(self: Rc<Self>, arrival: u64, stream: Rc<dyn Stream>, received: BytesMut) {
         let address = stream.peer_address();
-        let outcome = self.runtime.timeout(HANDSHAKE_DEADLINE, self.greet(stream)).await;
+        let outcome = self.runtime.timeout(HANDSHAKE_DEADLINE, self.greet(stream, received)).await;
         self.strangers.borrow_mut().remove(&arrival);
         let Greeted { stream, inbox, peer, attempt, has_tls } =
             match outcome.unwrap_or(Err(LinkError::HandshakeTimeout(HANDSHAKE_DEADLINE))) {
-                Ok(dialler) => dialler,
+                Ok(Some(dialler)) => dialler,
+                Ok(None) => return,
                 Err(cause) => return self.warn(format_args!("no handshake with {address}: {cause}")),
             };
         let session = Session::start(self.runtime.clone(), stream);

@@ -2,10 +2,10 @@
 
 use std::{cell::Cell, convert::Infallible, rc::Rc};
 
-use varve_io::{Inbox, LocalFuture, Outbox, Runtime, Signal, Stream};
+use varve_io::{Inbox, Outbox, Runtime, Signal, Stream};
 
 use crate::{
-    LinkError, MAX_HEAD_BYTES, MAX_PAYLOAD_BYTES, Message,
+    Handler, LinkError, MAX_HEAD_BYTES, MAX_PAYLOAD_BYTES, Message,
     frame::{CallId, Incoming, Kind, Outgoing},
 };
 
@@ -14,8 +14,6 @@ pub(crate) const MAX_HANDLED_REQUESTS: usize = 1024;
 pub(crate) const MAX_HANDLED_BYTES: usize = 16 << 20;
 const MAX_UNSENT_BYTES: u64 = 16 << 20;
 const _: () = assert!(MAX_HEAD_BYTES + MAX_PAYLOAD_BYTES <= MAX_HANDLED_BYTES, "any one request must fit");
-
-pub(crate) type Handler = Rc<dyn Fn(Message) -> LocalFuture<'static, Message>>;
 
 pub(crate) struct Session {
     runtime: Rc<dyn Runtime>,

@@ -25,7 +25,7 @@ mod reserve;
 mod subsystem;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     ops::RangeInclusive,
@@ -34,9 +34,10 @@ use std::{
 };
 
 use uuid::Uuid;
-use varve_io::{BlockDevice, Listener, Runtime};
+use varve_io::{BlockDevice, Listener, Runtime, Stream, Usher};
 use varve_types::{ChapKeys, SectorSize, SubsystemId};
 
+pub use self::connection::Greeting;
 use self::{budget::Budget, connection::Door, discovery::Discovery, namespace::Namespace, subsystem::Subsystem};
 use crate::wire::command::NAMESPACE;
 
@@ -136,6 +137,7 @@ pub struct Target {
     discovery: Discovery,
     budget: Budget,
     door: Door,
+    usher: OnceCell<Usher<str, Greeting>>,
 }
 
 impl Target {
@@ -151,6 +153,7 @@ impl Target {
             subsystems: RefCell::default(),
             discovery: Discovery::default(),
             door: Door::default(),
+            usher: OnceCell::new(),
         })
     }
 
@@ -158,13 +161,24 @@ impl Target {
     pub async fn serve(self: Rc<Self>, listener: Box<dyn Listener>) {
         loop {
             match listener.accept().await {
-                Ok(stream) => connection::admit(&self, stream),
+                Ok(stream) => connection::admit(&self, stream, None),
                 Err(error) => {
                     tracing::warn!(address = %listener.local_address(), %error, "cannot accept an NVMe/TCP connection");
                     self.runtime.sleep(Self::ACCEPT_PAUSE).await;
                 }
             }
         }
+    }
+
+    /// Has hosts that it would let in passed on, by their subsystem's NQN. It still lists those exports for discovery.
+    /// Only the first usher counts.
+    pub fn set_usher(&self, usher: Usher<str, Greeting>) {
+        _ = self.usher.set(usher);
+    }
+
+    /// Takes on a connection from another reactor's target, and judges its Connect afresh.
+    pub fn admit(self: &Rc<Self>, stream: Rc<dyn Stream>, greeting: Greeting) {
+        connection::admit(self, stream, Some(greeting));
     }
 
     /// Says that the exports are complete. Until then a host that is not let in is told to try again.

@@ -45,7 +45,16 @@ impl Receiver {
     const PIECE_BYTES: usize = 32 << 10;
 
     pub(crate) fn new(stream: Rc<dyn Stream>) -> Self {
-        Self { inbox: Inbox::new(stream), framing: Framing::default(), header: Vec::new() }
+        Self::resume(stream, BytesMut::new())
+    }
+
+    /// Begins with what [`Receiver::take_rest`] gave.
+    pub(crate) fn resume(stream: Rc<dyn Stream>, rest: BytesMut) -> Self {
+        Self { inbox: Inbox::resume(stream, rest), framing: Framing::default(), header: Vec::new() }
+    }
+
+    pub(crate) fn take_rest(&mut self) -> BytesMut {
+        self.inbox.take_rest()
     }
 
     /// The next header. The caller bounds the length of its data, and consumes that before it calls again.

@@ -15,8 +15,8 @@ use bytes::Bytes;
 pub use health::Stamp;
 use tokio::sync::oneshot;
 use varve_device::{DeviceError, DeviceStore, Reply, Request};
-use varve_io::{Listener, LocalFuture, Network, Runtime, Signal};
-use varve_link::{Identity, Link};
+use varve_io::{LocalFuture, Network, Runtime, Signal};
+use varve_link::{Endpoint, Identity, Link, Server};
 use varve_types::{ClusterMap, DeviceId, NodeId};
 
 use crate::health::Health;
@@ -47,13 +47,37 @@ impl CallError {
 
 pub type Call = LocalFuture<'static, Result<Reply, CallError>>;
 
+/// Devices of a node with one reactor share a link. Where it has several, each gets its own, to the one that has it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Way {
+    node: NodeId,
+    address: SocketAddr,
+    endpoint: Option<Endpoint>,
+}
+
+impl Way {
+    fn to(device: DeviceId, map: &ClusterMap) -> Option<Self> {
+        let node = map.devices.get(&device)?.node;
+        let entry = map.nodes.get(&node)?;
+        Some(Self { node, address: entry.peer_address, endpoint: (entry.reactors > 1).then(|| device.to_bytes()) })
+    }
+
+    fn is_in(&self, map: &ClusterMap) -> bool {
+        match self.endpoint {
+            Some(device) => Self::to(DeviceId::from_bytes(device), map) == Some(*self),
+            None => map.nodes.get(&self.node).is_some_and(|it| it.peer_address == self.address && it.reactors <= 1),
+        }
+    }
+}
+
+/// One for each reactor. The devices of the node's other reactors are called like those of other nodes.
 pub struct Peers {
     runtime: Rc<dyn Runtime>,
     network: Rc<dyn Network>,
     identity: Identity,
     local: BTreeMap<DeviceId, Rc<DeviceStore>>,
     map: RefCell<Rc<ClusterMap>>,
-    links: RefCell<BTreeMap<NodeId, (SocketAddr, Link)>>,
+    links: RefCell<BTreeMap<Way, Link>>,
     health: RefCell<BTreeMap<DeviceId, Health>>,
     stamp: Cell<Stamp>,
     changed: Signal,
@@ -83,15 +107,19 @@ impl Peers {
         if *self.map() == map {
             return;
         }
-        let unchanged = |node: &NodeId, address| map.nodes.get(node).is_some_and(|node| node.peer_address == address);
         let is_same_kind = self.identity.needs_tls.replace(map.peer_tls) == map.peer_tls;
-        self.links.borrow_mut().retain(|node, (address, _)| is_same_kind && unchanged(node, *address));
+        self.links.borrow_mut().retain(|way, _| is_same_kind && way.is_in(&map));
         let before = self.map.replace(Rc::new(map));
         self.note_map(&before);
     }
 
-    pub fn is_local(&self, device: DeviceId) -> bool {
+    fn is_local(&self, device: DeviceId) -> bool {
         self.local.contains_key(&device)
+    }
+
+    pub fn is_on_this_node(&self, device: DeviceId) -> bool {
+        let is_with_a_sibling = |way: Way| way.node == self.identity.node && way.endpoint.is_some();
+        self.is_local(device) || Way::to(device, &self.map.borrow()).is_some_and(is_with_a_sibling)
     }
 
     /// A request that changes something is under way when this returns, and goes on if the future is dropped.
@@ -128,15 +156,14 @@ impl Peers {
     }
 
     fn with_link<T>(&self, device: DeviceId, use_link: impl FnOnce(&Link) -> T) -> Option<T> {
-        let map = self.map.borrow();
-        let node = map.devices.get(&device)?.node;
-        let address = map.nodes.get(&node)?.peer_address;
-        let dial = || Link::new(self.runtime.clone(), self.network.clone(), self.identity.clone(), node, address);
-        Some(use_link(&self.links.borrow_mut().entry(node).or_insert_with(|| (address, dial())).1))
+        let way @ Way { node, address, endpoint } = Way::to(device, &self.map.borrow())?;
+        let dial =
+            || Link::new(self.runtime.clone(), self.network.clone(), self.identity.clone(), node, address, endpoint);
+        Some(use_link(self.links.borrow_mut().entry(way).or_insert_with(dial)))
     }
 
-    /// Answers other nodes' calls to this node's devices, for ever.
-    pub async fn serve(self: Rc<Self>, listener: Box<dyn Listener>) {
+    /// Something to answer others' calls to this reactor's devices. An endpoint is the id of a device.
+    pub fn server(self: Rc<Self>) -> Rc<Server> {
         let (runtime, identity) = (self.runtime.clone(), self.identity.clone());
         let handler = move |message: varve_link::Message| -> LocalFuture<'static, _> {
             let target = wire::decode_request(&message.head).and_then(|(device, request)| {
@@ -150,6 +177,6 @@ impl Peers {
                 })
             })
         };
-        varve_link::serve(runtime, listener, identity, Rc::new(handler)).await;
+        Server::new(runtime, identity, Rc::new(handler))
     }
 }

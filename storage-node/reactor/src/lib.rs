@@ -18,10 +18,10 @@ mod stream;
 mod tests;
 mod timers;
 
-use std::{cell::RefCell, fs::File, pin::pin, rc::Rc, task::Poll, time::Duration};
+use std::{cell::RefCell, fs::File, io, os::fd::OwnedFd, pin::pin, rc::Rc, task::Poll, time::Duration};
 
 pub use setup::ReactorError;
-use varve_io::{Disk, LocalFuture, Network, Runtime, Time};
+use varve_io::{Disk, LocalFuture, Network, Runtime, Stream, Time};
 
 use crate::{disk::RingDisk, executor::Executor, network::RingNetwork, ring::Ring, timers::Timers};
 
@@ -68,6 +68,11 @@ impl Reactor {
 
     pub fn network(&self) -> Rc<dyn Network> {
         self.network.clone()
+    }
+
+    /// Goes on with a connection that another reactor has [detached](Stream::detach).
+    pub fn attach(&self, socket: OwnedFd) -> io::Result<Rc<dyn Stream>> {
+        self.network.attach(socket)
     }
 
     /// `file` is open with `O_DIRECT`. It closes once the disk is dropped and its last operation has completed.

@@ -6,6 +6,7 @@ use std::{
     cell::Cell,
     io::{self, ErrorKind},
     net::SocketAddr,
+    os::fd::OwnedFd,
     rc::Rc,
     time::Duration,
 };
@@ -72,6 +73,11 @@ impl RingNetwork {
         // The ring waits on a blocking socket, where some kernels would give EAGAIN for a non-blocking one.
         socket.set_nonblocking(false)?;
         self.adopt(handle, &address.into(), permit)
+    }
+
+    pub(crate) fn attach(&self, socket: OwnedFd) -> io::Result<Rc<dyn Stream>> {
+        let peer = SockRef::from(&socket).peer_addr()?;
+        self.adopt(Handle::pollable(socket), &peer, self.permit()?)
     }
 
     fn adopt(&self, handle: Rc<Handle>, peer: &SockAddr, permit: SocketPermit) -> io::Result<Rc<dyn Stream>> {

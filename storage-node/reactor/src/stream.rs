@@ -5,6 +5,7 @@ use std::{
     collections::VecDeque,
     io::{self, ErrorKind},
     net::{Shutdown, SocketAddr},
+    os::fd::OwnedFd,
     rc::Rc,
 };
 
@@ -103,6 +104,11 @@ impl Stream for RingStream {
             // This fails only on a connection that is dead already, whose operations end by themselves.
             let _ = SockRef::from(self.socket.owned_fd()).shutdown(Shutdown::Both);
         }
+    }
+
+    fn detach(&self) -> io::Result<OwnedFd> {
+        self.check_open()?;
+        self.socket.owned_fd().try_clone().inspect(|_| self.shut_down.set(true))
     }
 }
 

@@ -40,7 +40,7 @@ impl SegmentStore {
                 && (spec.min_copies.saturating_sub(1)..=wanted.parity()).contains(&scheme.parity())
                 && scheme.data() <= wanted.data()
                 // Without parity, each further node would be one more whose loss takes the volume.
-                && (scheme.parity() > 0 || devices(group).all(|device| self.peers.is_local(device)))
+                && (scheme.parity() > 0 || devices(group).all(|device| self.peers.is_on_this_node(device)))
                 && self.outdated.borrow().get(id).is_none_or(|known| *known <= group.generation)
                 && !devices(group).any(|device| self.peers.is_suspect(device))
         };

@@ -1,4 +1,4 @@
-//! Ceilings and priorities for the volumes that this node heads.
+//! Ceilings and priorities for the volumes that one reactor heads.
 
 mod meter;
 mod precedence;
@@ -14,6 +14,7 @@ use varve_io::{BlockError, Issuer, Pass, Runtime, Time};
 use varve_types::{Ceilings, Demand, DesiredState, PoolId, PriorityClass, Quality, Rates, Role};
 
 use self::{meter::Meter, precedence::Precedence};
+use crate::Division;
 
 /// A command is then given back to its host, since Linux resets a controller that keeps one for 30 s.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -39,15 +40,22 @@ impl Traffic {
         Rc::new(Self { measured: Cell::new(runtime.now()), runtime, tenants, precedence })
     }
 
-    pub(crate) fn apply(&self, desired: &DesiredState) {
+    pub(crate) fn apply(&self, desired: &DesiredState, division: &Division) {
         let headed =
             || desired.volumes.iter().filter(|volume| volume.role != Role::Standby).map(|volume| volume.quality);
         self.precedence.lowest.set(headed().map(|quality| quality.priority).min().unwrap_or_default());
         let mut tenants = self.tenants.borrow_mut();
         tenants.retain(|_, tenant| Rc::strong_count(tenant) > 1);
         headed().for_each(|quality| _ = tenants.entry(quality.pool).or_default());
-        for (pool, tenant) in tenants.iter() {
-            let allowance = desired.allowances.get(pool).copied().unwrap_or_default();
+        drop(tenants);
+        self.allow(desired, division);
+    }
+
+    /// The other reactors' demands change without a new desired state, so this is due after each measurement too.
+    pub(crate) fn allow(&self, desired: &DesiredState, division: &Division) {
+        for (pool, tenant) in self.tenants.borrow().iter() {
+            let allowance =
+                desired.allowances.get(pool).map(|it| division.own_allowance(*pool, *it)).unwrap_or_default();
             tenant.meter.set(allowance.share);
             tenant.ceilings.set(allowance.of_pool);
         }

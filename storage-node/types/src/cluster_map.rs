@@ -19,6 +19,12 @@ pub struct ClusterMap {
 pub struct NodeEntry {
     pub name: String,
     pub peer_address: SocketAddr,
+    /// With more than one, a link reaches a single device.
+    pub reactors: u8,
+}
+
+impl NodeEntry {
+    pub const MAX_REACTORS: u8 = 64;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -72,6 +72,35 @@ pub struct Allowance {
     pub share: Ceilings,
 }
 
+impl Allowance {
+    /// What is left for the user with index `own` when the share is divided. The parts add up to the share. One who wants
+    /// less than an even part gets what it wants, and the others split the rest.
+    pub fn part(self, demands: &[Demand], own: usize) -> Self {
+        let part = |rate: usize| {
+            let wanted = demands.iter().map(|demand| demand.into_array()[rate]).zip(0..).collect();
+            fair_part(self.share.into_array()[rate], self.of_pool.into_array()[rate], wanted, own)
+        };
+        Self { share: std::array::from_fn(part).into(), ..self }
+    }
+}
+
+fn fair_part(share: u64, ceiling: u64, mut demands: Vec<(u16, usize)>, own: usize) -> u64 {
+    /// Rates are counted in such fractions.
+    const SCALE: u128 = 1_000_000;
+    demands.sort_unstable();
+    let (count, mut left, mut got) = (demands.len() as u128, u128::from(share) * SCALE, 0);
+    // Whatever they want, so that a few commands of a quiet user need not wait for a new part.
+    let standing = left / 50 / count;
+    for ((demand, user), served) in demands.into_iter().zip(0..) {
+        let wanted = u128::from(demand) * u128::from(ceiling) * SCALE / u128::from(FULL_DEMAND);
+        let part = wanted.max(standing).min(left / (count - served));
+        left -= part;
+        got += if user == own { part } else { 0 };
+    }
+    // 0 would be unlimited.
+    u64::try_from((got + left / count) / SCALE).unwrap_or(share).max(1).min(share)
+}
+
 /// While a volume is busy, those of a lower class on its head are held to a few commands at a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PriorityClass {

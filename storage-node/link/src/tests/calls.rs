@@ -194,7 +194,7 @@ fn the_server_outlives_accept_errors() {
     let pair = Pair::without_server(9);
     let server = pair.sim.start_process(SERVER.ip());
     let listener = FlakyListener { inner: server.network().listen(SERVER).unwrap(), failures_left: Cell::new(3) };
-    server.runtime().spawn(serve(server.runtime(), Box::new(listener), identity(2), echo_at_once()));
+    server.runtime().spawn(Server::new(server.runtime(), identity(2), echo_at_once()).serve(Box::new(listener)));
     pair.ping(&pair.link(), 0).unwrap();
 }
 
@@ -202,8 +202,9 @@ fn the_server_outlives_accept_errors() {
 fn calls_work_on_the_real_reactor() {
     let reactor = Reactor::new().unwrap();
     let listener = reactor.network().listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    let link = Link::new(reactor.runtime(), reactor.network(), identity(1), identity(2).node, listener.local_address());
-    reactor.runtime().spawn(serve(reactor.runtime(), listener, identity(2), echo_at_once()));
+    let link =
+        Link::new(reactor.runtime(), reactor.network(), identity(1), identity(2).node, listener.local_address(), None);
+    reactor.runtime().spawn(Server::new(reactor.runtime(), identity(2), echo_at_once()).serve(listener));
     let mut data = vec![0; MAX_PAYLOAD_BYTES];
     reactor.runtime().fill_secret(&mut data);
     let data = Bytes::from(data);

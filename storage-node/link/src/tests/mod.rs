@@ -14,7 +14,7 @@ use varve_io::Signal;
 use varve_sim::{Process, Sim};
 use varve_types::{ClusterId, NodeId, PeerKey};
 
-use crate::{Identity, Link, LinkError, Message, serve, session::Handler};
+use crate::{Handler, Identity, Link, LinkError, Message, Server};
 
 const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2)), 7000);
@@ -76,7 +76,7 @@ impl Pair {
     fn start_server(&self, handler: Handler) -> Process {
         let server = self.sim.start_process(SERVER.ip());
         let listener = server.network().listen(SERVER).unwrap();
-        server.runtime().spawn(serve(server.runtime(), listener, identity(2), handler));
+        server.runtime().spawn(Server::new(server.runtime(), identity(2), handler).serve(listener));
         server
     }
 
@@ -96,7 +96,7 @@ impl Pair {
     }
 
     fn link_as(&self, identity: Identity, peer: NodeId) -> Link {
-        Link::new(self.client.runtime(), self.client.network(), identity, peer, SERVER)
+        Link::new(self.client.runtime(), self.client.network(), identity, peer, SERVER, None)
     }
 
     fn link(&self) -> Link {

@@ -118,8 +118,14 @@ fn a_recorded_handshake_fools_neither_end() {
     let pair = Pair::new(2);
     let tap_process = pair.sim.start_process([192, 0, 2, 3].into());
     let tap = tap_process.network().listen(([0; 4], 0).into()).unwrap();
-    let link =
-        Link::new(pair.client.runtime(), pair.client.network(), identity(1), identity(2).node, tap.local_address());
+    let link = Link::new(
+        pair.client.runtime(),
+        pair.client.network(),
+        identity(1),
+        identity(2).node,
+        tap.local_address(),
+        None,
+    );
     let accept = || Raw::new(&pair.sim, pair.sim.block_on(tap.accept()).unwrap());
 
     let call = link.call(ping(1));

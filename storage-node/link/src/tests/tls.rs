@@ -27,14 +27,14 @@ fn echo(client: Identity, server_needs_tls: bool) -> Result<bool, LinkError> {
     let (runtime, network, recorded) = (server.runtime(), server.network(), seen.clone());
     let handler: Handler = Rc::new(|message| Box::pin(async { message }));
     let identity = with_tls(identity(2), server_needs_tls);
-    runtime.spawn(serve(runtime.clone(), network.listen(SERVER).unwrap(), identity.clone(), handler));
+    runtime.spawn(Server::new(runtime.clone(), identity.clone(), handler).serve(network.listen(SERVER).unwrap()));
     let relay = network.listen(RELAY).unwrap();
     server.runtime().spawn(async move {
         let (near, far) = (relay.accept().await.unwrap(), network.connect(SERVER).await.unwrap());
         runtime.spawn(pass_on(near.clone(), far.clone(), recorded.clone()));
         pass_on(far, near, recorded).await;
     });
-    let link = Link::new(caller.runtime(), caller.network(), client, identity.node, RELAY);
+    let link = Link::new(caller.runtime(), caller.network(), client, identity.node, RELAY, None);
     for message in [1, 40_000].map(|copies| numbered(1, &SECRET.repeat(copies).into())) {
         assert_eq!(sim.block_on(link.call(message.clone()))?, message);
     }

@@ -40,7 +40,16 @@ pub(super) struct Door {
     pending: RefCell<BTreeMap<u64, Rc<Sender>>>,
 }
 
-pub(super) fn admit(target: &Rc<Target>, stream: Rc<dyn Stream>) {
+/// A connection that has been read up to the end of its first command, which has no answer yet.
+pub struct Greeting {
+    framing: Framing,
+    command: Command,
+    data: BytesMut,
+    integrity: Integrity,
+    rest: BytesMut,
+}
+
+pub(super) fn admit(target: &Rc<Target>, stream: Rc<dyn Stream>, mut greeting: Option<Greeting>) {
     let Target { door, limits, runtime, .. } = &**target;
     let full = door.open.get() >= limits.connections;
     let mut pending = door.pending.borrow_mut();
@@ -60,10 +69,11 @@ pub(super) fn admit(target: &Rc<Target>, stream: Rc<dyn Stream>) {
         local: stream.local_address(),
         peer: stream.peer_address(),
         sender: Rc::new(Sender::start(&**runtime, stream.clone())),
-        receiver: Receiver::new(stream),
+        receiver: Receiver::resume(stream.clone(), greeting.as_mut().map(|it| it.rest.split()).unwrap_or_default()),
+        stream,
     };
     pending.insert(connection.ticket, connection.sender.clone());
-    runtime.spawn(connection.run());
+    runtime.spawn(connection.run(greeting));
 }
 
 /// Why a PDU that is well formed does not belong where it came.
@@ -91,21 +101,23 @@ struct Connection {
     peer: SocketAddr,
     sender: Rc<Sender>,
     receiver: Receiver,
+    stream: Rc<dyn Stream>,
 }
 
 impl Connection {
-    async fn run(mut self) {
+    async fn run(mut self, greeting: Option<Greeting>) {
         let target = self.target.clone();
-        let joined = target.runtime.timeout(target.limits.connect_timeout, self.handshake()).await;
+        let joined = target.runtime.timeout(target.limits.connect_timeout, self.handshake(greeting)).await;
         target.door.pending.borrow_mut().remove(&self.ticket);
         match joined.unwrap_or_else(|| Err(io::Error::from(io::ErrorKind::TimedOut).into())) {
-            Ok(Joined::Admin(controller)) => {
+            Ok(None) => {}
+            Ok(Some(Joined::Admin(controller))) => {
                 target.runtime.spawn(controller.clone().watch(target.runtime.clone(), target.limits.stall_timeout));
                 let Err(broken) = admin::serve(&target, &controller, &mut self.receiver).await;
                 self.report(&broken);
                 controller.end(Ending::Disconnected);
             }
-            Ok(Joined::Io { controller, queue, issuer }) => {
+            Ok(Some(Joined::Io { controller, queue, issuer })) => {
                 let queue = IoQueue::new(target.runtime.clone(), controller, queue, issuer);
                 let Err(broken) = queue.serve(&mut self.receiver).await;
                 self.report(&broken);
@@ -129,38 +141,54 @@ impl Connection {
         }
     }
 
-    async fn handshake(&mut self) -> Result<Joined, Broken> {
+    async fn greet(&mut self) -> Result<Greeting, Broken> {
         let pdu = self.receiver.next().await?;
         let Header::IcRequest(hello) = pdu.header else { return Err(unexpected(&pdu)) };
         let framing = Framing::agree(&hello)?;
         self.sender.send(&Header::IcResponse(framing.hello(MAX_TRANSFER_BYTES)), &[]);
-        self.sender.framing.set(framing);
-        self.receiver.framing = framing;
-
+        self.set_framing(framing);
         let (command, pdu) = next_command(&mut self.receiver).await?;
         let mut data = BytesMut::new();
         let integrity = self.receiver.copy_data(&pdu, &mut data).await?;
+        Ok(Greeting { framing, command, data, integrity, rest: BytesMut::new() })
+    }
+
+    fn set_framing(&mut self, framing: Framing) {
+        self.sender.framing.set(framing);
+        self.receiver.framing = framing;
+    }
+
+    /// `None` if the connection has gone to another reactor.
+    async fn handshake(&mut self, greeting: Option<Greeting>) -> Result<Option<Joined>, Broken> {
+        let greeting = if let Some(greeting) = greeting { greeting } else { self.greet().await? };
+        self.set_framing(greeting.framing);
         if self.sender.outbox.is_closed() {
             return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
         }
+        let Greeting { command, integrity, .. } = greeting;
         let connect = Connect::from_command(&command);
         let queue = Rc::new(Queue::new(self.sender.clone(), &connect));
-        let screened = connect_data(&command, &data, integrity)
+        let screened = connect_data(&command, &greeting.data, integrity)
             .map_err(Refusal::from)
-            .and_then(|data| connect::screen(&self.target, &connect, data, self.local, self.peer))
-            .and_then(|applicant| Ok((applicant.choose_id(&self.target)?, applicant)));
-        let refusal = match screened {
+            .and_then(|data| connect::screen(&self.target, &connect, data, self.local, self.peer));
+        let subsystem = screened.as_ref().ok().and_then(|applicant| applicant.subsystem.as_ref());
+        if let Some(sibling) = subsystem.zip(self.target.usher.get()).and_then(|(it, usher)| usher(&it.nqn)) {
+            self.sender.outbox.flushed().await;
+            sibling(self.stream.clone(), Greeting { rest: self.receiver.take_rest(), ..greeting });
+            return Ok(None);
+        }
+        let refusal = match screened.and_then(|applicant| Ok((applicant.choose_id(&self.target)?, applicant))) {
             Ok((id, applicant)) => match applicant.subsystem.as_ref().and_then(|it| it.keys_of(&applicant.host.nqn)) {
                 Some(keys) => {
                     queue.respond(command.id.get(), Status::SUCCESS, u64::from(id) | Connect::AUTHENTICATE);
                     Box::pin(self.authenticate(&applicant, &queue, &keys)).await?;
                     let joined = applicant.join(&self.target, id, queue);
-                    return joined.map_err(|_| io::Error::from(io::ErrorKind::ConnectionAborted).into());
+                    return joined.map(Some).map_err(|_| io::Error::from(io::ErrorKind::ConnectionAborted).into());
                 }
                 None => match applicant.join(&self.target, id, queue.clone()) {
                     Ok(joined) => {
                         queue.respond(command.id.get(), Status::SUCCESS, id.into());
-                        return Ok(joined);
+                        return Ok(Some(joined));
                     }
                     Err(refusal) => refusal,
                 },

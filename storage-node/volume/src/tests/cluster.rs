@@ -120,7 +120,8 @@ impl Cluster {
         let count = width + usize::from(layout.scheme.parity());
         let mut map = ClusterMap::default();
         for (node, group) in (0..count).zip(1..) {
-            let entry = NodeEntry { name: format!("node-{node}"), peer_address: SocketAddr::new(ip(node), 7000) };
+            let entry =
+                NodeEntry { name: format!("node-{node}"), peer_address: SocketAddr::new(ip(node), 7000), reactors: 1 };
             let node_id = NodeId::from_bytes(id(node));
             map.nodes.insert(node_id, entry);
             map.devices.insert(
@@ -174,7 +175,7 @@ impl Cluster {
         let peers = Peers::new(process.runtime(), process.network(), identity, [store.clone()]);
         peers.set_map(self.map.clone());
         let listener = process.network().listen(SocketAddr::new(ip(node), 7000)).unwrap();
-        process.runtime().spawn(peers.clone().serve(listener));
+        process.runtime().spawn(peers.clone().server().serve(listener));
         let resources = Resources::new(peers, self.memory_bytes, self.tuning);
         self.nodes[node] = Some(Running { process, store, resources });
     }

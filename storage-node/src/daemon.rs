@@ -1,0 +1,155 @@
+//! Starting a node and stopping it, which is the job of its first reactor.
+
+use std::{collections::BTreeMap, pin::pin, rc::Rc, sync::Arc};
+
+use futures_util::future::{Either, join, join_all, select};
+use tokio::sync::mpsc;
+use varve_agent::{Agent, AgentConfig};
+use varve_nvme::{Limits, Target};
+use varve_reactor::Reactor;
+use varve_types::{DesiredState, NodeEntry};
+use varve_volume::Tuning;
+
+use crate::{
+    Division, MIN_MEMORY_CAP_BYTES, Node, NodeConfig, NodeError, Parts,
+    admission::{self, Admitted, Candidate},
+    control::OverGrpc,
+    node::HANDOVER_DEADLINE,
+    raise_file_limit,
+    sibling::SiblingThread,
+    stop_signal,
+};
+
+/// The program itself, a reactor's buffer pool and its connections to peers.
+const BASE_MEMORY_BYTES: u64 = 48 << 20;
+
+/// Runs until SIGTERM or SIGINT, and then hands its volumes over. All that was acknowledged is durable already, so the
+/// other reactors simply end with the process.
+pub fn run(config: NodeConfig) -> Result<(), NodeError> {
+    if !(1..=NodeEntry::MAX_REACTORS).contains(&config.reactors) {
+        return Err(NodeError::Reactors(config.reactors));
+    }
+    if config.memory_cap_bytes / u64::from(config.reactors) < MIN_MEMORY_CAP_BYTES {
+        return Err(NodeError::MemoryCap(config.memory_cap_bytes));
+    }
+    varve_segment::check_cpu()?;
+    raise_file_limit();
+    let mut stop = stop_signal().map_err(NodeError::Signals)?;
+    let (reactor, (failure, mut failures)) = (Reactor::new()?, mpsc::channel(1));
+    reactor.block_on(async {
+        let (node, agent, siblings) = match select(pin!(start(&reactor, config, &failure)), &mut stop).await {
+            Either::Left((started, _)) => started?,
+            Either::Right(_) => return Ok(()),
+        };
+        let leave = async {
+            let _ = stop.await;
+            tracing::info!("stopping");
+            let others = join_all(siblings.values().map(SiblingThread::hand_over));
+            join(node.hand_over(), reactor.runtime().timeout(HANDOVER_DEADLINE, others)).await;
+        };
+        let (own, other) =
+            (pin!(follow(&node, &agent)), pin!(async { failures.recv().await.expect("a sender lives") }));
+        match select(select(own, other), pin!(leave)).await {
+            Either::Left((failed, _)) => Err(failed.factor_first().0),
+            Either::Right(_) => Ok(()),
+        }
+    })
+}
+
+pub(crate) async fn follow(node: &Rc<Node>, agent: &Agent) -> NodeError {
+    let mut states = agent.desired();
+    loop {
+        let desired = states.borrow_and_update().clone();
+        if let Some(Err(error)) = desired.map(|desired| node.apply(desired)) {
+            return error;
+        }
+        if states.changed().await.is_err() {
+            return NodeError::AgentStopped;
+        }
+    }
+}
+
+/// What one reactor gets of a node.
+pub(crate) struct Portion {
+    division: Division,
+    pub(crate) agent: Agent,
+    first: Arc<DesiredState>,
+    devices: Vec<Admitted>,
+    pub(crate) memory_bytes: u64,
+}
+
+fn target_bytes(memory_bytes: u64) -> u64 {
+    memory_bytes / 8
+}
+
+pub(crate) fn new_target(reactor: &Reactor, memory_bytes: u64) -> Rc<Target> {
+    let buffer_bytes = target_bytes(memory_bytes).try_into().unwrap_or(usize::MAX);
+    Target::new(reactor.runtime(), Limits { buffer_bytes, ..Limits::default() })
+}
+
+impl Portion {
+    pub(crate) async fn start(self, reactor: &Reactor, target: Rc<Target>) -> Result<Rc<Node>, NodeError> {
+        let mut devices = Vec::new();
+        for device in self.devices {
+            devices.push(device.open(reactor).await);
+        }
+        let parts = Parts {
+            runtime: reactor.runtime(),
+            network: reactor.network(),
+            division: self.division,
+            control: Rc::new(OverGrpc(self.agent)),
+            target,
+            devices,
+            volume_memory_bytes: self.memory_bytes - target_bytes(self.memory_bytes) - BASE_MEMORY_BYTES,
+            tuning: Tuning::default(),
+        };
+        Node::start(parts, self.first)
+    }
+}
+
+/// By index, so without the first.
+type Siblings = Rc<BTreeMap<usize, SiblingThread>>;
+
+async fn start(
+    reactor: &Reactor,
+    config: NodeConfig,
+    failure: &mpsc::Sender<NodeError>,
+) -> Result<(Rc<Node>, Agent, Siblings), NodeError> {
+    let NodeConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors, .. } = config;
+    let candidates = Candidate::inspect_all(&config.devices, &config.wipe)?;
+    let listen = |address| reactor.network().listen(address).map_err(|cause| NodeError::Listen { address, cause });
+    let (peer_listener, nvme_listener) = (listen(peer_address)?, listen(nvme_address)?);
+    let agent =
+        Agent::start(AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors })?;
+    let memory_bytes = config.memory_cap_bytes / u64::from(reactors);
+    let target = new_target(reactor, memory_bytes);
+    reactor.runtime().spawn(target.clone().serve(nvme_listener));
+
+    let first = agent.desired().wait_for(Option::is_some).await.ok().and_then(|desired| desired.clone());
+    let first = first.ok_or(NodeError::AgentStopped)?;
+    let devices = admission::admit(reactor, candidates, first.cluster, first.node).await?;
+    tracing::info!(node = %first.node, %peer_address, %nvme_address, devices = devices.len(), reactors, "serving");
+
+    let portion =
+        |division| Portion { division, agent: agent.clone(), first: first.clone(), devices: Vec::new(), memory_bytes };
+    let (mut portions, mut owners) =
+        (Division::all(reactors).into_iter().map(portion).collect::<Vec<_>>(), BTreeMap::new());
+    let division = portions[Division::FIRST].division.clone();
+    for (position, device) in devices.into_iter().enumerate() {
+        owners.insert(device.id.to_bytes(), division.reactor_of_device(position));
+        portions[division.reactor_of_device(position)].devices.push(device);
+    }
+    let own = portions.remove(Division::FIRST);
+    let spawn = |(index, portion)| Ok((index, SiblingThread::spawn(index, portion, failure.clone())?));
+    let siblings: Siblings = Rc::new((1..).zip(portions).map(spawn).collect::<Result<_, NodeError>>()?);
+
+    let (for_hosts, for_peers) = (siblings.clone(), siblings.clone());
+    target.set_usher(Box::new(move |nqn| {
+        for_hosts.get(&division.reactor_of_subsystem(nqn)).map(SiblingThread::for_host)
+    }));
+    let node = own.start(reactor, target).await?;
+    node.peer_server()
+        .set_usher(Box::new(move |device| for_peers.get(owners.get(device)?).map(SiblingThread::for_peer)));
+    reactor.runtime().spawn(node.peer_server().clone().serve(peer_listener));
+    Ok((node, agent, siblings))
+}
