@@ -4,6 +4,9 @@
 //! when the blocks that may have died unnoticed reach a fixed *share* of the volume, which costs the same for
 //! each client write at any size.
 
+#[cfg(test)]
+mod forecast;
+
 use varve_format::{Layer, Run, UNIT_BYTES};
 use varve_peer::Stamp;
 use varve_types::BLOCK_BYTES;
@@ -67,6 +70,27 @@ fn entries(run: &Run) -> u64 {
 
 fn hidden(runs: &[Run]) -> u64 {
     runs.iter().map(|run| run.hides_blocks).sum()
+}
+
+/// A layer's newest runs, as long as each is not much larger than those before it together. Never the base.
+fn newest_alike(runs: &[Run], is_free: impl Fn(&Run) -> bool) -> Option<Vec<Run>> {
+    let (_, above) = runs.split_last().filter(|(_, above)| above.len() >= MIN_MERGE_RUNS)?;
+    let (mut chosen, mut sum) = (Vec::new(), 0);
+    for run in above.iter().take_while(|run| is_free(run)) {
+        let forced = runs.len() > MANY_RUNS && chosen.len() < MIN_MERGE_RUNS;
+        if sum > 0 && entries(run) * 2 > sum * 3 && !forced {
+            break;
+        }
+        chosen.push(*run);
+        sum += entries(run);
+    }
+    (chosen.len() >= MIN_MERGE_RUNS).then_some(chosen)
+}
+
+/// Whether the runs hide that many blocks, or have grown to half the last of them.
+fn outgrow_their_base(runs: &[Run], hidden_limit: u64) -> bool {
+    let Some((base, above)) = runs.split_last() else { return false };
+    hidden(runs) >= hidden_limit || above.iter().map(entries).sum::<u64>() * 2 >= entries(base)
 }
 
 impl Head {
@@ -192,21 +216,9 @@ impl Head {
         self.journal.is_half_full() || is_over_its_share || self.chores.slimming.get()
     }
 
-    /// A layer's newest runs, as long as each is not much larger than those before it together. Never the base.
     pub(super) fn minor_merge(&self) -> Option<Vec<Run>> {
         let map = self.map.borrow();
-        map.tree.changeable().filter(|layer| layer.runs.len() > MIN_MERGE_RUNS).find_map(|Layer { runs, .. }| {
-            let (mut chosen, mut sum) = (Vec::new(), 0);
-            for run in runs[..runs.len() - 1].iter().take_while(|run| !map.is_merging(run)) {
-                let forced = runs.len() > MANY_RUNS && chosen.len() < MIN_MERGE_RUNS;
-                if sum > 0 && entries(run) * 2 > sum * 3 && !forced {
-                    break;
-                }
-                chosen.push(*run);
-                sum += entries(run);
-            }
-            (chosen.len() >= MIN_MERGE_RUNS).then_some(chosen)
-        })
+        map.tree.changeable().find_map(|layer| newest_alike(&layer.runs, |run| !map.is_merging(run)))
     }
 
     /// A merge with a layer's base if one is due, or else the rewriting of one makeshift run.
@@ -228,8 +240,7 @@ impl Head {
         // The top may hide a share of the whole volume. There are many frozen layers, so each gets a share of itself.
         let is_top = layer.id == map.tree.layers().top().id;
         let limit = if is_top { self.hidden_limit() } else { self.hidden_limit_among(above_entries + entries(base)) };
-        let due = hidden(runs) >= limit
-            || above_entries * 2 >= entries(base)
+        let due = outgrow_their_base(runs, limit)
             || self.chores.is_idle() && above_entries + entries(base) <= SMALL_MAP_ENTRIES
             || !is_top && map.tree.run_count() > MANY_RUNS_IN_ALL;
         due.then(|| runs.to_vec())
