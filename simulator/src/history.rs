@@ -85,6 +85,18 @@ impl History {
         Self { mark, now: began, changes: vec![blank], blocks: vec![vec![version]; blocks] }
     }
 
+    pub(crate) fn block_count(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// The new blocks hold zeros.
+    pub(crate) fn grow(&mut self, blocks: usize) {
+        let added = self.blocks.len()..blocks;
+        self.blocks.resize(blocks, Vec::new());
+        let change = self.begin(HostId(usize::MAX), added, Effect::Zeros);
+        self.acknowledge(change);
+    }
+
     pub(crate) fn tick(&mut self) -> Tick {
         self.now.0 += 1;
         self.now

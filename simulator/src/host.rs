@@ -36,12 +36,20 @@ pub enum Command {
 pub struct Volume {
     pub id: VolumeId,
     pub name: String,
-    pub blocks: usize,
+    /// Its size when it was created.
+    pub(crate) first_blocks: usize,
     /// Set once it is deleted, or more of it is destroyed than its scheme allows.
     pub may_fail_reads: Cell<bool>,
     pub(crate) may_run_out_of_room: bool,
     pub(crate) nqn: String,
     pub(crate) history: RefCell<History>,
+}
+
+impl Volume {
+    /// Its size by the control plane's word, which a head may not have yet.
+    pub fn blocks(&self) -> usize {
+        self.history.borrow().block_count()
+    }
 }
 
 /// One command at one node, on a controller of its own.
@@ -72,6 +80,10 @@ impl Attempt {
     async fn perform(&self, command: &Command, device: &dyn BlockDevice, began: Tick) -> Result<(), BlockError> {
         let (Command::Read(blocks) | Command::Write(blocks) | Command::Discard(blocks)) = command;
         let (history, offset, len) = (&self.volume.history, (blocks.start * BLOCK) as u64, blocks.len() * BLOCK);
+        // A host uses what has been added only once its path shows it.
+        if blocks.end > self.volume.first_blocks && offset + len as u64 > device.size_bytes() {
+            return Err(BlockError::NotServing);
+        }
         let bytes_if = |is_so: bool| if is_so { len as u64 } else { 0 };
         let (read, written) = (bytes_if(self.change.is_none()), bytes_if(matches!(command, Command::Write(_))));
         let _pass = match device.admit(read, written, &self.issuer) {
@@ -206,6 +218,9 @@ impl Host {
                 };
             tracing::debug!("{command:?} of {} from {began:?} ends: {outcome:?}", attempt.volume.name);
             attempt.judge(&command, outcome).inspect(|event| tally.note(*event));
+            if outcome.is_ok() && matches!(&command, Command::Write(it) if it.end > attempt.volume.first_blocks) {
+                tally.note(Event::GrowthUsed);
+            }
             attempt.outcome.set(Some(outcome));
         });
         attempt

@@ -54,7 +54,7 @@ async fn work(mut host: Host, pace: Pace, stopped: Rc<Cell<bool>>) {
 }
 
 fn choose(host: &mut Host, pace: Pace) -> Command {
-    let (rng, size) = (&mut host.rng, host.volume.blocks);
+    let (rng, size) = (&mut host.rng, host.volume.blocks());
     let start = if rng.u8(..3) == 0 { rng.usize(..HOT_BLOCKS) } else { rng.usize(..size) };
     let longest = pick(rng, &[1, 1, 2, 4, 18, pace.blocks]).min(pace.blocks);
     let from_start = |len: usize| start..(start + len).min(size);

@@ -216,7 +216,7 @@ impl<'a> Nemesis<'a> {
             world.snapshots().iter().for_each(|snapshot| assert!(world.delete_snapshot(snapshot)));
             // However little a volume holds, its blocks, its map and its table take a unit each on a drive.
             for (volume, kept) in world.volumes().iter().zip([16].into_iter().chain(std::iter::repeat(0))) {
-                world.demand(volume, Command::Discard(kept..volume.blocks)).await;
+                world.demand(volume, Command::Discard(kept..volume.blocks())).await;
             }
         }
         world.heal().await;
@@ -334,7 +334,8 @@ impl<'a> Nemesis<'a> {
         tracing::info!("DEMAND progress");
         for volume in world.volumes() {
             assert!(world.publish(&volume));
-            let start = self.rng.usize(..volume.blocks - 32);
+            // A head that is cut off from the control plane may not have heard of growth.
+            let start = self.rng.usize(..volume.first_blocks - 32);
             _ = world.demand_an_answer(&volume, Command::Write(start..start + pick(&mut self.rng, &[1, 32]))).await;
             world.demand(&volume, Command::Read(0..32)).await;
         }
@@ -415,7 +416,7 @@ impl<'a> Nemesis<'a> {
             }
             Action::Scrub => world.start_scrub().map(drop),
             Action::ReplaceVolume => {
-                let new = world.create_volume(volume.blocks)?;
+                let new = world.create_volume(volume.blocks())?;
                 assert!(world.delete(&volume));
                 self.loads.retain(|(loaded, _)| loaded.id != volume.id);
                 self.load(new);

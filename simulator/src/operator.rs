@@ -18,7 +18,7 @@ use varve_control_plane::{
     },
     model::{Cluster, Pool, PoolLimits, Settings, Tally, TaskId, Wishes},
 };
-use varve_types::{Ceilings, DeviceId, PoolId, VolumeId};
+use varve_types::{Ceilings, DeviceId, PoolId, VolumeId, WrapperId};
 
 use crate::{
     Drive, Event, Machine, Volume, World,
@@ -58,8 +58,9 @@ impl World {
         contents: impl FnOnce() -> Effect,
     ) -> Option<Rc<Volume>> {
         if self.plane.inspect(|cluster| cluster.keyring.current.is_none())? {
-            self.plane.ask(|cluster| Ok(keyring::install(cluster, None, keys::WRAPPER)));
+            self.rotate_keys();
         }
+        let wrapper = self.plane.inspect(|cluster| cluster.keyring.current)??.id;
         let pool = Pool {
             id: PoolId::from_bytes([2; 16]),
             name: POOL.into(),
@@ -75,7 +76,7 @@ impl World {
         let new = volumes::NewVolume {
             clone_of,
             wishes,
-            key: Some(keys::mint(id)),
+            key: Some(keys::mint(id, wrapper)),
             ..volumes::NewVolume::new(id, &name, size_bytes, POOL)
         };
         self.plane.ask(|cluster| volumes::create(cluster, &new))?.ok()?;
@@ -83,7 +84,7 @@ impl World {
         let volume = Rc::new(Volume {
             id,
             name,
-            blocks,
+            first_blocks: blocks,
             may_fail_reads: Cell::new(false),
             may_run_out_of_room: self.shape.room_units.is_some(),
             nqn: self.plane.inspect(|cluster| cluster.volumes[&id].nqn.clone())?,
@@ -97,6 +98,23 @@ impl World {
         tracing::info!("OPTIONS of {}: {wishes:?}", volume.name);
         if let Some(Ok(_)) = self.plane.ask(|cluster| options::update(cluster, &volume.name, wishes)) {
             self.tally.note(Event::OptionsChanged);
+        }
+    }
+
+    pub fn grow(&self, volume: &Volume, blocks: usize) {
+        tracing::info!("GROW {} to {blocks} blocks", volume.name);
+        if let Some(Ok(_)) = self.plane.ask(|cluster| volumes::resize(cluster, &volume.name, (blocks * BLOCK) as u64)) {
+            volume.history.borrow_mut().grow(blocks);
+        }
+    }
+
+    /// Makes a new wrapping key, and wraps the keys of all volumes with it.
+    pub fn rotate_keys(&self) {
+        let wrapper = WrapperId::from_bytes(id_bytes(&*self.runtime, self.number()));
+        tracing::info!("ROTATE to {wrapper}");
+        self.plane.ask(|cluster| Ok(keyring::install(cluster, None, wrapper)));
+        if let Some(Ok(1..)) = self.plane.ask(|cluster| Ok(keyring::rewrap(cluster, &keys::rewrap(cluster, wrapper)))) {
+            self.tally.note(Event::KeysRewrapped);
         }
     }
 

@@ -32,12 +32,15 @@ impl Picture {
         })
     }
 
+    /// Past the end that its volume had, there are zeros.
     pub(crate) fn candidates(&self, block: usize) -> Vec<Content> {
-        self.settle().borrow()[block].clone()
+        self.settle().borrow().get(block).map_or(vec![None], Vec::clone)
     }
 
     pub(crate) fn narrow(&self, block: usize, content: Content) {
-        self.settle().borrow_mut()[block] = vec![content];
+        if let Some(candidates) = self.settle().borrow_mut().get_mut(block) {
+            *candidates = vec![content];
+        }
     }
 }
 

@@ -78,7 +78,7 @@ async fn destroy_too_much(world: &World, rng: &mut Rng) {
     for _ in 0..2 {
         for volume in world.volumes() {
             let mut host = world.host(&volume);
-            for start in (0..volume.blocks).step_by(16) {
+            for start in (0..volume.blocks()).step_by(16) {
                 let outcome = host.complete(Command::Read(start..start + 16), Duration::from_millis(200)).await;
                 assert!(matches!(outcome, None | Some(Ok(()) | Err(BlockError::Unrecoverable))));
             }

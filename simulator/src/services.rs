@@ -11,6 +11,7 @@ use crate::{Shape, Volume, World, shape::pick};
 /// These keep the drives from filling.
 const MAX_SNAPSHOTS: usize = 6;
 const MAX_VOLUMES: usize = 4;
+const MAX_BLOCKS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Service {
@@ -22,6 +23,8 @@ pub(crate) enum Service {
     Revert,
     Flatten,
     Recode,
+    Grow,
+    RotateKeys,
     DeleteVolume,
     Compress,
     Limit,
@@ -41,6 +44,8 @@ impl Service {
             Flatten,
             Flatten,
             Recode,
+            Grow,
+            RotateKeys,
             DeleteVolume,
             Compress,
             Limit,
@@ -71,6 +76,8 @@ impl Service {
             }
             Self::Revert => _ = world.revert(snapshot?),
             Self::Flatten => _ = volumes.iter().rev().any(|volume| world.flatten(volume)),
+            Self::Grow => world.grow(volume, (volume.blocks() + 16 * rng.usize(1..=16)).min(MAX_BLOCKS)),
+            Self::RotateKeys => world.rotate_keys(),
             Self::Compress => {
                 world.change_options(volume, Wishes { is_compressed: Some(rng.bool()), ..Wishes::default() })
             }

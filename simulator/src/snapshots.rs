@@ -110,7 +110,7 @@ impl World {
 
     pub fn clone_snapshot(&self, snapshot: &Snapshot) -> Option<Rc<Volume>> {
         let source = Some(CloneOf::Snapshot(snapshot.id.to_string()));
-        let clone = self.create_from(snapshot.volume.blocks, source, || Effect::Restore(snapshot.picture.clone()))?;
+        let clone = self.create_from(snapshot.volume.blocks(), source, || Effect::Restore(snapshot.picture.clone()))?;
         self.tally.note(Event::Cloned);
         Some(clone)
     }
@@ -118,7 +118,7 @@ impl World {
     pub fn clone_volume(&self, volume: &Rc<Volume>) -> Option<Rc<Volume>> {
         let id = self.snapshot_id();
         let contents = || Effect::Restore(self.picture(volume, id, Event::Cloned));
-        self.create_from(volume.blocks, Some(CloneOf::Volume(volume.name.clone(), id)), contents)
+        self.create_from(volume.blocks(), Some(CloneOf::Volume(volume.name.clone(), id)), contents)
     }
 
     /// The volume is published again at once, so its hosts wait for the revert.
@@ -131,7 +131,7 @@ impl World {
         tracing::info!("REVERT {} to {name}", volume.name);
         snapshot.picture.settle();
         let effect = Effect::Restore(snapshot.picture.clone());
-        let change = volume.history.borrow_mut().begin(HostId(self.number()), 0..volume.blocks, effect);
+        let change = volume.history.borrow_mut().begin(HostId(self.number()), 0..volume.blocks(), effect);
         let tally = self.tally.clone();
         self.when(
             move |cluster| cluster.volumes.get(&id).is_none_or(|it| it.agenda.orders.iter().all(|it| it.0 != order)),

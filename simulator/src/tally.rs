@@ -28,7 +28,10 @@ pub enum Event {
     Reverted,
     Flattened,
     Recoded,
+    /// A write to what a volume has grown by was acknowledged.
+    GrowthUsed,
     OptionsChanged,
+    KeysRewrapped,
     KeyAwaited,
     ExtentsChecked,
     SectorsChecked,

@@ -54,9 +54,9 @@ impl World {
             let Some(clone) = self.clone_snapshot(snapshot) else { continue };
             self.read_all_of(&clone).await;
             let (mut host, mut data) = (self.host(&clone), Vec::new());
-            while data.len() < clone.blocks * BLOCK {
+            while data.len() < clone.blocks() * BLOCK {
                 data.extend(
-                    host.read_raw(data.len()..(data.len() + READ_BLOCKS * BLOCK).min(clone.blocks * BLOCK)).await,
+                    host.read_raw(data.len()..(data.len() + READ_BLOCKS * BLOCK).min(clone.blocks() * BLOCK)).await,
                 );
             }
             assert!(self.delete(&clone));
@@ -68,8 +68,8 @@ impl World {
     }
 
     pub async fn read_all_of(&self, volume: &Rc<Volume>) {
-        for start in (0..volume.blocks).step_by(READ_BLOCKS) {
-            self.demand(volume, Command::Read(start..volume.blocks.min(start + READ_BLOCKS))).await;
+        for start in (0..volume.blocks()).step_by(READ_BLOCKS) {
+            self.demand(volume, Command::Read(start..volume.blocks().min(start + READ_BLOCKS))).await;
         }
     }
 

@@ -56,7 +56,7 @@ fn a_full_cluster_refuses_writes_and_goes_on_with_reads_failovers_discards_and_d
                 world.wait_for_health().await;
             }
 
-            world.demand(&hog, Command::Discard(0..hog.blocks)).await;
+            world.demand(&hog, Command::Discard(0..hog.blocks())).await;
             assert!(overfill(world, &hog).await > taken / 2, "a discard gives too little room back");
             assert!(world.delete(&hog));
             fill(world, volume).await;

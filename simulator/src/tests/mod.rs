@@ -39,7 +39,7 @@ fn unhealed_scenario(seed: u64, shape: Shape, script: impl AsyncFnOnce(&World, &
 }
 
 async fn fill(world: &World, volume: &Rc<Volume>) {
-    for start in (0..volume.blocks).step_by(128) {
+    for start in (0..volume.blocks()).step_by(128) {
         world.demand(volume, Command::Write(start..start + 128)).await;
     }
 }

@@ -181,7 +181,7 @@ fn no_command_waits_for_a_repair() {
         slow_down(world, Duration::from_millis(10));
         let mut commands = 0;
         while world.tally.count(Event::HandoverEnded) < world.tally.count(Event::HandoverBegun) {
-            let block = commands * 37 % volume.blocks;
+            let block = commands * 37 % volume.blocks();
             for command in [Command::Read(block..block + 1), Command::Write(block..block + 1)] {
                 assert_eq!(host.complete(command, Duration::from_millis(250)).await, Some(Ok(())));
                 commands += 1;
