@@ -97,9 +97,13 @@ impl Bench {
         let random = format!("--pattern randwrite --bytes {}", 3 * VOLUME_BYTES);
         eprintln!("reaching the steady state");
         self.write_main(None, &random);
+        let map_bytes = |cluster: &Cluster| real(&cluster.json("volume show main")["map_written_bytes"]);
+        let map_before = map_bytes(&self.cluster);
         let (report, ratio) = self.write_main(Some("4 KiB random write, depth 32, steady state"), &random);
         self.budgets.add("4 KiB random writes a second, steady state", real(&report["iops"]), Bound::AtLeast(25_000.0));
         self.budgets.add("Device bytes per client byte, random, steady state", ratio, Bound::AtMost(7.0));
+        let percent = 100.0 * 1.5 * (map_bytes(&self.cluster) - map_before) / real(&report["bytes"]);
+        self.budgets.add("Map bytes with parity, % of client bytes, steady state", percent, Bound::AtMost(15.0));
         let allocated = real(&self.cluster.json("volume show main")["allocated_bytes"]);
         self.budgets.add(
             "Dead space, % of allocated",
