@@ -79,7 +79,7 @@ check_afresh() {
     hashes "$1" | diff - "/run/$1.md5"
 }
 
-# usage: finish [PATTERN of the errors that are expected]
+# usage: finish PATTERN    (of the errors that are expected; empty for none)
 finish() {
     nvme disconnect-all
     if dmesg | grep -Ev "${1:-^$}" | grep -Ei 'I/O error|failing I/O|digest error|corrupt|call trace|EXT4-fs error'; then
