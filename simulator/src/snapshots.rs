@@ -130,8 +130,8 @@ impl World {
         let Some(Ok((id, order))) = outcome else { return false };
         tracing::info!("REVERT {} to {name}", volume.name);
         snapshot.picture.settle();
-        let effect = Effect::Restore(snapshot.picture.clone());
-        let change = volume.history.borrow_mut().begin(HostId(self.number()), 0..volume.blocks(), effect);
+        let (all, effect) = (0..volume.blocks(), Effect::Restore(snapshot.picture.clone()));
+        let change = volume.history.borrow_mut().begin(HostId(self.number()), all, effect);
         let tally = self.tally.clone();
         self.when(
             move |cluster| cluster.volumes.get(&id).is_none_or(|it| it.agenda.orders.iter().all(|it| it.0 != order)),
