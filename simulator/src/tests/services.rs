@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use varve_control_plane::model::Wishes;
+use varve_control_plane::model::{Cluster, Wishes};
 use varve_types::PriorityClass;
 
 use super::{MINUTE, SECOND, holds, scenario};
@@ -80,7 +80,10 @@ fn an_encrypted_volume_fails_over_without_its_key_store_and_a_closed_one_waits_f
         world.read_everything().await;
         world.start(&head);
 
-        world.reopen_volumes().await;
+        assert!(world.unpublish(volume));
+        let is_forgotten = |cluster: &Cluster| holds(cluster.presence.values().all(|node| node.keyed.is_empty()));
+        world.eventually("a node keeps the key of a closed volume", MINUTE, || world.inspect(is_forgotten)).await;
+        assert!(world.publish(volume));
         assert_eq!(world.host(volume).complete(Command::Read(0..16), MINUTE).await, None);
         let snapshot = world.take_snapshot(volume).unwrap();
         world.eventually("a snapshot needs the key", MINUTE, || holds(world.is_ready(&snapshot) == Some(true))).await;
