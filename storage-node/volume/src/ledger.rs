@@ -58,7 +58,7 @@ struct Pin {
 /// What the sweep should do with a shard that it finds.
 pub(crate) enum Verdict {
     Dead,
-    /// With the rows that it should be sealed at.
+    /// Or about to be. With the rows that it should be sealed at.
     Filed(u16),
     /// It holds the table's snapshot.
     Table,
@@ -70,7 +70,8 @@ pub(crate) enum Verdict {
 #[derive(Default)]
 struct State {
     next: SegmentNumber,
-    claimed: BTreeSet<SegmentNumber>,
+    /// With the rows of those that have been sealed.
+    claimed: BTreeMap<SegmentNumber, Option<u16>>,
     entries: PackedMap<SegmentKey, SegmentEntry>,
     /// Keys whose entry, or lack of one, differs from the snapshot's.
     changed: BTreeSet<SegmentKey>,
@@ -244,12 +245,17 @@ impl Ledger {
 
     pub(crate) fn claim(self: &Rc<Self>) -> Option<Claim> {
         let number = self.take_number()?;
-        self.state.borrow_mut().claimed.insert(number);
+        self.state.borrow_mut().claimed.insert(number, None);
         Some(Claim { ledger: self.clone(), number, group: None, kept: false })
     }
 
+    /// The sweep for a shard that missed its seal may come before the segment is filed, and does not come again.
+    pub(crate) fn note_sealed(&self, number: SegmentNumber, rows: u32) {
+        self.state.borrow_mut().claimed.entry(number).and_modify(|sealed| *sealed = rows.try_into().ok());
+    }
+
     pub(crate) fn adopt(self: &Rc<Self>, key: SegmentKey) -> Claim {
-        self.state.borrow_mut().claimed.insert(key.number);
+        self.state.borrow_mut().claimed.insert(key.number, None);
         Claim { ledger: self.clone(), number: key.number, group: Some(key.group), kept: true }
     }
 
@@ -311,7 +317,7 @@ impl Ledger {
         let state = self.state.borrow();
         let with_entry = |key: &SegmentKey| Some((*key, *state.entries.get(key)?));
         let table = TableRoot {
-            floor: state.claimed.first().copied().unwrap_or(state.next),
+            floor: state.claimed.keys().next().copied().unwrap_or(state.next),
             snapshot_id: state.snapshot_id,
             snapshot: state.snapshot.clone(),
             changed: state.changed.iter().filter_map(with_entry).collect(),
@@ -349,7 +355,9 @@ impl Ledger {
         let is_dying = state.dying.iter().any(|key| key.number == number);
         if state.snapshot.iter().any(|chunk| chunk.address.segment.number == number) {
             Verdict::Table
-        } else if is_dying || state.claimed.contains(&number) || number >= state.next {
+        } else if let Some(&Some(rows)) = state.claimed.get(&number) {
+            Verdict::Filed(rows)
+        } else if is_dying || state.claimed.contains_key(&number) || number >= state.next {
             Verdict::Leave
         } else if number < state.durable_floor {
             Verdict::Dead

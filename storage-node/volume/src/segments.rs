@@ -166,7 +166,9 @@ impl Head {
 
     /// A shard that misses this keeps its spare room until the sweep seals it.
     pub(crate) async fn seal(&self, key: SegmentKey, rows: u32) {
-        self.request_sweep(self.resources.segments.seal(self.id, key, rows).await);
+        let missed = self.resources.segments.seal(self.id, key, rows).await;
+        self.ledger.note_sealed(key.number, rows);
+        self.request_sweep(missed);
     }
 
     /// Each segment that is given up doubles it, so that a cluster of slow devices still gets its work done.
