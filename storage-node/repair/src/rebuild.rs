@@ -63,6 +63,8 @@ pub(crate) struct Search {
     /// A shard that was sealed after fewer rows shows that nothing refers to the rest.
     needed_rows: u32,
     is_busy: bool,
+    /// Whether the shard is to be replaced only. If it is deleted meanwhile, nothing would delete it again.
+    pub(crate) is_mend: bool,
 }
 
 impl Search {
@@ -73,7 +75,17 @@ impl Search {
             (source.slot != shard.slot, (u32::from(source.slot) + id.number.sequence % width) % width)
         });
         let (absent, unheard) = Default::default();
-        Self { id, shard, generation, sources, absent, unheard, needed_rows: shard.rows, is_busy: false }
+        Self {
+            id,
+            shard,
+            generation,
+            sources,
+            absent,
+            unheard,
+            needed_rows: shard.rows,
+            is_busy: false,
+            is_mend: false,
+        }
     }
 }
 
@@ -151,7 +163,7 @@ impl Keeper {
         let (shard, mut rebuilt) = (search.shard, Rebuilt::default());
         let _memory = self.throttle.reserve(shard.layout, shard.layout.scheme.width() + 1).await;
         let held = self.store.shard(search.id);
-        if held.is_some_and(|held| held != shard) {
+        if held.map_or(search.is_mend, |held| held != shard) {
             return Err(DeviceError::Closed.into());
         }
         let (mut draft, mut improves, mut next_row) = (self.store.draft(search.id, shard).await?, held.is_none(), 0);

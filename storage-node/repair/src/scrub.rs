@@ -81,6 +81,7 @@ impl Keeper {
             };
             let sources = [own].into_iter().chain(holders(group).filter(|holder| *holder != own));
             let mut search = Search::new(id, shard, group.generation, sources.collect());
+            search.is_mend = true;
             let outcome = match if shard.is_doubtful() { Ok(false) } else { self.verify(&search).await } {
                 Ok(true) => return Ok(Condition::Sound.into()),
                 Ok(false) => self.rebuild(&mut search).await,
