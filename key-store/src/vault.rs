@@ -30,7 +30,7 @@ pub fn check_url(url: &str) -> std::result::Result<(), &'static str> {
 pub(crate) struct Session {
     service: Service,
     mount: String,
-    /// Whether the token is this session's own, and is to be given back.
+    /// Whether the token came from our own login, and is to be given back.
     has_logged_in: bool,
 }
 
