@@ -10,7 +10,7 @@ use std::{
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use crate::{LocalFuture, Runtime, Signal, yield_now};
+use crate::{LocalFuture, Runtime, SECTOR_BYTES, Signal, yield_now};
 
 pub trait Network {
     fn connect(&self, address: SocketAddr) -> LocalFuture<'static, io::Result<Rc<dyn Stream>>>;
@@ -61,6 +61,8 @@ pub struct Inbox {
 impl Inbox {
     const MIN_READ_BYTES: usize = 2 << 10;
     const MAX_READ_BYTES: usize = 256 << 10;
+    /// From here on, a system call of its own costs less than a copy.
+    const DIRECT_BYTES: usize = 48 << 10;
 
     pub fn new(stream: Rc<dyn Stream>) -> Self {
         Self::resume(stream, BytesMut::new())
@@ -91,6 +93,44 @@ impl Inbox {
     pub async fn take(&mut self, len: usize) -> io::Result<Bytes> {
         self.peek(len).await?;
         Ok(self.buffer.split_to(len).freeze())
+    }
+
+    /// Appends the next `len` bytes to `buffer`. Those of a long run that have not been received yet go straight
+    /// there, so the receive buffer never grows to fit it.
+    pub async fn copy_to(&mut self, buffer: &mut BytesMut, len: usize) -> io::Result<()> {
+        if len < Self::DIRECT_BYTES {
+            buffer.extend_from_slice(self.peek(len).await?);
+            self.skip(len);
+            return Ok(());
+        }
+        let (end, at_hand) = (buffer.len() + len, len.min(self.buffer.len()));
+        buffer.reserve(len);
+        buffer.extend_from_slice(&self.buffer[..at_hand]);
+        self.skip(at_hand);
+        // A read fills all the room that it is given.
+        let beyond = buffer.split_off(end);
+        while buffer.len() < end {
+            *buffer = self.stream.read(std::mem::take(buffer)).await?;
+        }
+        buffer.unsplit(beyond);
+        // Another long run is likely, and whatever the next read takes of it has to be copied.
+        self.read_bytes = Self::MIN_READ_BYTES;
+        if self.buffer.is_empty() {
+            self.buffer = BytesMut::new();
+        }
+        Ok(())
+    }
+
+    /// Like [`Inbox::take`], but a long run starts at a sector boundary in memory, ready for a disk.
+    pub async fn take_aligned(&mut self, len: usize) -> io::Result<Bytes> {
+        if len < Self::DIRECT_BYTES || self.buffer.len() >= len {
+            return self.take(len).await;
+        }
+        let mut buffer = BytesMut::with_capacity(len + SECTOR_BYTES);
+        buffer.resize(buffer.as_ptr().addr().wrapping_neg() % SECTOR_BYTES, 0);
+        buffer.advance(buffer.len());
+        self.copy_to(&mut buffer, len).await?;
+        Ok(buffer.freeze())
     }
 
     /// What was received and not taken.
@@ -129,6 +169,20 @@ pub struct Outbox {
 impl Outbox {
     /// Starts the writing task, which lives until [`Outbox::close`] or a failed write.
     pub fn start(runtime: &(dyn Runtime + 'static), stream: Rc<dyn Stream>) -> Rc<Self> {
+        Self::start_with(runtime, stream, yield_now)
+    }
+
+    /// Like [`Outbox::start`], but each write waits for a [lull](Runtime::lull).
+    pub fn start_gathering(runtime: &Rc<dyn Runtime>, stream: Rc<dyn Stream>) -> Rc<Self> {
+        let own = runtime.clone();
+        Self::start_with(&**runtime, stream, move || own.lull())
+    }
+
+    fn start_with<F: Future<Output = ()> + 'static>(
+        runtime: &(dyn Runtime + 'static),
+        stream: Rc<dyn Stream>,
+        gather: impl Fn() -> F + 'static,
+    ) -> Rc<Self> {
         let outbox = Rc::new(Self {
             stream,
             queue: RefCell::default(),
@@ -138,7 +192,7 @@ impl Outbox {
             queued: Signal::default(),
             written: Signal::default(),
         });
-        runtime.spawn(outbox.clone().write_until_closed());
+        runtime.spawn(outbox.clone().write_until_closed(gather));
         outbox
     }
 
@@ -178,10 +232,10 @@ impl Outbox {
         }
     }
 
-    async fn write_until_closed(self: Rc<Self>) {
+    async fn write_until_closed<F: Future<Output = ()>>(self: Rc<Self>, gather: impl Fn() -> F) {
         while !self.closed.get() {
             self.queued.wait_until(|| self.closed.get() || !self.queue.borrow().is_empty()).await;
-            yield_now().await;
+            gather().await;
             let (parts, total) = (self.queue.take(), self.queued_total.get());
             if self.closed.get() || self.stream.write_all(parts).await.is_err() {
                 return self.close();

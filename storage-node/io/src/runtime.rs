@@ -42,6 +42,12 @@ pub trait Runtime {
     /// Runs `task` to its end. Tasks run in the order in which they were woken.
     fn spawn_boxed(&self, task: LocalFuture<'static, ()>);
 
+    /// Lets work gather into a batch. That takes a turn of the ready tasks, and on a busy reactor also a short wait
+    /// for the input that has arrived meanwhile.
+    fn lull(&self) -> LocalFuture<'static, ()> {
+        Box::pin(yield_now())
+    }
+
     /// Fast, and good enough for placement and jitter.
     fn random(&self) -> u64;
 

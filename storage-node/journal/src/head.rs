@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use varve_device::{DeviceError, JournalId, Request};
 use varve_format::{Batch, FRAME_HEADER_BYTES, MAX_BATCH_BYTES, Sequence};
-use varve_io::{SECTOR_BYTES, Signal, Time, yield_now};
+use varve_io::{SECTOR_BYTES, Signal, Time};
 use varve_peer::{Call, CallError, Peers};
 use varve_types::{DeviceId, Epoch, JournalSet};
 
@@ -108,7 +108,7 @@ impl Head {
     async fn send_batches(self: Rc<Self>) {
         while self.stop.get().is_none() {
             self.sendable.wait_until(|| self.can_send() || self.stop.get().is_some()).await;
-            yield_now().await;
+            self.peers.runtime().lull().await;
             while self.can_send() && self.stop.get().is_none() {
                 let (head, batch) = (self.clone(), self.cut_batch());
                 self.peers.runtime().spawn(async move {

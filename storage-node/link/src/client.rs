@@ -189,7 +189,7 @@ impl Connection {
         let runtime = &self.route.runtime;
         let dialled = runtime.timeout(DIAL_DEADLINE, self.route.dial(attempt)).await;
         let (stream, mut inbox) = dialled.ok_or(LinkError::HandshakeTimeout(DIAL_DEADLINE))??;
-        let outbox = Outbox::start(&**runtime, stream);
+        let outbox = Outbox::start_gathering(runtime, stream);
         if let Phase::Dialling { unsent } = self.phase.replace(Phase::Open(outbox.clone())) {
             unsent.into_iter().for_each(|part| outbox.send(part));
         }

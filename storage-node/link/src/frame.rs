@@ -105,11 +105,14 @@ impl Incoming {
     }
 
     pub(crate) async fn read_body(&self, inbox: &mut Inbox) -> Result<Message, LinkError> {
-        let mut body = inbox.take(self.body_bytes()).await?;
-        let head = body.split_to(self.head_bytes);
+        let head = inbox.take(self.head_bytes).await?;
         if crc32fast::hash(&head) != self.head_crc {
             return Err(LinkError::Malformed("a message head with a wrong checksum"));
         }
+        let body = match self.kind {
+            Kind::Request => inbox.take_aligned(self.payload_bytes).await?,
+            Kind::Reply | Kind::ReplyTooLarge => inbox.take(self.payload_bytes).await?,
+        };
         Ok(Message { head, payload: if body.is_empty() { Vec::new() } else { vec![body] } })
     }
 }

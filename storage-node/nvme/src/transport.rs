@@ -41,9 +41,6 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
-    /// Data is copied out in pieces of this size, so that the receive buffer never grows to fit a PDU.
-    const PIECE_BYTES: usize = 32 << 10;
-
     pub(crate) fn new(stream: Rc<dyn Stream>) -> Self {
         Self::resume(stream, BytesMut::new())
     }
@@ -79,12 +76,7 @@ impl Receiver {
     /// Appends the PDU's data to `buffer`. Unlike a slice of the receive buffer, a copy pins only its own size.
     pub(crate) async fn copy_data(&mut self, pdu: &Pdu, buffer: &mut BytesMut) -> io::Result<Integrity> {
         let start = buffer.len();
-        let end = start + pdu.data_len as usize;
-        while buffer.len() < end {
-            let len = (end - buffer.len()).min(Self::PIECE_BYTES);
-            buffer.extend_from_slice(self.inbox.peek(len).await?);
-            self.inbox.skip(len);
-        }
+        self.inbox.copy_to(buffer, pdu.data_len as usize).await?;
         self.check_digest(pdu, &buffer[start..]).await
     }
 

@@ -24,6 +24,8 @@ use varve_io::LocalFuture;
 
 use crate::ring::{Handle, Ring};
 
+const MAX_SPARE_ALARMS: usize = 256;
+
 thread_local! {
     /// The executor that is inside `block_on` on this thread.
     static RUNNING: RefCell<Option<Rc<Executor>>> = const { RefCell::new(None) };
@@ -105,7 +107,10 @@ pub(crate) struct Executor {
     /// A slot is empty while its task is polled.
     tasks: RefCell<Slab<Option<Task>>>,
     ready: RefCell<VecDeque<TaskId>>,
+    /// Of tasks that have ended. One that a waker still refers to is not used again.
+    spare_alarms: RefCell<Vec<Arc<Alarm>>>,
     next_serial: Cell<u64>,
+    polls_in_turn: Cell<usize>,
     mailbox: Arc<Mailbox>,
     stopped: Cell<bool>,
 }
@@ -117,7 +122,9 @@ impl Executor {
         let executor = Rc::new(Self {
             tasks: RefCell::default(),
             ready: RefCell::default(),
+            spare_alarms: RefCell::default(),
             next_serial: Cell::new(0),
+            polls_in_turn: Cell::new(0),
             mailbox: Arc::new(Mailbox { woken: Mutex::default(), bell }),
             stopped: Cell::new(false),
         });
@@ -135,6 +142,10 @@ impl Executor {
 
     pub(crate) fn has_ready_tasks(&self) -> bool {
         !self.ready.borrow().is_empty()
+    }
+
+    pub(crate) fn polls_in_turn(&self) -> usize {
+        self.polls_in_turn.get()
     }
 
     /// Makes this the thread's running executor, for as long as the session lives.
@@ -156,7 +167,13 @@ impl Executor {
     fn ready_poller(&self, key: usize) -> Poller {
         let task = TaskId { key, serial: self.next_serial.replace(self.next_serial.get() + 1) };
         self.ready.borrow_mut().push_back(task);
-        let alarm = Arc::new(Alarm { task, queued: AtomicBool::new(true), mailbox: self.mailbox.clone() });
+        let reuse = |mut alarm: Arc<Alarm>| {
+            let unshared = Arc::get_mut(&mut alarm)?;
+            (unshared.task, unshared.queued) = (task, AtomicBool::new(true));
+            Some(alarm)
+        };
+        let fresh = || Arc::new(Alarm { task, queued: AtomicBool::new(true), mailbox: self.mailbox.clone() });
+        let alarm = self.spare_alarms.borrow_mut().pop().and_then(reuse).unwrap_or_else(fresh);
         Poller { waker: alarm.clone().into(), alarm }
     }
 
@@ -167,6 +184,12 @@ impl Executor {
             self.tasks.borrow_mut()[id.key] = Some(task);
         } else {
             self.tasks.borrow_mut().remove(id.key);
+            let Task { future, poller: Poller { alarm, waker } } = task;
+            drop((future, waker));
+            let mut spare = self.spare_alarms.borrow_mut();
+            if spare.len() < MAX_SPARE_ALARMS {
+                spare.push(alarm);
+            }
         }
     }
 
@@ -199,8 +222,9 @@ pub(crate) struct Session<'a> {
 impl Session<'_> {
     /// Polls ready tasks in order, until `future` ends, none is left, or `polls` are used up.
     pub(crate) fn run<T>(&self, polls: usize, mut future: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
-        for _ in 0..polls {
+        for nth in 1..=polls {
             let Some(id) = self.executor.ready.borrow_mut().pop_front() else { break };
+            self.executor.polls_in_turn.set(nth);
             if id != self.main.alarm.task {
                 self.executor.run_task(id);
             } else if let Poll::Ready(value) = self.main.poll(future.as_mut()) {

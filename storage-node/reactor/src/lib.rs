@@ -10,6 +10,7 @@
 
 mod disk;
 mod executor;
+mod lull;
 mod network;
 mod ring;
 mod setup;
@@ -21,9 +22,9 @@ mod timers;
 use std::{cell::RefCell, fs::File, io, os::fd::OwnedFd, pin::pin, rc::Rc, task::Poll, time::Duration};
 
 pub use setup::ReactorError;
-use varve_io::{Disk, LocalFuture, Network, Runtime, Stream, Time};
+use varve_io::{Disk, LocalFuture, Network, Runtime, Stream, Time, yield_now};
 
-use crate::{disk::RingDisk, executor::Executor, network::RingNetwork, ring::Ring, timers::Timers};
+use crate::{disk::RingDisk, executor::Executor, lull::Lulls, network::RingNetwork, ring::Ring, timers::Timers};
 
 /// Long enough to gather a batch, and short enough that busy tasks hold up I/O and timers only briefly.
 const TURN_POLLS: usize = 256;
@@ -42,6 +43,7 @@ impl Reactor {
         let runtime = Rc::new(RingRuntime {
             executor: Executor::start(ring.clone()).map_err(ReactorError::Setup)?,
             timers: Rc::default(),
+            lulls: Rc::default(),
             rng: RefCell::new(fastrand::Rng::with_seed(seed)),
         });
         Ok(Self { network: Rc::new(RingNetwork::new(ring.clone())), ring, runtime })
@@ -49,7 +51,7 @@ impl Reactor {
 
     /// Runs tasks and I/O until `future` ends. Spawned tasks stay as they are, and go on in the next call.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
-        let RingRuntime { executor, timers, .. } = &*self.runtime;
+        let RingRuntime { executor, timers, lulls, .. } = &*self.runtime;
         let mut future = pin!(future);
         let session = executor.enter();
         loop {
@@ -57,8 +59,11 @@ impl Reactor {
                 self.ring.turn(Some(Duration::ZERO));
                 return value;
             }
-            self.ring.turn(if executor.has_ready_tasks() { Some(Duration::ZERO) } else { timers.until_next() });
-            timers.wake_due();
+            let may_sleep = !executor.has_ready_tasks() && !lulls.is_wanted();
+            let completions = self.ring.turn(if may_sleep { timers.until_next() } else { Some(Duration::ZERO) });
+            let now = timers::now();
+            timers.wake_due(now);
+            lulls.note_turn(now, completions > 0);
         }
     }
 
@@ -91,6 +96,7 @@ impl Drop for Reactor {
 struct RingRuntime {
     executor: Rc<Executor>,
     timers: Rc<Timers>,
+    lulls: Rc<Lulls>,
     rng: RefCell<fastrand::Rng>,
 }
 
@@ -105,6 +111,14 @@ impl Runtime for RingRuntime {
 
     fn spawn_boxed(&self, task: LocalFuture<'static, ()>) {
         self.executor.spawn(task);
+    }
+
+    fn lull(&self) -> LocalFuture<'static, ()> {
+        let (executor, lulls) = (self.executor.clone(), self.lulls.clone());
+        Box::pin(async move {
+            yield_now().await;
+            lulls.wait(executor.polls_in_turn()).await;
+        })
     }
 
     fn random(&self) -> u64 {

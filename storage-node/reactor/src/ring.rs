@@ -147,12 +147,16 @@ impl Ring {
         unsafe { self.submit(handle, entry, ()) }.await.0.map(drop)
     }
 
-    /// Submits what is queued, waits up to `patience` for a completion, and wakes the tasks that have one.
-    pub(crate) fn turn(&self, patience: Option<Duration>) {
+    /// Submits what is queued, waits up to `patience` for a completion, and wakes the tasks that have one. Returns how
+    /// many there were.
+    pub(crate) fn turn(&self, patience: Option<Duration>) -> u32 {
         let more_to_submit = self.fill_submission_queue();
         self.enter(if more_to_submit { Some(Duration::ZERO) } else { patience });
+        let before = self.in_kernel.get();
         loop {
-            let Some(completion) = self.uring.borrow_mut().completion().next() else { return };
+            let Some(completion) = self.uring.borrow_mut().completion().next() else {
+                return before - self.in_kernel.get();
+            };
             self.in_kernel.update(|count| count - 1);
             if completion.user_data() != CANCELLATION {
                 self.complete(usize::try_from(completion.user_data()).expect("a slot's key"), completion.result());

@@ -23,6 +23,8 @@ type Key = (Time, u64);
 pub(crate) struct Timers {
     waiting: RefCell<BTreeMap<Key, Waker>>,
     next_serial: Cell<u64>,
+    /// Spares each poll a reading of the clock. What has fallen due since is woken after this turn.
+    last_turn: Cell<Time>,
 }
 
 impl Timers {
@@ -34,8 +36,9 @@ impl Timers {
         self.waiting.borrow().first_key_value().map(|((deadline, _), _)| *deadline - now())
     }
 
-    pub(crate) fn wake_due(&self) {
-        let (mut waiting, now) = (self.waiting.borrow_mut(), now());
+    pub(crate) fn wake_due(&self, now: Time) {
+        self.last_turn.set(now);
+        let mut waiting = self.waiting.borrow_mut();
         while let Some(first) = waiting.first_entry().filter(|first| first.key().0 <= now) {
             first.remove().wake();
         }
@@ -51,7 +54,7 @@ impl Future for Sleep {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        if now() >= self.key.0 {
+        if self.timers.last_turn.get() >= self.key.0 {
             return Poll::Ready(());
         }
         let mut waiting = self.timers.waiting.borrow_mut();

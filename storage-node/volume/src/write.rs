@@ -7,7 +7,7 @@ use std::{cell::Cell, rc::Rc};
 
 use bytes::Bytes;
 use varve_format::{BlockMeta, BlockNumber, BlockRange, Discard, Footprint, PAGE_BYTES, Record, Sequence};
-use varve_io::{BlockError, Issuer, yield_now};
+use varve_io::{BlockError, Issuer};
 use varve_types::Reservations;
 
 use crate::{
@@ -155,11 +155,11 @@ impl Head {
         Some(sequence)
     }
 
-    /// Routes writes and sends rows, once for each turn of the reactor in which there is something to do.
+    /// Routes writes and sends rows, once for each batch that the reactor gathers.
     pub(crate) async fn pump(self: Rc<Self>) {
         loop {
             self.signals.pump.wait_until(|| self.stream.borrow().wants_pump).await;
-            yield_now().await;
+            self.runtime().lull().await;
             self.stream.borrow_mut().wants_pump = false;
             self.route(self.intake.take());
             self.send_rows();

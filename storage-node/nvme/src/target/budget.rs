@@ -104,7 +104,7 @@ impl Account {
 
     fn reservation(self: &Rc<Self>, pool: Pool, bytes: u32, permits: [SemaphorePermit<'_>; 3]) -> Reservation {
         permits.into_iter().for_each(SemaphorePermit::forget);
-        Reservation { account: self.clone(), pool, bytes }
+        Reservation { account: self.clone(), pool, bytes: bytes as usize }
     }
 
     fn semaphores(&self, pool: Pool) -> [&Semaphore; 3] {
@@ -116,13 +116,20 @@ impl Account {
 pub(super) struct Reservation {
     account: Rc<Account>,
     pool: Pool,
-    bytes: u32,
+    bytes: usize,
+}
+
+impl Reservation {
+    /// `other` is of the same account and pool.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         for semaphore in self.account.semaphores(self.pool) {
-            semaphore.add_permits(self.bytes as usize);
+            semaphore.add_permits(self.bytes);
         }
     }
 }

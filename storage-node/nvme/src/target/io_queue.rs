@@ -16,7 +16,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use slab::Slab;
 use tokio::sync::oneshot;
-use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Pass, Runtime};
+use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Pass, Runtime, yield_now};
 use zerocopy::FromZeros;
 
 use super::{
@@ -72,6 +72,8 @@ pub(super) struct IoQueue {
     outstanding: Cell<u32>,
     /// Read data in the outbox.
     sending_bytes: Cell<u64>,
+    /// The part of it that no task waits for yet, and its room.
+    just_read: RefCell<Option<(u64, Reservation)>>,
     /// By transfer tag.
     solicited: RefCell<Slab<Solicited>>,
 }
@@ -93,6 +95,7 @@ impl IoQueue {
             issuer,
             outstanding: Cell::new(0),
             sending_bytes: Cell::new(0),
+            just_read: RefCell::default(),
             solicited: RefCell::default(),
         })
     }
@@ -193,13 +196,11 @@ impl IoQueue {
         self.outstanding.update(|commands| commands - 1);
         match outcome {
             Ok(None) => self.queue.respond(command.id.get(), Status::SUCCESS, 0),
-            Ok(Some((parts, _reservation))) => {
+            Ok(Some((parts, reservation))) => {
                 let len = command.sgl.len.get();
                 self.queue.respond_with_data(command.id.get(), len, &parts);
                 drop(parts);
-                self.sending_bytes.update(|bytes| bytes + u64::from(len));
-                self.queue.wait_for_host(&*self.runtime, self.queue.sender.outbox.flushed()).await;
-                self.sending_bytes.update(|bytes| bytes - u64::from(len));
+                self.hold_until_sent(len, reservation).await;
             }
             Err(status) => {
                 if status == Status::UNRECOVERED_READ_ERROR {
@@ -208,6 +209,20 @@ impl IoQueue {
                 self.queue.respond(command.id.get(), status, 0);
             }
         }
+    }
+
+    /// Of the reads that end in one turn, only the first stays to wait for the socket.
+    async fn hold_until_sent(&self, len: u32, reservation: Reservation) {
+        self.sending_bytes.update(|bytes| bytes + u64::from(len));
+        if let Some((bytes, all)) = &mut *self.just_read.borrow_mut() {
+            *bytes += u64::from(len);
+            return all.absorb(reservation);
+        }
+        self.just_read.replace(Some((len.into(), reservation)));
+        yield_now().await;
+        let (sent_bytes, _reservation) = self.just_read.take().expect("only the first takes it");
+        self.queue.wait_for_host(&*self.runtime, self.queue.sender.outbox.flushed()).await;
+        self.sending_bytes.update(|bytes| bytes - sent_bytes);
     }
 
     /// A read returns its data.

@@ -1,6 +1,7 @@
 //! The other end is the standard library's blocking socket wherever that shows more.
 
 use std::{
+    cell::Cell,
     io::{ErrorKind, Read, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
     rc::Rc,
@@ -10,7 +11,7 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::{join, join_all};
-use varve_io::{Inbox, Stream};
+use varve_io::{Inbox, SECTOR_BYTES, Stream};
 
 use super::disks::temporary_disk;
 use crate::Reactor;
@@ -131,4 +132,44 @@ fn parked_reads_do_not_hold_up_a_disk_and_end_with_the_reactor() {
     drop(reactor);
     let outcomes = Reactor::new().unwrap().block_on(reads);
     assert!(outcomes.iter().all(|read| read.as_ref().unwrap_err().raw_os_error() == Some(libc::ECANCELED)));
+}
+
+#[test]
+fn long_runs_go_straight_to_their_buffers_and_leave_what_follows() {
+    let (reactor, mut rng) = (Reactor::new().unwrap(), fastrand::Rng::with_seed(3));
+    let ((near, mut far), mut sent) = (accepted(&reactor), vec![0; 16 << 20]);
+    rng.fill(&mut sent);
+    thread::scope(|scope| {
+        scope.spawn(|| far.write_all(&sent).unwrap());
+        reactor.block_on(async {
+            let (mut inbox, mut rest) = (Inbox::new(near), &sent[..]);
+            while !rest.is_empty() {
+                let len = (rng.usize(..100) + [1, 40_000, 50_000, 1 << 20][rng.usize(..4)]).min(rest.len());
+                let expected = rest.split_off(..len).unwrap();
+                if rng.bool() {
+                    let mut buffer = BytesMut::with_capacity(rng.usize(..2 * len));
+                    buffer.extend_from_slice(b"kept");
+                    inbox.copy_to(&mut buffer, len).await.unwrap();
+                    assert!(buffer.strip_prefix(b"kept") == Some(expected));
+                } else {
+                    let run = inbox.take_aligned(len).await.unwrap();
+                    assert!(run == expected);
+                    assert!(len < 1 << 20 || run.as_ptr().addr().is_multiple_of(SECTOR_BYTES));
+                }
+            }
+        });
+    });
+}
+
+#[test]
+fn a_busy_reactor_takes_in_waiting_input_before_a_batch_goes() {
+    let reactor = Reactor::new().unwrap();
+    let ((near, mut far), runtime) = (accepted(&reactor), reactor.runtime());
+    let has_read = Rc::new(Cell::new(false));
+    far.write_all(b"x").unwrap();
+    let note = has_read.clone();
+    runtime.spawn(async move { note.set(Inbox::new(near).take(1).await.is_ok()) });
+    (0..20).for_each(|_| runtime.spawn(async {}));
+    reactor.block_on(runtime.lull());
+    assert!(has_read.get());
 }

@@ -28,13 +28,27 @@ impl Leaf {
 
     fn mapping(&self, block: BlockNumber) -> Option<Mapping> {
         let entries = self.entries();
-        // Where a volume is fully written, the entry's place is known, which spares a search its cache misses.
-        let place = usize::try_from(block.0.checked_sub(entries.first()?.start.0)?).ok();
-        let in_place = place.and_then(|place| entries.get(place)).filter(|entry| entry.start == block);
-        let entry: &MapEntry =
-            in_place.or_else(|| entries[..entries.partition_point(|entry| entry.start <= block)].last())?;
+        let entry = entries[..count_through(entries, block)].last()?;
         (block < entry.end()).then_some(entry.mapping)
     }
+}
+
+/// How many of `entries` start at or before `block`.
+///
+/// Most leaves are not in the processor's cache, and a binary search would miss it at every step. Entries are usually
+/// spread evenly, so this looks first where that would put the block, and widens from there.
+fn count_through(entries: &[MapEntry], block: BlockNumber) -> usize {
+    let [first, .., last] = entries else { return entries.partition_point(|entry| entry.start <= block) };
+    let (ahead, span) = (block.min(last.start).0.saturating_sub(first.start.0), last.start.0 - first.start.0);
+    let guess = usize::try_from(ahead * (entries.len() as u64 - 1) / span).expect("it is among the entries");
+    let (mut from, mut to, mut step) = (guess, guess + 1, 4);
+    while from > 0 && entries[from].start > block {
+        (from, to, step) = (from.saturating_sub(step), from, step * 2);
+    }
+    while to < entries.len() && entries[to].start <= block {
+        (from, to, step) = (to, entries.len().min(to + step), step * 2);
+    }
+    from + entries[from..to].partition_point(|entry| entry.start <= block)
 }
 
 /// Something that has leaves.
@@ -141,5 +155,28 @@ impl Head {
         let page = Rc::new(MapPage::decode(&bytes[0])?);
         self.resources.cache.insert(owner, run.id, PageKey::Stored(reference.address), page.clone());
         Ok(page)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_guessing_search_finds_what_a_plain_one_does() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for count in (0..40).chain([800]) {
+            let mut start = BlockNumber(0);
+            let next = |_| {
+                let gap_bits = random.choice([0, 0, 3, 26]).unwrap();
+                start = start + random.u64(1..=1 << gap_bits);
+                MapEntry { start, mapping: Mapping::Zeros { blocks: 1 } }
+            };
+            let entries: Vec<_> = (0..count).map(next).collect();
+            let near = entries.iter().flat_map(|entry| [entry.start.0 - 1, entry.start.0, entry.start.0 + 1]);
+            for block in near.map(BlockNumber).chain([BlockNumber(0), BlockNumber::END]) {
+                assert_eq!(count_through(&entries, block), entries.partition_point(|entry| entry.start <= block));
+            }
+        }
     }
 }
