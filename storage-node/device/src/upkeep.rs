@@ -91,7 +91,7 @@ impl DeviceStore {
             let page = self.page(from, |other_group, other_slot| (other_group, other_slot) == (group, slot));
             let older = page.shards.into_iter().filter(|(_, shard)| shard.generation < generation);
             self.shards.delete(older.map(|(id, _)| id)).await?;
-            varve_io::yield_now().await;
+            self.allocator.runtime.give_way().await;
             next = page.next;
         }
         Ok(())

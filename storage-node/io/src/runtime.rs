@@ -48,6 +48,11 @@ pub trait Runtime {
         Box::pin(yield_now())
     }
 
+    /// For long chores. Unlike [`yield_now`], this also lets I/O be submitted and completed.
+    fn give_way(&self) -> LocalFuture<'static, ()> {
+        Box::pin(yield_now())
+    }
+
     /// Fast, and good enough for placement and jitter.
     fn random(&self) -> u64;
 

@@ -121,6 +121,10 @@ impl Runtime for RingRuntime {
         })
     }
 
+    fn give_way(&self) -> LocalFuture<'static, ()> {
+        Box::pin(self.timers.next_turn())
+    }
+
     fn random(&self) -> u64 {
         self.rng.borrow_mut().u64(..)
     }

@@ -32,6 +32,10 @@ impl Timers {
         Sleep { timers: self.clone(), key: (deadline, self.next_serial.replace(self.next_serial.get() + 1)) }
     }
 
+    pub(crate) fn next_turn(self: &Rc<Self>) -> Sleep {
+        self.sleep_until(self.last_turn.get() + Duration::from_nanos(1))
+    }
+
     pub(crate) fn until_next(&self) -> Option<Duration> {
         self.waiting.borrow().first_key_value().map(|((deadline, _), _)| *deadline - now())
     }

@@ -12,7 +12,7 @@ use varve_format::{
 use varve_journal::Stop;
 use varve_peer::CallError;
 use varve_segment::{CreateError, OpenSegment, PATIENCE, SegmentPlan, SegmentStore, pages_per_row};
-use varve_types::{Layout, VolumeId};
+use varve_types::{BLOCK_BYTES, Layout, VolumeId};
 
 use crate::{StorageError, head::Head, ledger::Claim};
 
@@ -208,7 +208,8 @@ impl Head {
             let (mut segment, claim) = self.create_segment(content, priority, max_pages).await?;
             let (key, pages) = (segment.key(), build(segment.key()));
             assert!((1..=max_pages).contains(&pages.len()));
-            let chunks = pages.chunks(segment.max_append_pages() as usize);
+            let step_pages = (self.step_bytes() / BLOCK_BYTES).next_multiple_of(pages_per_row(segment.layout()));
+            let chunks = pages.chunks(step_pages.min(segment.max_append_pages()) as usize);
             // Two appends at a time keep the devices busy, and leave client I/O its turns.
             match stream::iter(chunks).map(|chunk| segment.append(chunk)).buffered(2).try_collect::<()>().await {
                 Ok(()) => {

@@ -4,13 +4,14 @@ use std::{
     cell::Cell,
     io::{ErrorKind, Read, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    pin::pin,
     rc::Rc,
     thread,
     time::Duration,
 };
 
 use bytes::{Bytes, BytesMut};
-use futures_util::future::{join, join_all};
+use futures_util::future::{Either, join, join_all, select};
 use varve_io::{Inbox, SECTOR_BYTES, Stream};
 
 use super::disks::temporary_disk;
@@ -172,4 +173,18 @@ fn a_busy_reactor_takes_in_waiting_input_before_a_batch_goes() {
     (0..20).for_each(|_| runtime.spawn(async {}));
     reactor.block_on(runtime.lull());
     assert!(has_read.get());
+}
+
+#[test]
+fn a_chore_that_gives_way_lets_input_in() {
+    let reactor = Reactor::new().unwrap();
+    let ((near, mut far), runtime) = (accepted(&reactor), reactor.runtime());
+    far.write_all(b"x").unwrap();
+    let chore = pin!(async {
+        for _ in 0..3 {
+            runtime.give_way().await;
+        }
+    });
+    let first = reactor.block_on(select(near.read(BytesMut::with_capacity(1)), chore));
+    assert!(matches!(first, Either::Left((Ok(_), _))));
 }

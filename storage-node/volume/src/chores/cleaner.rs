@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use varve_device::Priority;
 use varve_format::{LayerId, SegmentEntry, SegmentKey, SegmentUse, SummaryRecord};
-use varve_io::yield_now;
 use varve_segment::{ReadError, pages_per_row};
 use varve_types::BLOCK_BYTES;
 
@@ -165,7 +164,7 @@ impl Head {
             victims.truncate(MAX_VICTIMS);
             let Some((key, _)) = next else { break };
             from = key;
-            yield_now().await;
+            self.runtime().give_way().await;
         }
         let (mut pages, mut moves) = (0, 0);
         let is_within = |victim: &&Victim| {

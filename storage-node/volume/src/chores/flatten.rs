@@ -5,7 +5,6 @@
 
 use varve_device::Priority;
 use varve_format::{BlockNumber, Mapping};
-use varve_io::yield_now;
 use varve_types::BLOCK_BYTES;
 
 use super::relocate::{Load, Move};
@@ -83,7 +82,7 @@ impl Head {
                 return Ok((moves, entry.end()));
             }
             if count % ENTRIES_PER_TURN == 0 {
-                yield_now().await;
+                self.runtime().give_way().await;
             }
         }
         Ok((moves, BlockNumber::END))

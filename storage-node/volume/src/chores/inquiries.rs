@@ -1,7 +1,6 @@
 //! Telling the control plane which blocks a snapshot has, or where two differ. It reads map pages and no data.
 
 use varve_format::{BlockNumber, Mapping};
-use varve_io::yield_now;
 use varve_types::{Answer, Extents, Inquiry};
 
 use super::orders::NO_SNAPSHOT;
@@ -39,7 +38,7 @@ impl Head {
                 _ => found.ranges.push(start..end),
             }
             if count % ENTRIES_PER_TURN == 0 {
-                yield_now().await;
+                self.runtime().give_way().await;
             }
         }
         Ok(Ok(found))

@@ -111,6 +111,13 @@ impl Head {
         self.chores.is_idle() || self.urgency() == Urgency::Starved
     }
 
+    /// How much a chore reads or writes at once. A host's write may queue behind a step at each of its hops, so steps
+    /// are small unless the cleaner has fallen far behind.
+    pub(crate) fn step_bytes(&self) -> u32 {
+        let (live, allocated) = self.usage();
+        if self.is_at_a_standstill() || allocated > 2 * live { 1 << 20 } else { 256 << 10 }
+    }
+
     /// In pages: an upper bound of what the live blocks take, and what the filed segments take.
     pub(crate) fn usage(&self) -> (u64, u64) {
         let totals = self.ledger.totals();

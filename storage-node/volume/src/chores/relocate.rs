@@ -21,8 +21,6 @@ use crate::{
     segments::{MAX_SEGMENT_BLOCKS, Summary},
 };
 
-/// Live blocks within one window of this size are read together with the dead ones between them.
-const READ_WINDOW_BYTES: u32 = 512 << 10;
 const CONCURRENT_READS: usize = 2;
 
 #[derive(Clone, Copy)]
@@ -81,7 +79,9 @@ impl Head {
 
     /// `moves` are in order within each segment. An error comes with the segment that caused it.
     pub(super) async fn read_moves(&self, moves: &[Move]) -> Result<Vec<(Move, Bytes)>, (SegmentKey, StorageError)> {
-        let window = |it: &Move| (it.from.owner, it.address().segment, it.address().offset / READ_WINDOW_BYTES);
+        // Live blocks within one step are read together with the dead ones between them.
+        let step = self.step_bytes();
+        let window = |it: &Move| (it.from.owner, it.address().segment, it.address().offset / step);
         let reads = stream::iter(moves.chunk_by(|a, b| window(a) == window(b))).map(|moves| self.read_window(moves));
         reads.buffered(CONCURRENT_READS).try_concat().await
     }

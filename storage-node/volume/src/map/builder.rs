@@ -7,7 +7,6 @@ use varve_format::{
     BlockAddress, BlockMeta, BlockNumber, Content, IndexEntry, LeafBuilder, MAX_INDEX_ENTRIES, MapEntry, MapPage,
     Mapping, PageRef, Run, RunId, SegmentUse,
 };
-use varve_io::yield_now;
 use varve_journal::Stop;
 
 use crate::{StorageError, head::Head, segments::Written};
@@ -125,9 +124,9 @@ impl<'a> RunBuilder<'a> {
         }
         if self.leaves.len() >= self.leaves_per_segment {
             Box::pin(self.write_leaves(false)).await?;
-        } else if self.leaves.len() > leaves_before && self.leaves.len().is_multiple_of(8) {
+        } else if self.leaves.len() > leaves_before && self.leaves.len().is_multiple_of(2) {
             // Encoding never waits by itself, and clients share this thread.
-            yield_now().await;
+            self.head.runtime().give_way().await;
         }
         Ok(())
     }

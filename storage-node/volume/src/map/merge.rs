@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use varve_format::{BlockNumber, Layer, Mapping, References, Run, RunId, SegmentKey, StoredBlock};
-use varve_io::yield_now;
 
 use super::{RunBuilder, Scan};
 use crate::{StorageError, head::Head};
@@ -81,7 +80,7 @@ impl Head {
             }
             count += 1;
             if count.is_multiple_of(ENTRIES_PER_TURN) {
-                yield_now().await;
+                self.runtime().give_way().await;
             }
         }
         self.map.borrow_mut().tree.remove(id);
