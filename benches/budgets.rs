@@ -50,7 +50,9 @@ enum Part {
     Speed,
     /// Speed beside fio, SPDK and Ceph
     Peers,
-    /// Speed in a full cluster, with a node down, and with more data or volumes
+    /// Speed in a cluster that is 70% full
+    Full,
+    /// Speed with a node down, and with more data or volumes
     Strain,
     /// How long I/O stands still when a node fails or a volume moves
     Pauses,
@@ -95,7 +97,8 @@ fn main() {
         match part {
             Part::Tables => tables::run(&dir),
             Part::Speed => speed::run(&dir),
-            Part::Peers => peers::run(&dir, turns),
+            Part::Peers => peers::run(&dir, &turns),
+            Part::Full => strain::run_full(&dir),
             Part::Strain => strain::run(&dir),
             Part::Pauses => volumes.iter().for_each(|volumes| pauses::run(&dir, *volumes)),
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),

@@ -54,17 +54,23 @@ fn in_turns(measure: impl Fn(usize) -> f64) -> [f64; 2] {
     [0, 1].map(|which| median(rounds.iter().map(|round| round[which]).collect()))
 }
 
-/// The volume's blocks and their parity take 70% of the devices.
+/// The volume's blocks and their parity take 70% of the devices. It takes turns with a like one in an empty cluster.
 fn full(dir: &Path, budgets: &mut Budgets) {
     eprintln!("overwriting a cluster that is 70% full");
-    let (cluster, bytes) = (Cluster::start(dir, None, "--device-size 1Gi"), 4 * 1024 * 70 / 150 * MIB);
-    cluster.volume("full", &bytes.to_string());
-    let fresh = iops(&cluster, "full", &format!("{WRITES} --bytes {}", bytes / 2));
-    fill(&cluster, "full", bytes);
-    bench(&cluster, "full", &format!("{WRITES} --bytes {}", 3 * bytes));
-    let aged = bench(&cluster, "full", &format!("{WRITES} --seconds 20"));
-    add_ratio(budgets, "Writes at 70% full, over fresh", [fresh, real(&aged["iops"])], 0.5);
-    budgets.add("Writes at 70% full, p99.9 ms", real(&aged["latency_us"]["p999"]) / 1e3, Bound::AtMost(20.0));
+    let ([empty, full], bytes) =
+        ([(); 2].map(|()| Cluster::start(dir, None, "--device-size 1Gi")), 4 * 1024 * 70 / 150 * MIB);
+    empty.volume("main", &bytes.to_string());
+    filled(&full, "main", bytes);
+    bench(&full, "main", &format!("{WRITES} --bytes {}", 3 * bytes));
+    let round = |_| {
+        let fresh = iops(&empty, "main", &format!("{WRITES} --bytes {}", bytes / 6));
+        let aged = bench(&full, "main", &format!("{WRITES} --seconds 6"));
+        [fresh, real(&aged["iops"]), real(&aged["latency_us"]["p999"]) / 1e3]
+    };
+    let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+    let [fresh, aged, tail_ms] = [0, 1, 2].map(|which| median(rounds.iter().map(|round| round[which]).collect()));
+    add_ratio(budgets, "Writes at 70% full, over fresh", [fresh, aged], 0.5);
+    budgets.add("Writes at 70% full, p99.9 ms", tail_ms, Bound::AtMost(20.0));
 }
 
 /// Each node but the head is down in turn, and returns within the grace period.
@@ -128,10 +134,18 @@ fn many(dir: &Path, budgets: &mut Budgets) {
     add_memory(budgets, "With those volumes", &cluster);
 }
 
-pub(crate) fn run(dir: &Path) {
+fn measure(dir: &Path, parts: &[fn(&Path, &mut Budgets)]) {
     as_server("the figures under strain", || {
         let mut budgets = Budgets::new();
-        [full, degraded, large, many].iter().for_each(|part| part(dir, &mut budgets));
+        parts.iter().for_each(|part| part(dir, &mut budgets));
         println!("Random 4 KiB commands at depth 32 under strain, with the cluster on one core:\n\n{budgets}\n");
     });
+}
+
+pub(crate) fn run_full(dir: &Path) {
+    measure(dir, &[full]);
+}
+
+pub(crate) fn run(dir: &Path) {
+    measure(dir, &[degraded, large, many]);
 }

@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
     rc::Rc,
+    thread,
+    time::Duration,
 };
 
 use nix::{sys::signal::Signal, unistd::Pid};
@@ -19,10 +21,15 @@ use crate::{
 };
 
 pub(super) const VOLUME_BYTES: u64 = 512 * MIB;
+/// Long enough for nodes to report what their devices have written, and too short for a volume to come to rest.
+const REPORT_DELAY: Duration = Duration::from_millis(1500);
 
 pub(super) trait Contender {
     /// Those that serve it.
     fn pids(&self) -> Vec<Pid>;
+
+    /// Brings it into the state in which it is measured.
+    fn prepare(&self, _: Work) {}
 
     fn run(&self, work: Work, seconds: u32) -> Speed;
 
@@ -112,7 +119,7 @@ impl Spdk {
         fs::write(&config_file, config.to_string()).unwrap();
         let mut command = Command::new(program);
         command.args("-m 0x1 --no-huge -s 1024 --no-pci --disable-cpumask-locks".split(' '));
-        command.arg("-r").arg(socket).arg("-c").arg(config_file).stdout(Stdio::null());
+        command.arg("-r").arg(socket).arg("-c").arg(config_file).stdout(Stdio::null()).stderr(Stdio::null());
         let (mut target, mut has_ended) = (Daemon(command.spawn().unwrap()), false);
         wait_until("SPDK listens", || {
             has_ended = target.0.try_wait().unwrap().is_some();
@@ -127,8 +134,11 @@ impl Contender for Spdk {
         vec![Pid::from_raw(self.target.0.id().cast_signed())]
     }
 
-    fn run(&self, work: Work, seconds: u32) -> Speed {
+    fn prepare(&self, _: Work) {
         self.target.signal(Signal::SIGCONT);
+    }
+
+    fn run(&self, work: Work, seconds: u32) -> Speed {
         over_nvme(self.address, Self::NQN, work, seconds)
     }
 
@@ -168,9 +178,21 @@ impl Contender for Varve {
         self.0.pids()
     }
 
+    /// A volume that has rested has less dead space than a busy one keeps, and the cleaner would sit out a short turn.
+    fn prepare(&self, work: Work) {
+        if work.writes() {
+            let (address, nqn) = self.head(work);
+            let quickest = if work.is_random() { Work::WRITE } else { work };
+            varve_bench(address, &nqn, quickest, &format!("--bytes {}", VOLUME_BYTES / 2));
+            thread::sleep(REPORT_DELAY);
+        }
+    }
+
     fn run(&self, work: Work, seconds: u32) -> Speed {
         let (address, nqn) = self.head(work);
-        over_nvme(address, &nqn, work, seconds)
+        let speed = over_nvme(address, &nqn, work, seconds);
+        thread::sleep(if work.writes() { REPORT_DELAY } else { Duration::ZERO });
+        speed
     }
 
     fn rest(&self) {

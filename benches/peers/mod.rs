@@ -1,14 +1,19 @@
 //! Varve beside its peers, in one run in which they take turns. Servers have the first core, and clients the second.
 
+mod chart;
 mod contenders;
 mod work;
 
-use std::path::Path;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use comfy_table::Table;
 use tempfile::TempDir;
 
 use self::{
+    chart::Panel,
     contenders::{BareFile, Ceph, Contender, Spdk, Varve},
     work::{Speed, WARM_UP_SECONDS, Work},
 };
@@ -19,12 +24,13 @@ use crate::{
     usage::cpu_seconds,
 };
 
+const FIO: &str = "fio on the file";
 const RAW: &str = "Varve, raw export";
 const CODED: &str = "Varve 2+1";
 const CEPH: [&str; 2] = ["Ceph 2+1", "Ceph, 3 copies"];
 const SPDK: [(&str, &str); 2] = [("SPDK aio", "aio"), ("SPDK uring", "uring")];
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args)]
 pub(crate) struct Plan {
     /// How many turns each of the peers has at each workload
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -32,23 +38,30 @@ pub(crate) struct Plan {
     /// The length of such a turn
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
+    /// Compare the peers only in --dir, and not also on the disk that holds the build
+    #[arg(long)]
+    no_disk: bool,
+    /// Where to write an SVG of the comparison in --dir
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
 struct Turn {
     who: &'static str,
     work: Work,
     speed: Speed,
-    /// These two count the warm-up, and what the servers had left to do afterwards.
+    /// These two count the warm-up.
     cpu_us_per_io: f64,
     amplification: f64,
 }
 
 fn take_turn(who: &'static str, contender: &dyn Contender, work: Work, seconds: u32) -> Turn {
     let spent = || (contender.pids().into_iter().map(cpu_seconds).sum::<f64>(), contender.device_bytes());
+    contender.prepare(work);
     let (cpu_before, bytes_before) = spent();
     let speed = contender.run(work, seconds);
-    contender.rest();
     let ((cpu, bytes), commands) = (spent(), speed.iops * f64::from(WARM_UP_SECONDS + seconds));
+    contender.rest();
     let amplification = (bytes - bytes_before) as f64 / (commands * f64::from(work.kib << 10));
     Turn { who, work, speed, cpu_us_per_io: (cpu - cpu_before) * 1e6 / commands, amplification }
 }
@@ -90,6 +103,14 @@ impl Results {
         table
     }
 
+    /// Without fio, which crosses no network and would dwarf the others.
+    fn panel(&self, names: &[&'static str], work: Work) -> Panel {
+        let (unit, scale) = if work.is_random() { ("IOPS", 1.0) } else { ("MiB/s", f64::from(work.kib) / 1024.0) };
+        let bars =
+            names.iter().filter(|who| **who != FIO).filter_map(|who| Some((*who, self.iops(who, work)? * scale)));
+        Panel { title: format!("{}: {unit}", work.name()), bars: bars.collect() }
+    }
+
     /// At depth 1 the mean latency is the inverse of the rate.
     fn targets(&self) -> Budgets {
         let mut budgets = Budgets::new();
@@ -119,12 +140,11 @@ impl Results {
     }
 }
 
-fn compare(dir: &Path, Plan { rounds, seconds }: Plan) {
+fn compare(dir: &Path, &Plan { rounds, seconds, .. }: &Plan) -> (Vec<&'static str>, Results) {
     eprintln!("filling the volumes of Varve and its peers");
     let scratch = TempDir::with_prefix_in("varve-", dir).unwrap();
     let file = scratch.path().join("file");
-    let mut contenders: Vec<(_, Box<dyn Contender>)> =
-        vec![("fio on the file", Box::new(BareFile::create(file.clone())))];
+    let mut contenders: Vec<(_, Box<dyn Contender>)> = vec![(FIO, Box::new(BareFile::create(file.clone())))];
     for (who, back_end) in SPDK {
         match Spdk::start(scratch.path(), &file, back_end) {
             Some(spdk) => contenders.push((who, Box::new(spdk))),
@@ -144,10 +164,20 @@ fn compare(dir: &Path, Plan { rounds, seconds }: Plan) {
         results.0.extend(contenders.iter().map(|(who, contender)| take_turn(who, &**contender, work, seconds)));
     }
     let names: Vec<_> = contenders.iter().map(|(who, _)| *who).collect();
+    println!("Beside the peers, with the devices in {}:\n", dir.display());
     Work::ALL.into_iter().for_each(|work| println!("{}\n", results.table(&names, work)));
-    println!("{}\n", results.targets());
+    (names, results)
 }
 
-pub(crate) fn run(dir: &Path, plan: Plan) {
-    as_server("the comparison with peers", || compare(dir, plan));
+pub(crate) fn run(dir: &Path, plan: &Plan) {
+    as_server("the comparison with peers", || {
+        let (names, results) = compare(dir, plan);
+        println!("{}\n", results.targets());
+        if let Some(file) = &plan.chart {
+            fs::write(file, chart::draw(&Work::ALL.map(|work| results.panel(&names, work)))).unwrap();
+        }
+        if !plan.no_disk {
+            compare(Path::new(env!("CARGO_TARGET_TMPDIR")), plan);
+        }
+    });
 }

@@ -10,7 +10,7 @@ use crate::{
     report::real,
 };
 
-/// Untimed. It is long enough for Varve's cleaner to start.
+/// Untimed.
 pub(super) const WARM_UP_SECONDS: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
