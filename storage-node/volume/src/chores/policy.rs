@@ -48,7 +48,7 @@ impl Urgency {
         match self {
             Self::Busy => 33,
             Self::Idle => 20,
-            Self::ShortOfRoom => 10,
+            Self::ShortOfRoom => 12,
             Self::Starved => 4,
         }
     }
@@ -57,7 +57,7 @@ impl Urgency {
     fn hidden_one_in(self) -> u64 {
         match self {
             Self::Busy => 8,
-            Self::ShortOfRoom => 24,
+            Self::ShortOfRoom => 10,
             Self::Idle => 50,
             Self::Starved => 64,
         }

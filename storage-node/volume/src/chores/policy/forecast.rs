@@ -162,6 +162,6 @@ fn the_map_of_a_full_tib_keeps_to_its_budget() {
     for gib in [1, 32, 1024] {
         let [busy, short] = [Urgency::Busy, Urgency::ShortOfRoom].map(|urgency| percent(gib, urgency));
         println!("{gib} GiB: map bytes are {busy:.1}% of client bytes, and {short:.1}% when room is short");
-        assert!((1.0..=15.0).contains(&busy));
+        assert!([busy, short].iter().all(|percent| (1.0..=15.0).contains(percent)));
     }
 }
