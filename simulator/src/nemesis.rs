@@ -211,7 +211,8 @@ impl<'a> Nemesis<'a> {
             world.reopen_volumes().await;
         }
         if world.shape.room_units.is_some() {
-            // Repair and widening need room.
+            // Repair and widening need room. A write that still waits for some would take it again.
+            world.sleep(2 * world.shape.tuning.full_patience).await;
             world.read_everything().await;
             world.snapshots().iter().for_each(|snapshot| assert!(world.delete_snapshot(snapshot)));
             // However little a volume holds, its blocks, its map and its table take a unit each on a drive.
