@@ -14,7 +14,7 @@ use nix::{sys::signal::Signal, unistd::Pid};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::work::{Speed, Work, fio, over_nvme, spdk_program, time_fio, varve_bench};
+use super::work::{Speed, Stint, Work, fio, over_nvme, spdk_program, time_fio, varve_bench};
 use crate::{
     harness::{Cluster, MIB, RawExport, free_ports, stdout, succeeds, wait_until},
     site::Daemon,
@@ -31,7 +31,7 @@ pub(super) trait Contender {
     /// Brings it into the state in which it is measured.
     fn prepare(&self, _: Work) {}
 
-    fn run(&self, work: Work, seconds: u32) -> Speed;
+    fn run(&self, work: Work, stint: Stint) -> Speed;
 
     /// Ends what would take time from the next contender.
     fn rest(&self) {}
@@ -73,8 +73,8 @@ impl Contender for BareFile {
         Vec::new()
     }
 
-    fn run(&self, work: Work, seconds: u32) -> Speed {
-        time_fio(self.fio(work), work, seconds)
+    fn run(&self, work: Work, stint: Stint) -> Speed {
+        time_fio(self.fio(work), work, stint)
     }
 }
 
@@ -83,8 +83,8 @@ impl Contender for RawExport {
         vec![Pid::from_raw(self.process.id().cast_signed())]
     }
 
-    fn run(&self, work: Work, seconds: u32) -> Speed {
-        over_nvme(self.address, Self::NQN, work, seconds)
+    fn run(&self, work: Work, stint: Stint) -> Speed {
+        over_nvme(self.address, Self::NQN, work, stint)
     }
 }
 
@@ -110,7 +110,8 @@ impl Spdk {
             ]},
             {"subsystem": "nvmf", "config": [
                 call("nvmf_create_transport", json!({"trtype": "TCP"})),
-                call("nvmf_create_subsystem", json!({"nqn": nqn, "allow_any_host": true})),
+                // Varve's client reads the ANA log.
+                call("nvmf_create_subsystem", json!({"nqn": nqn, "allow_any_host": true, "ana_reporting": true})),
                 call("nvmf_subsystem_add_ns", json!({"nqn": nqn, "namespace": {"bdev_name": "file"}})),
                 call("nvmf_subsystem_add_listener", json!({"nqn": nqn, "listen_address": listen})),
             ]},
@@ -138,8 +139,8 @@ impl Contender for Spdk {
         self.target.signal(Signal::SIGCONT);
     }
 
-    fn run(&self, work: Work, seconds: u32) -> Speed {
-        over_nvme(self.address, Self::NQN, work, seconds)
+    fn run(&self, work: Work, stint: Stint) -> Speed {
+        over_nvme(self.address, Self::NQN, work, stint)
     }
 
     fn rest(&self) {
@@ -188,9 +189,9 @@ impl Contender for Varve {
         }
     }
 
-    fn run(&self, work: Work, seconds: u32) -> Speed {
+    fn run(&self, work: Work, stint: Stint) -> Speed {
         let (address, nqn) = self.head(work);
-        let speed = over_nvme(address, &nqn, work, seconds);
+        let speed = over_nvme(address, &nqn, work, stint);
         thread::sleep(if work.writes() { REPORT_DELAY } else { Duration::ZERO });
         speed
     }
@@ -253,7 +254,7 @@ impl Contender for Ceph {
         files.map(|path| Pid::from_raw(fs::read_to_string(path).unwrap().trim().parse().unwrap())).collect()
     }
 
-    fn run(&self, work: Work, seconds: u32) -> Speed {
-        time_fio(self.fio(work), work, seconds)
+    fn run(&self, work: Work, stint: Stint) -> Speed {
+        time_fio(self.fio(work), work, stint)
     }
 }

@@ -10,12 +10,13 @@ use std::{
 };
 
 use comfy_table::Table;
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use tempfile::TempDir;
 
 use self::{
     chart::Panel,
     contenders::{BareFile, Ceph, Contender, Spdk, Varve},
-    work::{Speed, WARM_UP_SECONDS, Work},
+    work::{Speed, Stint, WARM_UP_SECONDS, Work},
 };
 use crate::{
     cores::as_server,
@@ -55,12 +56,12 @@ struct Turn {
     amplification: f64,
 }
 
-fn take_turn(who: &'static str, contender: &dyn Contender, work: Work, seconds: u32) -> Turn {
+fn take_turn(who: &'static str, contender: &dyn Contender, work: Work, stint: Stint) -> Turn {
     let spent = || (contender.pids().into_iter().map(cpu_seconds).sum::<f64>(), contender.device_bytes());
     contender.prepare(work);
     let (cpu_before, bytes_before) = spent();
-    let speed = contender.run(work, seconds);
-    let ((cpu, bytes), commands) = (spent(), speed.iops * f64::from(WARM_UP_SECONDS + seconds));
+    let speed = contender.run(work, stint);
+    let ((cpu, bytes), commands) = (spent(), speed.iops * f64::from(WARM_UP_SECONDS + stint.seconds));
     contender.rest();
     let amplification = (bytes - bytes_before) as f64 / (commands * f64::from(work.kib << 10));
     Turn { who, work, speed, cpu_us_per_io: (cpu - cpu_before) * 1e6 / commands, amplification }
@@ -158,10 +159,11 @@ fn compare(dir: &Path, &Plan { rounds, seconds, .. }: &Plan) -> (Vec<&'static st
         None => eprintln!("left out Ceph: it is not installed"),
     }
 
+    let stint = Stint { seconds, may_poll: statfs(dir).unwrap().filesystem_type() == TMPFS_MAGIC };
     let mut results = Results(Vec::new());
     for (round, work) in (1..=rounds).flat_map(|round| Work::ALL.map(|work| (round, work))) {
         eprintln!("round {round} of {rounds}: {}", work.name());
-        results.0.extend(contenders.iter().map(|(who, contender)| take_turn(who, &**contender, work, seconds)));
+        results.0.extend(contenders.iter().map(|(who, contender)| take_turn(who, &**contender, work, stint)));
     }
     let names: Vec<_> = contenders.iter().map(|(who, _)| *who).collect();
     println!("Beside the peers, with the devices in {}:\n", dir.display());

@@ -55,6 +55,15 @@ pub(super) struct Speed {
     pub(super) p999_us: f64,
 }
 
+/// The terms of one turn.
+#[derive(Clone, Copy)]
+pub(super) struct Stint {
+    pub(super) seconds: u32,
+    /// Whether the client may poll. Beside a disk it may not: the kernel ends a durable write on the core that takes the
+    /// disk's interrupts, and would wait there for the poller's time slice to end.
+    pub(super) may_poll: bool,
+}
+
 pub(super) fn spdk_program(name: &str) -> Option<PathBuf> {
     std::env::var_os("SPDK_BIN").map(|folder| PathBuf::from(folder).join(name))
 }
@@ -69,8 +78,8 @@ pub(super) fn varve_bench(address: SocketAddr, nqn: &str, Work { pattern, kib, d
 }
 
 /// With SPDK's client if it is there, since that one is not ours.
-pub(super) fn over_nvme(address: SocketAddr, nqn: &str, work: Work, seconds: u32) -> Speed {
-    let Some(program) = spdk_program("spdk_nvme_perf") else {
+pub(super) fn over_nvme(address: SocketAddr, nqn: &str, work: Work, Stint { seconds, may_poll }: Stint) -> Speed {
+    let Some(program) = spdk_program("spdk_nvme_perf").filter(|_| may_poll) else {
         varve_bench(address, nqn, work, &format!("--seconds {WARM_UP_SECONDS}"));
         let report = varve_bench(address, nqn, work, &format!("--seconds {seconds}"));
         let [mean_us, p99_us, p999_us] = ["mean", "p99", "p999"].map(|key| real(&report["latency_us"][key]));
@@ -100,7 +109,7 @@ pub(super) fn fio(Work { pattern, kib, depth }: Work) -> Command {
     client_command("fio", &format!("{flags} --norandommap --randrepeat=0 --lat_percentiles=1"))
 }
 
-pub(super) fn time_fio(mut fio: Command, work: Work, seconds: u32) -> Speed {
+pub(super) fn time_fio(mut fio: Command, work: Work, Stint { seconds, .. }: Stint) -> Speed {
     fio.args(["--time_based", &format!("--ramp_time={WARM_UP_SECONDS}"), &format!("--runtime={seconds}")]);
     let report: Value = serde_json::from_str(&stdout(&mut fio)).unwrap();
     let job = &report["jobs"][0][if work.writes() { "write" } else { "read" }];
