@@ -22,6 +22,7 @@ mod peers;
 mod probe;
 mod repair;
 mod report;
+mod scale;
 mod services;
 #[path = "../tests/site/mod.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
@@ -64,6 +65,8 @@ enum Part {
     Services,
     /// How fast the CSI controller provides a volume, and the operator's memory
     Claims,
+    /// The control plane with 200 simulated nodes and 20,000 volumes, and with a tenth of them
+    Scale,
 }
 
 #[derive(Parser)]
@@ -105,6 +108,7 @@ fn main() {
             Part::Snapshots => snapshots::run(&dir),
             Part::Services => services::run(&dir),
             Part::Claims => claims::run(),
+            Part::Scale => scale::run(),
         }
     }
 }

@@ -14,6 +14,7 @@ mod kubernetes;
 mod ledger;
 mod loop_device;
 mod machine;
+mod monitor;
 mod outages;
 mod raw;
 mod reactors;

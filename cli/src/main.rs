@@ -19,7 +19,7 @@ use clap::{Args, Parser, Subcommand, error::ErrorKind};
 use varve_types::size;
 
 use crate::{
-    commands::{cert, cluster, inventory, key, parse, pool, replica, run, snapshot, task, volume},
+    commands::{cert, cluster, doctor, inventory, key, parse, pool, replica, run, snapshot, task, top, volume},
     output::Format,
 };
 
@@ -57,6 +57,10 @@ struct Globals {
 enum Command {
     /// Show the cluster's health and capacity, and what is being done
     Status,
+    /// Show the busiest volumes, live
+    Top(top::Args),
+    /// Check this machine and the cluster, and collect a support bundle
+    Doctor(doctor::Args),
     /// Create, publish and manage volumes
     #[command(subcommand)]
     Volume(volume::Command),
@@ -71,7 +75,7 @@ enum Command {
     /// Manage the key that wraps the keys of encrypted volumes
     #[command(subcommand)]
     Key(key::Command),
-    /// Show and drain storage nodes
+    /// Show, stop and drain storage nodes
     #[command(subcommand)]
     Node(inventory::NodeCommand),
     /// Show, drain and give up devices
@@ -114,6 +118,8 @@ fn main() -> ExitCode {
     };
     let result = match command {
         Command::Status => cluster::status(&globals),
+        Command::Top(args) => top::run(&args, &globals),
+        Command::Doctor(args) => doctor::run(&args, &globals),
         Command::Volume(command) => volume::run(command, &globals),
         Command::Snapshot(command) => snapshot::run(command, &globals),
         Command::Bench(args) => bench::run(&args, &globals),

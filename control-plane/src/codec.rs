@@ -87,6 +87,7 @@ fn key(cluster: ClusterId, record: &Record) -> String {
         Record::Snapshot(snapshot) => child_key(cluster, "snapshot", &snapshot.id),
         Record::Tombstone(id) => child_key(cluster, "tombstone", id),
         Record::Drained(id) => child_key(cluster, "drained", id),
+        Record::Standing(standing) => child_key(cluster, "standing", &standing.node),
         Record::Task(task) => child_key(cluster, "task", &task.id),
         Record::Keyring(_) => child_key(cluster, "keyring", &"data"),
         Record::ScrubbedAt(_) => child_key(cluster, "schedule", &"scrub"),

@@ -13,6 +13,7 @@ mod port;
 mod replica;
 mod server;
 mod service;
+mod showing;
 mod steering;
 pub mod store;
 #[cfg(test)]
@@ -21,3 +22,4 @@ mod tests;
 pub use plane::PlaneError;
 pub use replica::{Replica, ReplicaConfig};
 pub use server::{Config, Server, ServerError, run, run_replica};
+pub use showing::PAGE;

@@ -5,6 +5,7 @@
 //!   with liveness too, which is never stored, and still rises across restarts and leaders.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
@@ -17,7 +18,7 @@ use varve_types::{ClusterId, NodeId};
 
 use crate::{
     codec::{self, GUARD_KEY, Guard},
-    decide::{Decision, MAX_CHANGES, Refusal, groups, members},
+    decide::{Decision, MAX_CHANGES, Refusal, desired, groups, members},
     model::{Cluster, State},
     service::EpochQueue,
     store::{Condition, MAX_OPERATIONS, Operation, Revision, Store, StoreError, Transaction},
@@ -45,11 +46,12 @@ pub enum PlaneError {
 }
 
 /// Whom a change in memory concerns.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reach {
     /// Only callers that wait for a node.
     Waiters,
-    /// Some node's desired state may differ now.
+    /// The desired states of these nodes may differ now, and no others.
+    Only(Vec<NodeId>),
+    /// Any node's may.
     Nodes,
 }
 
@@ -73,11 +75,19 @@ struct Writer {
 pub(crate) struct Current {
     pub(crate) state: State,
     pub(crate) revision: u64,
+    /// The last revisions that concerned all nodes, and that concerned each in particular.
+    for_all: u64,
+    for_each: BTreeMap<NodeId, u64>,
     /// Until then, a node that is offline may well be about to dial in.
     settled_at: Instant,
 }
 
 impl Current {
+    /// Whether the node's desired state may differ from what it was at `revision`.
+    pub(crate) fn has_news_for(&self, node: NodeId, revision: u64) -> bool {
+        self.for_all > revision || self.for_each.get(&node).is_some_and(|last| *last > revision)
+    }
+
     pub(crate) fn note_arrival(&mut self) {
         self.settled_at = self.settled_at.max(Instant::now() + SETTLE_AFTER_ARRIVAL);
     }
@@ -85,7 +95,13 @@ impl Current {
 
 impl Plane {
     pub(crate) async fn open(store: Arc<dyn Store>) -> Result<Arc<Self>, PlaneError> {
-        let current = Current { state: State::default(), revision: 0, settled_at: Instant::now() };
+        let current = Current {
+            state: State::default(),
+            revision: 0,
+            for_all: 0,
+            for_each: BTreeMap::new(),
+            settled_at: Instant::now(),
+        };
         let plane = Arc::new(Self {
             store,
             writer: Arc::default(),
@@ -123,8 +139,13 @@ impl Plane {
     pub(crate) fn update<T>(&self, update: impl FnOnce(&mut Current) -> (Reach, T)) -> T {
         let mut current = self.current();
         let (reach, result) = update(&mut current);
-        if reach == Reach::Nodes {
+        if !matches!(reach, Reach::Waiters) {
             current.revision += 1;
+            let revision = current.revision;
+            match reach {
+                Reach::Only(nodes) => current.for_each.extend(nodes.into_iter().map(|node| (node, revision))),
+                _ => current.for_all = revision,
+            }
             self.nodes.send_replace(());
         }
         self.waiters.send_replace(());
@@ -225,8 +246,13 @@ impl Plane {
         if !changes.is_empty() {
             self.commit(writer, changes.iter().map(|change| codec::operation(cluster, change)).collect()).await?;
             self.update(|current| {
-                changes.into_iter().for_each(|change| current.state.apply(cluster, change));
-                (Reach::Nodes, ())
+                let mut concerned = Some(Vec::new());
+                for change in changes {
+                    let more = current.state.clusters.get(&cluster).and_then(|it| desired::concerned_by(it, &change));
+                    concerned = concerned.zip(more).map(|(so_far, more)| [so_far, more].concat());
+                    current.state.apply(cluster, change);
+                }
+                (concerned.map_or(Reach::Nodes, Reach::Only), ())
             });
         }
         Ok(outcome)

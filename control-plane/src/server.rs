@@ -26,7 +26,7 @@ use crate::{
     plane::Plane,
     port::Port,
     service::{AdminApi, NodeApi},
-    steering,
+    showing, steering,
     store::{EtcdConfigError, RocksStore},
 };
 
@@ -84,9 +84,10 @@ impl Server {
     }
 }
 
-/// Also starts to steer and to keep keys, for as long as the runtime lasts.
+/// Also starts to steer, to keep keys and to show its state, for as long as the runtime lasts.
 pub(crate) fn routes(plane: Arc<Plane>, key_stores: KeyStores) -> Routes {
     tokio::spawn(steering::run(Arc::clone(&plane)));
+    tokio::spawn(showing::run(Arc::clone(&plane)));
     let keeper = Keeper::new(Arc::clone(&plane), key_stores);
     tokio::spawn(Arc::clone(&keeper).run());
     let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane), keeper });

@@ -103,7 +103,7 @@ spec:
                 - LogicalBlock
                 type: string
               disableDataRealignment:
-                description: Leaves data where it is after volumes have moved.
+                description: Asks for no rebalance after volumes have moved.
                 type: boolean
               enableAtomicity4K:
                 default: false
@@ -185,7 +185,7 @@ spec:
                 type: integer
               snodeApiPort:
                 default: 50001
-                description: "Has no meaning: nodes dial the control plane, and serve no API."
+                description: A node serves its metrics and health on this port plus its slot.
                 format: int32
                 maximum: 65535.0
                 minimum: 1024.0
@@ -409,6 +409,7 @@ spec:
                     description: Decides what to move, and moves nothing.
                     type: boolean
                   enableLatencyBenchmark:
+                    description: "Has no meaning: latency is that of hosts' own commands."
                     type: boolean
                   evaluationInterval:
                     description: Unset, it is 60s.
@@ -426,7 +427,7 @@ spec:
                     format: double
                     type: number
                   latencyBenchmarkInterval:
-                    description: Unset, it is 5m.
+                    description: The time between the samples of a baseline. Unset, it is 5m.
                     pattern: ^([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h))+$
                     type: string
                   maxVolumeMigrationsPerCycle:
@@ -473,7 +474,7 @@ spec:
                         type: integer
                     type: object
                   rebalancerImage:
-                    description: The image of the jobs that measure latency.
+                    description: "Has no meaning: latency is that of hosts' own commands, and no job measures it."
                     type: string
                 type: object
               warningThreshold:

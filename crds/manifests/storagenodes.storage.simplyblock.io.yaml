@@ -342,7 +342,7 @@ spec:
                     type: integer
                 type: object
               status:
-                description: online or unreachable.
+                description: online, suspended, offline (on purpose), unreachable or removed.
                 type: string
               step:
                 description: Set while it joins.

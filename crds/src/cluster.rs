@@ -47,7 +47,7 @@ parts! {
         #[serde(default = "number::<8080>")]
         #[schemars(range(min = 1024, max = 65535))]
         pub rpc_base_port: u16,
-        /// Has no meaning: nodes dial the control plane, and serve no API.
+        /// A node serves its metrics and health on this port plus its slot.
         #[serde(default = "number::<50001>")]
         #[schemars(range(min = 1024, max = 65535))]
         pub snode_api_port: u16,
@@ -83,7 +83,7 @@ parts! {
         pub storage_nodes: Option<Workload>,
         /// The bucket for backups.
         pub backup: Option<BackupStore>,
-        /// Leaves data where it is after volumes have moved.
+        /// Asks for no rebalance after volumes have moved.
         pub disable_data_realignment: Option<bool>,
         /// Moves volumes away from nodes that have become slow.
         pub enable_volume_auto_placement: Option<bool>,

@@ -11,6 +11,10 @@ use crate::schema::{parts, words};
 
 pub(crate) const URL: &str = "^https?://[a-zA-Z0-9.-]+(:[0-9]{1,5})?(/.*)?$";
 pub(crate) const DURATION: &str = r"^([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h))+$";
+pub(crate) const NAME: &str = "^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$";
+pub(crate) const LABEL_VALUE: &str = "^([a-zA-Z0-9]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?)?$";
+pub(crate) const PCI_ADDRESS: &str = r"^[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-9a-fA-F]$";
+pub(crate) const BLOCK_PATH: &str = "^/dev/[a-zA-Z0-9._:/-]+$";
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -25,6 +29,10 @@ impl Time {
 
     pub fn in_seconds(seconds: i64) -> Self {
         Self(Timestamp::from_second(Timestamp::now().as_second() + seconds).unwrap_or(Timestamp::MAX))
+    }
+
+    pub fn seconds_ago(self) -> i64 {
+        Timestamp::now().as_second() - self.0.as_second()
     }
 }
 

@@ -7,10 +7,12 @@
 pub mod cluster;
 pub mod common;
 pub mod control_plane;
+pub mod deployment;
 pub mod device;
 pub mod driver;
 pub mod names;
 pub mod node;
+pub mod ops;
 pub mod placement;
 pub mod pool;
 mod schema;
@@ -21,9 +23,14 @@ pub mod worker_plan;
 
 pub use cluster::StorageCluster;
 pub use control_plane::ControlPlane;
+pub use deployment::ClusterDeploymentConfig;
 pub use device::StorageDevice;
 pub use driver::SimplyblockDriver;
 pub use node::StorageNode;
+pub use ops::{
+    cluster::StorageClusterOps, control_plane::ControlPlaneOps, device::StorageDeviceOps, discover::OperatorOps,
+    group_snapshot::VolumeGroupSnapshotOps, node::StorageNodeOps, pool::StoragePoolOps, volume::PersistentVolumeOps,
+};
 pub use pool::StoragePool;
 pub use schema::definitions;
 pub use shard_group::ShardGroup;

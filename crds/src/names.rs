@@ -12,6 +12,13 @@ pub const POOL_LABEL: &str = "storage.simplyblock.io/pool";
 /// What the annotations on a claim begin with.
 pub const CLAIM_PREFIX: &str = "storage.simplyblock.io/";
 
+/// On a claim: the StorageNode that is to serve it.
+pub const PIN_ANNOTATION: &str = "storage.simplyblock.io/selected-storage-node";
+/// On a PersistentVolume: the operation that has the lock on it.
+pub const LOCK_ANNOTATION: &str = "storage.simplyblock.io/active-ops";
+/// On a StorageNode: further blank devices for it to take, with commas between.
+pub const ADDED_DEVICES_ANNOTATION: &str = "varve.io/added-devices";
+
 pub const VOLUME_ID_LABEL: &str = "varve.io/volume-id";
 
 /// What the NQN of a worker begins with. Its name follows.

@@ -6,7 +6,7 @@ use crate::{
 };
 
 pub(crate) const CORES: &str = "^[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*$";
-const MEMORY: &str = "^[0-9]+([GgMm][Ii]?[Bb]?)?$";
+pub(crate) const MEMORY: &str = "^[0-9]+([GgMm][Ii]?[Bb]?)?$";
 const DEVICE: &str =
     r"^([0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-9a-fA-F]|/dev/[a-zA-Z0-9._:/-]+|[a-zA-Z0-9._-]+)$";
 
@@ -115,7 +115,7 @@ parts! {
         /// Unset: a node joins by dialling in, which is no task.
         #[serde(rename = "nodeAddTaskID")]
         pub node_add_task_id: Option<String>,
-        /// online or unreachable.
+        /// online, suspended, offline (on purpose), unreachable or removed.
         pub status: Option<String>,
         /// Whether it is online with all its devices.
         pub health: Option<bool>,

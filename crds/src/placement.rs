@@ -7,7 +7,7 @@ use crate::{
 
 parts! {
     pub struct MigrationSettings {
-        /// The image of the jobs that measure latency.
+        /// Has no meaning: latency is that of hosts' own commands, and no job measures it.
         pub rebalancer_image: Option<String>,
         pub data_realignment: Option<Realignment>,
     }
@@ -41,8 +41,9 @@ parts! {
         pub metrics_backend: Option<MetricsBackend>,
         #[serde(rename = "prometheusURL")]
         pub prometheus_url: Option<String>,
+        /// Has no meaning: latency is that of hosts' own commands.
         pub enable_latency_benchmark: Option<bool>,
-        /// Unset, it is 5m.
+        /// The time between the samples of a baseline. Unset, it is 5m.
         #[schemars(pattern(DURATION))]
         pub latency_benchmark_interval: Option<String>,
         /// Whether the baseline is one early measurement or, if unset, the recent ones.

@@ -4,10 +4,7 @@ use kube::CustomResourceExt;
 use schemars::Schema;
 use serde_json::{Value, json};
 
-use crate::{
-    ControlPlane, ShardGroup, SimplyblockDriver, StorageCluster, StorageDevice, StorageNode, StoragePool, VolumeRevert,
-    VolumeState,
-};
+use crate::*;
 
 /// Derives all that a part of a resource needs. An unset field is left out when it is written.
 macro_rules! parts {
@@ -119,7 +116,7 @@ fn tidy(schema: &mut Value, is_borrowed: bool) {
     if let Some(format) =
         object.get_mut("format").filter(|format| format.as_str().is_some_and(|it| it.starts_with("uint")))
     {
-        *format = if format == "uint64" { "int64" } else { "int32" }.into();
+        *format = if format == "uint64" || format == "uint" { "int64" } else { "int32" }.into();
     }
     let has = |field: &str| object.get("properties").is_some_and(|properties| properties.get(field).is_some());
     let is_borrowed = is_borrowed || ["claims", "tolerationSeconds", "lastTransitionTime"].into_iter().any(has);
@@ -138,7 +135,16 @@ fn tidy(schema: &mut Value, is_borrowed: bool) {
 
 pub fn definitions() -> Vec<Value> {
     let all = [
+        ClusterDeploymentConfig::crd(),
         ControlPlane::crd(),
+        ControlPlaneOps::crd(),
+        OperatorOps::crd(),
+        PersistentVolumeOps::crd(),
+        StorageClusterOps::crd(),
+        StorageDeviceOps::crd(),
+        StorageNodeOps::crd(),
+        StoragePoolOps::crd(),
+        VolumeGroupSnapshotOps::crd(),
         ShardGroup::crd(),
         SimplyblockDriver::crd(),
         StorageCluster::crd(),

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::names::fingerprint;
 
+/// In that Secret, and in those of the other pods.
+pub const MONITOR_TOKEN_FILE: &str = "monitor-token";
+
 /// The Secret also has `ca.crt`, and `NODE.crt` and `NODE.key` for each node.
 pub fn file_name(worker: &str) -> String {
     format!("worker-{}.json", fingerprint(worker).simple())
@@ -34,6 +37,7 @@ pub struct NodePlan {
     pub failure_domain: String,
     pub peer_port: u16,
     pub nvme_port: u16,
+    pub monitor_port: Option<u16>,
     pub memory_cap_bytes: u64,
     pub reactors: u8,
     pub reserved_cores: Option<String>,
@@ -47,6 +51,8 @@ pub struct NodePlan {
 pub struct DeviceChoice {
     /// If there are any, the filters below do not apply.
     pub names: Vec<String>,
+    /// Taken beside the rest, if they are there and are blank or its own.
+    pub added: Vec<String>,
     pub may_erase: bool,
     pub nvme_only: bool,
     pub allowed_addresses: Vec<String>,
@@ -54,6 +60,23 @@ pub struct DeviceChoice {
     pub model: Option<String>,
     /// Both ends are included.
     pub size_bytes: Option<(u64, u64)>,
+}
+
+/// What a probe looks for. It answers with a list of [`Offer`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Search {
+    /// Its names are an allow-list, and `may_erase` admits disks with a partition table.
+    pub choice: DeviceChoice,
+    pub denied_names: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Offer {
+    /// A PCI address, or the most lasting path.
+    pub name: String,
+    pub is_partitioned: bool,
 }
 
 impl WorkerPlan {

@@ -107,6 +107,7 @@ async fn serve(Config { socket, driver_name, control_plane, controller, node }: 
     }
     let failed = |cause| DriverError::Serve { path: socket.clone(), cause };
     let listener = listen(&socket).map_err(|error| failed(error.to_string()))?;
+    let _shown = varve_monitor::show(());
     tracing::info!("serving on {}", socket.display());
     let server = Server::builder().add_routes(routes).serve_with_incoming(UnixListenerStream::new(listener));
     server.await.map_err(|error| failed(root_cause(&error)))

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use varve_crds::{common::Labels, names::CLAIM_PREFIX};
+use varve_crds::{common::Labels, names::PIN_ANNOTATION};
 use varve_types::{Scheme, StripSize, size};
 
 use crate::{REGION_KEY, ZONE_KEY, capability::Filesystem, services::Services};
@@ -139,7 +139,7 @@ pub(crate) fn mkfs_arguments(filesystem: Filesystem, options: &str) -> Result<Ve
 
 /// The StorageNode that a claim asks for as its volume's head.
 pub(crate) fn selected_node(annotations: &Labels) -> Option<String> {
-    let name = annotations.get(&format!("{CLAIM_PREFIX}selected-storage-node"))?.trim();
+    let name = annotations.get(PIN_ANNOTATION)?.trim();
     (!name.is_empty()).then(|| name.into())
 }
 

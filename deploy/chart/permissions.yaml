@@ -3,25 +3,36 @@
 varve-operator:
   namespaced:
     - apiGroups: [storage.simplyblock.io]
-      resources: [controlplanes, simplyblockdrivers, storageclusters, storagenodes]
-      verbs: [list, watch, patch]
-    - {apiGroups: [storage.simplyblock.io], resources: [storagepools], verbs: [list, watch, create, patch]}
-    - {apiGroups: [storage.simplyblock.io], resources: [storagedevices], verbs: [list, watch, create, patch, delete]}
+      resources: [controlplanes, simplyblockdrivers, controlplaneops, operatorops, storageclusterops, storagedeviceops, storagepoolops]
+      verbs: [get, list, watch, patch]
+    - apiGroups: [storage.simplyblock.io]
+      resources: [clusterdeploymentconfigs, storageclusters, storagenodes, storagepools]
+      verbs: [get, list, watch, create, patch]
+    - {apiGroups: [storage.simplyblock.io], resources: [storagedevices, storagenodeops], verbs: [get, list, watch, create, patch, delete]}
     - {apiGroups: [varve.io], resources: [shardgroups], verbs: [list, watch, create, patch, delete]}
     - apiGroups: [storage.simplyblock.io]
       resources:
+        - clusterdeploymentconfigs/status
+        - controlplaneops/status
         - controlplanes/status
+        - operatorops/status
         - simplyblockdrivers/status
+        - storageclusterops/status
         - storageclusters/status
+        - storagedeviceops/status
         - storagedevices/status
+        - storagenodeops/status
         - storagenodes/status
+        - storagepoolops/status
         - storagepools/status
       verbs: [patch]
     - {apiGroups: [varve.io], resources: [shardgroups/status], verbs: [patch]}
     # Some clusters ask for this of whoever makes an owner reference.
     - apiGroups: [storage.simplyblock.io]
-      resources: [simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
+      resources: [controlplaneops/finalizers, operatorops/finalizers, simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
       verbs: [update]
+    - {apiGroups: [apps], resources: [deployments/finalizers], resourceNames: [varve-operator], verbs: [update]}
+    - {apiGroups: [apps], resources: [deployments], resourceNames: [varve-operator], verbs: [get]}
     - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
     - {apiGroups: [""], resources: [configmaps], resourceNames: [openshift-service-ca.crt], verbs: [list, watch]}
     - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
@@ -34,11 +45,13 @@ varve-operator:
         - varve-control-plane-{{ . }}
         {{- end }}
       verbs: [delete]
-    - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+    - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+    # Probes answer in their logs.
+    - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+    - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, delete]}
     - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch, create, patch]}
     - {apiGroups: [apps], resources: [statefulsets], resourceNames: [varve-control-plane, varve-etcd], verbs: [delete]}
     - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, patch, delete]}
-    - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [varve-operator], verbs: [get, patch, update]}
     - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [nonroot-v2], verbs: [use]}
@@ -46,6 +59,18 @@ varve-operator:
     - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [create, patch]}
     {{- end }}
   everywhere:
+    - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+    - {apiGroups: [storage.simplyblock.io], resources: [persistentvolumeops], verbs: [get, list, watch, create, patch, delete]}
+    - {apiGroups: [storage.simplyblock.io], resources: [volumegroupsnapshotops], verbs: [get, list, watch, patch]}
+    - {apiGroups: [storage.simplyblock.io], resources: [persistentvolumeops/status, volumegroupsnapshotops/status], verbs: [patch]}
+    # To restore a group.
+    - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
+    - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots, volumesnapshotcontents], verbs: [get, list]}
+    - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshots, volumegroupsnapshotcontents], verbs: [get]}
+    # The metrics API.
+    - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha2.metrics.simplyblock.io], verbs: [create, patch]}
+    - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+    - {apiGroups: [""], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [list, watch]}
     # It labels the workers that a pool allows.
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
     - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch, create, delete]}
@@ -64,16 +89,8 @@ varve-operator:
       resources: [validatingwebhookconfigurations]
       resourceNames: [varve-operator]
       verbs: [patch]
-    # The folders of the control plane's store.
-    - {apiGroups: [""], resources: [persistentvolumes], verbs: [create]}
-    - apiGroups: [""]
-      resources: [persistentvolumes]
-      resourceNames:
-        - varve-control-plane-0.{{ .Release.Namespace }}
-        {{- range until 9 }}
-        - varve-etcd-{{ . }}.{{ $.Release.Namespace }}
-        {{- end }}
-      verbs: [get, patch]
+    # It makes those of the control plane's store, and locks one that it moves.
+    - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch]}
 
 # Shared with its sidecars.
 varve-csi-controller:

@@ -3,6 +3,8 @@ image: ""
 imagePullPolicy: IfNotPresent
 # If any are given, every image that a resource names has to begin with one.
 allowedImagePrefixes: []
+# For all of Varve's pods. Changing it restarts them.
+jsonLogs: false
 
 operator:
   replicas: 1

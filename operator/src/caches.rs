@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{DynamicObject, PartialObjectMeta},
+    api::DynamicObject,
     runtime::{
         WatchStreamExt,
         reflector::{ObjectRef, Store, store::Writer},
@@ -21,15 +21,22 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use varve_crds::{ControlPlane, ShardGroup, StorageCluster, StorageDevice, StorageNode, StoragePool};
+use varve_crds::{
+    ControlPlane, ControlPlaneOps, OperatorOps, PersistentVolumeOps, ShardGroup, StorageCluster, StorageClusterOps,
+    StorageDevice, StorageDeviceOps, StorageNode, StorageNodeOps, StoragePool, StoragePoolOps, VolumeGroupSnapshotOps,
+};
 
 use crate::{
     children::{Kind, MANAGED_BY},
     snapshot_api::SnapshotApi,
+    volumes::{Claim, Persistent},
 };
 
 /// OpenShift puts it in every namespace.
 pub(crate) const SERVICE_CA_BUNDLE: &str = "openshift-service-ca.crt";
+
+/// In kube-system. It says how the API server makes itself known to an API that it aggregates.
+pub(crate) const FRONT_PROXY: &str = "extension-apiserver-authentication";
 
 pub(crate) struct Cache<K: Resource<DynamicType: Eq + Hash> + 'static> {
     store: Store<K>,
@@ -42,9 +49,23 @@ where
     K: Resource<DynamicType: Clone + Eq + Hash + Send + Sync> + Clone + Debug + DeserializeOwned + Send + Sync,
 {
     fn start(api: Api<K>, kind: K::DynamicType, config: watcher::Config, changes: &watch::Sender<()>) -> Self {
+        Self::start_with(api, kind, config, changes, |_| {})
+    }
+
+    /// `slim` drops what is not needed of an object.
+    fn start_with(
+        api: Api<K>,
+        kind: K::DynamicType,
+        config: watcher::Config,
+        changes: &watch::Sender<()>,
+        slim: fn(&mut K),
+    ) -> Self {
         let (writer, changes, plural) = (Writer::new(kind.clone()), changes.clone(), K::plural(&kind).into_owned());
         let cache = Self { store: writer.as_reader(), kind, namespace: api.namespace().map(Into::into) };
-        let events = watcher(api, config).default_backoff().modify(|object| object.managed_fields_mut().clear());
+        let events = watcher(api, config).default_backoff().modify(move |object| {
+            object.managed_fields_mut().clear();
+            slim(object);
+        });
         tokio::spawn(events.reflect(writer).for_each(move |event| {
             match event {
                 Ok(_) => changes.send_replace(()),
@@ -59,6 +80,11 @@ where
         let mut key = ObjectRef::new_with(name, self.kind.clone());
         key.namespace = self.namespace.clone();
         self.store.get(&key)
+    }
+
+    /// For a cache of all namespaces.
+    pub(crate) fn get_in(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
+        self.store.get(&ObjectRef::new_with(name, self.kind.clone()).within(namespace))
     }
 
     /// In order of name.
@@ -84,7 +110,18 @@ pub(crate) struct Caches {
     pub(crate) service_ca: Cache<ConfigMap>,
     pub(crate) pods: Cache<Pod>,
     pub(crate) classes: Cache<StorageClass>,
-    pub(crate) workers: Cache<PartialObjectMeta<Node>>,
+    pub(crate) workers: Cache<Node>,
+    pub(crate) volumes: Cache<Persistent>,
+    pub(crate) claims: Cache<Claim>,
+    pub(crate) front_proxy: Cache<ConfigMap>,
+    pub(crate) cluster_ops: Cache<StorageClusterOps>,
+    pub(crate) control_plane_ops: Cache<ControlPlaneOps>,
+    pub(crate) device_ops: Cache<StorageDeviceOps>,
+    pub(crate) group_snapshot_ops: Cache<VolumeGroupSnapshotOps>,
+    pub(crate) node_ops: Cache<StorageNodeOps>,
+    pub(crate) operator_ops: Cache<OperatorOps>,
+    pub(crate) pool_ops: Cache<StoragePoolOps>,
+    pub(crate) volume_ops: Cache<PersistentVolumeOps>,
     pub(crate) children: HashMap<Kind, Cache<DynamicObject>>,
     pub(crate) snapshot_apis: HashMap<SnapshotApi, Cache<CustomResourceDefinition>>,
 }
@@ -103,6 +140,9 @@ impl Caches {
             let named = all().fields(&format!("metadata.name={}", api.definition()));
             (api, Cache::start(Api::all(client.clone()), (), named, changes))
         };
+        // Only what polls anyway reads these, and they change too often to wake all else for.
+        let quiet = watch::Sender::new(());
+        let front_proxy = all().fields(&format!("metadata.name={FRONT_PROXY}"));
         Self {
             control_planes: here!(all()),
             clusters: here!(all()),
@@ -114,7 +154,18 @@ impl Caches {
             service_ca: here!(all().fields(&format!("metadata.name={SERVICE_CA_BUNDLE}"))),
             pods: here!(ours()),
             classes: Cache::start(Api::all(client.clone()), (), all(), changes),
-            workers: Cache::start(Api::all(client.clone()), (), all(), changes),
+            workers: Cache::start_with(Api::all(client.clone()), (), all(), changes, crate::workers::slim),
+            volumes: Cache::start_with(Api::all(client.clone()), (), all(), &quiet, Persistent::slim),
+            claims: Cache::start_with(Api::all(client.clone()), (), all(), &quiet, Claim::slim),
+            front_proxy: Cache::start(Api::namespaced(client.clone(), "kube-system"), (), front_proxy, &quiet),
+            cluster_ops: here!(all()),
+            control_plane_ops: here!(all()),
+            device_ops: here!(all()),
+            group_snapshot_ops: Cache::start(Api::all(client.clone()), (), all(), changes),
+            node_ops: here!(all()),
+            operator_ops: here!(all()),
+            pool_ops: here!(all()),
+            volume_ops: Cache::start(Api::all(client.clone()), (), all(), changes),
             children: Kind::WATCHED.map(child).into(),
             snapshot_apis: SnapshotApi::ALL.map(definition).into(),
         }
@@ -125,6 +176,10 @@ impl Caches {
         tokio::join!(self.control_planes.filled(), self.clusters.filled(), self.nodes.filled(), self.devices.filled());
         tokio::join!(self.pools.filled(), self.shard_groups.filled(), self.secrets.filled(), self.pods.filled());
         tokio::join!(self.classes.filled(), self.workers.filled(), self.service_ca.filled());
+        tokio::join!(self.volumes.filled(), self.claims.filled(), self.front_proxy.filled(), self.node_ops.filled());
+        tokio::join!(self.cluster_ops.filled(), self.control_plane_ops.filled(), self.device_ops.filled());
+        tokio::join!(self.group_snapshot_ops.filled(), self.operator_ops.filled(), self.pool_ops.filled());
+        self.volume_ops.filled().await;
         for cache in self.children.values() {
             cache.filled().await;
         }

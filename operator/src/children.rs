@@ -5,9 +5,9 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
 };
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use varve_crds::names::fingerprint;
 
 use crate::{
     Result,
-    context::{Context, Custom, MANAGER},
+    context::{Context, MANAGER},
 };
 
 pub(crate) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", MANAGER);
@@ -29,13 +29,14 @@ pub(crate) enum Kind {
     DaemonSet,
     Deployment,
     CsiDriver,
+    DisruptionBudget,
     Certificate,
 }
 
 impl Kind {
     /// cert-manager need not be installed.
-    pub(crate) const WATCHED: [Self; 5] =
-        [Self::Service, Self::StatefulSet, Self::DaemonSet, Self::Deployment, Self::CsiDriver];
+    pub(crate) const WATCHED: [Self; 6] =
+        [Self::Service, Self::StatefulSet, Self::DaemonSet, Self::Deployment, Self::CsiDriver, Self::DisruptionBudget];
 
     pub(crate) fn resource(self) -> ApiResource {
         let (group, kind) = match self {
@@ -44,6 +45,7 @@ impl Kind {
             Self::DaemonSet => ("apps", "DaemonSet"),
             Self::Deployment => ("apps", "Deployment"),
             Self::CsiDriver => ("storage.k8s.io", "CSIDriver"),
+            Self::DisruptionBudget => ("policy", "PodDisruptionBudget"),
             Self::Certificate => ("cert-manager.io", "Certificate"),
         };
         ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind))
@@ -58,6 +60,7 @@ impl Kind {
 }
 
 /// The resource with which the garbage collector deletes an object.
+#[derive(Clone)]
 pub(crate) struct Owner(Option<OwnerReference>);
 
 impl Owner {
@@ -65,7 +68,7 @@ impl Owner {
     /// whatever its finalizer waits for. So these are removed by name, just before the finalizer is.
     pub(crate) const NONE: Self = Self(None);
 
-    pub(crate) fn of(resource: &impl Custom) -> Self {
+    pub(crate) fn of(resource: &impl Resource<DynamicType = ()>) -> Self {
         Self(resource.controller_owner_ref(&()))
     }
 
@@ -156,6 +159,15 @@ impl Context {
         let object = api.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(manifest)).await?;
         applied().insert(key, (wanted, object.resource_version()));
         Ok(object.into())
+    }
+
+    /// A pod that no workload keeps. One of that name that is there already is left as it is.
+    pub(crate) async fn create_pod(&self, name: &str, label: (&str, &str), owner: Owner, spec: Value) -> Result<()> {
+        let labels = json!({label.0: label.1, MANAGED_BY.0: MANAGED_BY.1, "app.kubernetes.io/part-of": "varve"});
+        let metadata = json!({"name": name, "labels": labels, "ownerReferences": owner.references()});
+        let pod: Pod =
+            serde_json::from_value(json!({"metadata": metadata, "spec": spec})).expect("it has the form of one");
+        self.create(&self.api(), &pod).await.map(drop)
     }
 
     /// It does not go by the cache, which may lack what was made a moment ago.

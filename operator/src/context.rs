@@ -1,15 +1,19 @@
 //! What every controller works with, and what each does to its own resource: status, finalizer and events.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{
+    fmt::Debug,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, ready},
 };
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::ObjectReference};
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams},
+    api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
     core::object::{HasSpec, HasStatus},
     runtime::{
         Controller,
@@ -20,7 +24,7 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio_stream::wrappers::WatchStream;
 use varve_crds::common::Time;
 
@@ -29,10 +33,12 @@ use crate::{
 };
 
 pub(crate) const MANAGER: &str = "varve-operator";
-const FINALIZER: &str = "varve.io/operator";
+pub(crate) const FINALIZER: &str = "varve.io/operator";
 /// For what changes with time alone: deadlines, and the age of certificates.
 const REVISIT_AFTER: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(3);
+/// For what waits for something that no watch shows.
+const POLL_AFTER: Duration = Duration::from_secs(1);
 /// Changes that come together are looked at together.
 const DEBOUNCE: Duration = Duration::from_millis(100);
 const CONCURRENT_OBJECTS: u16 = 8;
@@ -59,6 +65,7 @@ pub(crate) trait Custom:
     }
 }
 
+impl Custom for varve_crds::ClusterDeploymentConfig {}
 impl Custom for varve_crds::ControlPlane {}
 impl Custom for varve_crds::ShardGroup {}
 impl Custom for varve_crds::SimplyblockDriver {}
@@ -79,6 +86,9 @@ pub(crate) struct Context {
     pub(crate) applied: Applied,
     pub(crate) offered: Offered,
     pub(crate) absences: Absences,
+    /// Held from when it is found that volumes can do without something until that has been taken away.
+    pub(crate) disruptions: Mutex<()>,
+    pub(crate) is_leading: AtomicBool,
     changes: watch::Sender<()>,
     recorder: Recorder,
 }
@@ -93,6 +103,8 @@ impl Context {
             applied: Applied::default(),
             offered: Offered::default(),
             absences: Absences::new(changes.clone()),
+            disruptions: Mutex::default(),
+            is_leading: AtomicBool::new(false),
             recorder: Recorder::new(client.clone(), reporter),
             client,
             config,
@@ -102,6 +114,50 @@ impl Context {
 
     pub(crate) fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.config.namespace)
+    }
+
+    pub(crate) fn untyped(&self, resource: &ApiResource, namespace: Option<&String>) -> Api<DynamicObject> {
+        match namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
+            None => Api::all_with(self.client.clone(), resource),
+        }
+    }
+
+    /// False if there is one of that name already, which is left as it is.
+    pub(crate) async fn create<K>(&self, api: &Api<K>, object: &K) -> Result<bool>
+    where
+        K: Clone + Debug + Serialize + DeserializeOwned,
+    {
+        match api.create(&PostParams::default(), object).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
+            outcome => Ok(outcome.map(|_| true)?),
+        }
+    }
+
+    /// Calls `look` after every change, and every second for as long as it returns true. Never returns.
+    pub(crate) fn keep<F>(self: &Arc<Self>, look: impl Fn(Arc<Self>) -> F + Send + 'static) -> BoxFuture<'static, ()>
+    where
+        F: Future<Output = Result<bool>> + Send,
+    {
+        let (context, mut changes) = (self.clone(), self.changes.subscribe());
+        Box::pin(async move {
+            loop {
+                changes.mark_unchanged();
+                let look = look(context.clone());
+                let patience = match look.await {
+                    Ok(true) => POLL_AFTER,
+                    Ok(false) => REVISIT_AFTER,
+                    Err(error) => {
+                        if !error.is_stale() {
+                            tracing::warn!("{error}");
+                        }
+                        RETRY_AFTER
+                    }
+                };
+                _ = tokio::time::timeout(patience, changes.changed()).await;
+                tokio::time::sleep(DEBOUNCE).await;
+            }
+        })
     }
 
     /// Never returns.
@@ -129,12 +185,41 @@ impl Context {
             .boxed()
     }
 
+    pub(crate) async fn event<K: Resource<DynamicType = ()>>(
+        &self,
+        object: &K,
+        type_: EventType,
+        reason: &str,
+        note: &str,
+    ) {
+        self.record(object.object_ref(&()), None, type_, reason, note).await;
+    }
+
+    /// Events that differ only in their note are counted as one. Those about different objects are not.
+    pub(crate) async fn event_about(
+        &self,
+        object: &impl Resource<DynamicType = ()>,
+        other: &impl Resource<DynamicType = ()>,
+        type_: EventType,
+        reason: &str,
+        note: &str,
+    ) {
+        self.record(object.object_ref(&()), Some(other.object_ref(&())), type_, reason, note).await;
+    }
+
     /// An event that cannot be recorded is only logged.
-    pub(crate) async fn event<K: Custom>(&self, object: &K, type_: EventType, reason: &str, note: &str) {
-        tracing::info!(kind = %K::kind(&()), name = object.name_any(), reason, "{note}");
+    async fn record(
+        &self,
+        object: ObjectReference,
+        secondary: Option<ObjectReference>,
+        type_: EventType,
+        reason: &str,
+        note: &str,
+    ) {
+        tracing::info!(kind = object.kind, name = object.name, reason, "{note}");
         let note = Some(varve_proto::names::one_line(note));
-        let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary: None };
-        if let Err(error) = self.recorder.publish(&event, &object.object_ref(&())).await {
+        let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary };
+        if let Err(error) = self.recorder.publish(&event, &object).await {
             tracing::warn!("cannot record an event: {error}");
         }
     }

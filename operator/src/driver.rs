@@ -18,7 +18,8 @@ use crate::{
     changed_blocks,
     children::{Kind, Owner, count, pods, with},
     context::{Context, Custom},
-    pods::{arguments, container, from_field, secret_volume, trouble, unprivileged},
+    monitoring,
+    pods::{arguments, from_field, secret_volume, trouble, unprivileged},
     snapshot_api::SnapshotApi,
 };
 
@@ -145,21 +146,22 @@ impl Plugins<'_> {
         let secret = format!("{workload}-client-tls");
         self.context.identity(&secret, Owner::of(self.driver), self.link.issuer(), Holder::Varve(identity)).await?;
         let line = format!(
-            "run csi-driver --socket {SOCKET} --tls-dir /etc/varve --driver-name {} {flags}",
+            "run csi-driver --socket {SOCKET} --tls-dir /etc/varve/tls --driver-name {} {flags}",
             self.driver.spec.driver_name
         );
         let line = [arguments(&line), vec![format!("--control-plane={}", self.link.urls.join(","))]].concat();
         let program = with(
-            container("varve", self.image(), "varve", line),
+            self.context.daemon("varve", self.image(), line),
             json!({"imagePullPolicy": self.driver.spec.image_pull_policy}),
         );
         Ok((program, secret_volume("tls", &secret)))
     }
 
     async fn controller(&self, name: &str) -> Result<Value> {
-        let (spec, flags) = (&self.driver.spec, format!("--controller {}", self.context.config.namespace));
+        let monitor = monitoring::flags(monitoring::PORT, self.context).await?;
+        let (spec, flags) = (&self.driver.spec, format!("--controller {} {monitor}", self.context.config.namespace));
         let (plugin, tls) = self.plugin(name, Identity::Admin { name: "csi-controller".into() }, &flags).await?;
-        let mounts = [mount("socket", "/csi"), mount("tls", "/etc/varve")];
+        let mounts = [mount("socket", "/csi"), mount("tls", "/etc/varve/tls"), mount("monitor", "/etc/varve/monitor")];
         let more =
             json!({"resources": spec.controller_resources, "securityContext": unprivileged(), "volumeMounts": mounts});
         // A volume is thin and opens in a moment, so a failed call is worth repeating soon.
@@ -186,21 +188,24 @@ impl Plugins<'_> {
                 metadata.filter(|_| secret.is_some()).map(|sidecar| with(sidecar, mounts)),
                 self.sidecar("health-monitor", |images| &images.health_monitor, "--leader-election"),
             ],
-            "volumes": [{"name": "socket", "emptyDir": {}}, tls, secret.map(|it| secret_volume("metadata-tls", &it))],
+            "volumes": [{"name": "socket", "emptyDir": {}}, tls, secret_volume("monitor", monitoring::SECRET), secret.map(|it| secret_volume("metadata-tls", &it))],
         });
         Ok(with(pods(name, Value::Null, pod), json!({"replicas": spec.controller_replicas})))
     }
 
     async fn node(&self, name: &str) -> Result<Value> {
         let (spec, kubelet) = (&self.driver.spec, &self.context.config.kubelet_dir);
-        let (plugin, tls) = self.plugin(name, Identity::Host { name: "csi-node".into() }, "--node $(WORKER)").await?;
+        let flags =
+            format!("--node $(WORKER) {}", monitoring::flags(monitoring::NODE_PLUGIN_PORT, self.context).await?);
+        let (plugin, tls) = self.plugin(name, Identity::Host { name: "csi-node".into() }, &flags).await?;
         let more = json!({
             "env": [from_field("WORKER", "spec.nodeName")],
             "resources": spec.node_resources,
             "securityContext": {"privileged": true},
             "volumeMounts": [
                 mount("socket", "/csi"),
-                mount("tls", "/etc/varve"),
+                mount("tls", "/etc/varve/tls"),
+                mount("monitor", "/etc/varve/monitor"),
                 mount("dev", "/dev"),
                 mount("sys", "/sys"),
                 with(mount("modules", "/lib/modules"), json!({"readOnly": true})),
@@ -234,6 +239,7 @@ impl Plugins<'_> {
                     host_path("sys", "/sys", "Directory"),
                     host_path("modules", "/lib/modules", ""),
                     tls,
+                    secret_volume("monitor", monitoring::SECRET),
                 ],
             }),
         ))

@@ -7,6 +7,7 @@
 
 mod admission;
 mod backend;
+mod budgets;
 mod caches;
 mod certificates;
 mod changed_blocks;
@@ -14,16 +15,27 @@ mod children;
 mod cluster;
 mod context;
 mod control_plane;
+mod deployment;
 mod devices;
 mod driver;
 mod election;
+mod metrics_api;
+mod monitoring;
 mod node;
+mod ops;
+mod placement;
 mod pods;
 mod pool;
 mod shard_groups;
 mod snapshot_api;
+mod volumes;
+mod workers;
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+};
 
 use tokio::signal::unix::{SignalKind, signal};
 use varve_crds::driver::SidecarImages;
@@ -43,9 +55,18 @@ pub struct Config {
     /// The cert-manager ClusterIssuer that the authority comes from, if not from the operator.
     pub cluster_issuer: Option<String>,
     pub certificate_days: u16,
+    /// Whether the pods that it makes log in JSON.
+    pub json_logs: bool,
     pub webhook_listen: SocketAddr,
     /// The host and port at which the API server reaches the webhook, if not through the chart's Service.
     pub webhook_address: Option<SocketAddr>,
+}
+
+impl Config {
+    /// The address that stands for all of a pod's.
+    fn any_address(&self) -> &'static str {
+        if self.webhook_listen.is_ipv6() { "[::]" } else { "0.0.0.0" }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +82,9 @@ pub enum Error {
     /// Something that a user or another controller has to provide.
     #[error("{0}")]
     Waiting(String),
+    /// Something that an operation asks for and cannot have.
+    #[error("{0}")]
+    Refused(String),
     #[error("cannot serve the webhook: {0}")]
     Webhook(String),
     #[error("this replica may no longer be the leader: {0}")]
@@ -118,9 +142,11 @@ async fn serve(context: Arc<Context>, election: &Election) -> Result<()> {
     context.caches.filled().await;
     // Every replica answers the API server.
     let webhook = admission::Webhook::bind(&context).await?;
+    let _shown = varve_monitor::show(monitoring::Operator(context.clone()));
     let lead = async {
         election.win().await;
         tracing::info!("leading");
+        context.is_leading.store(true, Ordering::Relaxed);
         let controllers = [
             context.drive(control_plane::reconcile),
             context.drive(cluster::reconcile),
@@ -128,6 +154,17 @@ async fn serve(context: Arc<Context>, election: &Election) -> Result<()> {
             context.drive(pool::reconcile),
             context.drive(driver::reconcile),
             context.drive(shard_groups::reconcile),
+            context.drive(deployment::reconcile),
+            context.keep(budgets::reconcile),
+            placement::drive(&context),
+            ops::drive::<varve_crds::ControlPlaneOps>(&context),
+            ops::drive::<varve_crds::OperatorOps>(&context),
+            ops::drive::<varve_crds::PersistentVolumeOps>(&context),
+            ops::drive::<varve_crds::StorageClusterOps>(&context),
+            ops::drive::<varve_crds::StorageDeviceOps>(&context),
+            ops::drive::<varve_crds::StorageNodeOps>(&context),
+            ops::drive::<varve_crds::StoragePoolOps>(&context),
+            ops::drive::<varve_crds::VolumeGroupSnapshotOps>(&context),
         ];
         tokio::select! {
             deposed = election.lose() => deposed,

@@ -3,14 +3,28 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 
-use crate::{children::WORKLOAD_LABEL, context::Context};
+use crate::{
+    Result,
+    children::{WORKLOAD_LABEL, with},
+    context::Context,
+};
 
 impl Context {
     pub(crate) fn pods_of(&self, workload: &str) -> Vec<Arc<Pod>> {
         self.caches.pods.select(|pod| pod.labels().get(WORKLOAD_LABEL).is_some_and(|label| label == workload))
+    }
+
+    pub(crate) async fn fresh_pods_of(&self, workload: &str) -> Result<Vec<Pod>> {
+        Ok(self.api::<Pod>().list(&ListParams::default().labels(&format!("{WORKLOAD_LABEL}={workload}"))).await?.items)
+    }
+
+    /// A container that runs one of Varve's daemons, and logs as the operator does.
+    pub(crate) fn daemon(&self, name: &str, image: &str, mut arguments: Vec<String>) -> Value {
+        arguments.extend(self.config.json_logs.then(|| "--output=json".into()));
+        container(name, image, "varve", arguments)
     }
 }
 
@@ -28,6 +42,18 @@ pub(crate) fn worker(pod: &Pod) -> Option<&str> {
 pub(crate) fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
+}
+
+pub(crate) fn has_succeeded(pod: &Pod) -> bool {
+    phase(pod) == Some("Succeeded")
+}
+
+pub(crate) fn has_ended(pod: &Pod) -> bool {
+    has_succeeded(pod) || phase(pod) == Some("Failed")
 }
 
 pub(crate) fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
@@ -71,6 +97,11 @@ pub(crate) fn unprivileged() -> Value {
         "readOnlyRootFilesystem": true,
         "seccompProfile": {"type": "RuntimeDefault"},
     })
+}
+
+/// For a container that reads no file of root's.
+pub(crate) fn powerless() -> Value {
+    with(unprivileged(), json!({"runAsNonRoot": true, "runAsUser": 65532}))
 }
 
 pub(crate) fn from_field(variable: &str, field: &str) -> Value {

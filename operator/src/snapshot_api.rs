@@ -10,6 +10,13 @@ use serde_json::{Value, json};
 
 use crate::{Result, children::MANAGED_BY, context::Context};
 
+pub(crate) const SNAPSHOTS: &str = "snapshot.storage.k8s.io";
+pub(crate) const GROUP_SNAPSHOTS: &str = "groupsnapshot.storage.k8s.io";
+
+pub(crate) fn resource(group: &str, kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum SnapshotApi {
     Volumes,
@@ -29,8 +36,8 @@ impl SnapshotApi {
 
     fn class(self) -> ApiResource {
         let (group, version, kind) = match self {
-            Self::Volumes => ("snapshot.storage.k8s.io", "v1", "VolumeSnapshotClass"),
-            Self::Groups => ("groupsnapshot.storage.k8s.io", "v1", "VolumeGroupSnapshotClass"),
+            Self::Volumes => (SNAPSHOTS, "v1", "VolumeSnapshotClass"),
+            Self::Groups => (GROUP_SNAPSHOTS, "v1", "VolumeGroupSnapshotClass"),
             Self::Metadata => ("cbt.storage.k8s.io", "v1beta1", "SnapshotMetadataService"),
         };
         ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))

@@ -28,6 +28,12 @@ pub enum Identity {
     },
 }
 
+/// Of a certificate that another authority has issued.
+pub fn common_name(der: &[u8]) -> Option<String> {
+    let (_, certificate) = parse_x509_certificate(der).ok()?;
+    Some(certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
+}
+
 impl Identity {
     /// `None` unless the certificate has exactly one identity. It does not verify the certificate: TLS does.
     pub fn from_certificate(der: &[u8]) -> Option<Self> {

@@ -8,7 +8,7 @@ use std::{io, path::PathBuf};
 
 pub use authority::{Authority, DEFAULT_VALID_DAYS, Holder, Issued};
 pub use folder::{CA_KEY_FILE, identity_in};
-pub use identity::Identity;
+pub use identity::{Identity, common_name};
 use varve_proto::names::NameError;
 
 #[derive(Debug, thiserror::Error)]

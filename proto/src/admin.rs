@@ -114,6 +114,20 @@ impl Client {
     }
 }
 
+impl Client {
+    pub async fn all_volumes(&self, cluster: &str) -> Result<Vec<v1::Volume>, Status> {
+        let (mut volumes, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let page = self.list_volumes(v1::ListVolumesRequest { cluster: cluster.into(), page_token }).await?;
+            volumes.extend(page.volumes);
+            page_token = page.next_page_token;
+            if page_token.is_empty() {
+                return Ok(volumes);
+            }
+        }
+    }
+}
+
 macro_rules! calls {
     ($($method:ident($request:ident) -> $response:ty;)*) => {
         impl Client {
@@ -162,4 +176,20 @@ calls! {
     recode_volume(RecodeVolumeRequest) -> v1::TaskResponse;
     drain_node(NodeRequest) -> v1::TaskResponse;
     resume_node(NodeRequest) -> v1::ResumeResponse;
+    get_node(GetNodeRequest) -> v1::Node;
+    list_nodes(ListNodesRequest) -> v1::ListNodesResponse;
+    list_pools(ListPoolsRequest) -> v1::ListPoolsResponse;
+    stop_node(StopNodeRequest) -> v1::Node;
+    start_node(StartNodeRequest) -> v1::Node;
+    suspend_node(NodeRequest) -> v1::Node;
+    check_outage(CheckOutageRequest) -> v1::CheckOutageResponse;
+    drain_device(DeviceRequest) -> v1::TaskResponse;
+    fail_device(DeviceRequest) -> v1::TaskResponse;
+    resume_device(DeviceRequest) -> v1::ResumeResponse;
+    migrate_volume(MigrateVolumeRequest) -> v1::TaskResponse;
+    rebalance(RebalanceRequest) -> v1::TaskResponse;
+    scrub(ScrubRequest) -> v1::TaskResponse;
+    get_task(GetTaskRequest) -> v1::Task;
+    list_tasks(ListTasksRequest) -> v1::ListTasksResponse;
+    cancel_task(CancelTaskRequest) -> v1::TaskResponse;
 }

@@ -13,10 +13,11 @@ pub const MAX_NODES: usize = 1024;
 pub const MAX_DEVICES: usize = 4096;
 pub const MAX_GROUPS: usize = 65_536;
 pub const MAX_POOLS: usize = 1024;
-pub const MAX_VOLUMES: usize = 16_384;
+pub const MAX_VOLUMES: usize = 24_576;
 pub const MAX_SNAPSHOTS: usize = 65_536;
 
 pub const MAX_DEVICES_PER_NODE: usize = 64;
+pub const MAX_STOP_REASONS: usize = 16;
 pub const MAX_VOLUMES_PER_HEAD: usize = 4096;
 pub const MAX_SNAPSHOTS_PER_VOLUME: usize = 256;
 pub const MAX_GROUP_VOLUMES: usize = 32;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, pin::pin, rc::Rc, sync::Arc};
 
-use futures_util::future::{Either, join, join_all, select};
+use futures_util::future::{Either, join, join_all, pending, select};
 use tokio::sync::mpsc;
 use varve_agent::{Agent, AgentConfig};
 use varve_nvme::{Limits, Target};
@@ -14,6 +14,7 @@ use crate::{
     Division, MIN_MEMORY_CAP_BYTES, Node, NodeConfig, NodeError, Parts,
     admission::{self, Admitted, Candidate},
     control::OverGrpc,
+    metrics::Metrics,
     node::HANDOVER_DEADLINE,
     raise_file_limit,
     sibling::SiblingThread,
@@ -23,9 +24,46 @@ use crate::{
 /// The program itself, a reactor's buffer pool and its connections to peers.
 const BASE_MEMORY_BYTES: u64 = 48 << 20;
 
-/// Runs until SIGTERM or SIGINT, and then hands its volumes over. All that was acknowledged is durable already, so the
+/// Why a node has ended without a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// SIGTERM or SIGINT.
+    Signal,
+    /// The control plane has stopped it. Its other reactors still hold their devices, so the process has to be replaced.
+    Stopped,
+    /// From [`await_start`].
+    Started,
+}
+
+/// Stays in contact, with no device and no port, for as long as the control plane has the node stopped.
+pub fn await_start(config: &NodeConfig) -> Result<End, NodeError> {
+    let stop = stop_signal().map_err(NodeError::Signals)?;
+    let agent = start_agent(config)?;
+    tracing::info!("stopped, until the control plane starts this node");
+    Ok(Reactor::new()?.block_on(async {
+        match select(stop, pin!(until_stopped_is(false, &agent))).await {
+            Either::Left(_) => End::Signal,
+            Either::Right(_) => End::Started,
+        }
+    }))
+}
+
+async fn until_stopped_is(wanted: bool, agent: &Agent) {
+    let has_come = |desired: &Option<Arc<DesiredState>>| desired.as_ref().is_some_and(|it| it.is_stopped == wanted);
+    if agent.desired().wait_for(has_come).await.is_err() {
+        pending::<()>().await;
+    }
+}
+
+fn start_agent(config: &NodeConfig) -> Result<Agent, NodeError> {
+    let NodeConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors, .. } =
+        config.clone();
+    Ok(Agent::start(AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors })?)
+}
+
+/// Runs until it is told to end, and then hands its volumes over. All that was acknowledged is durable already, so the
 /// other reactors simply end with the process.
-pub fn run(config: NodeConfig) -> Result<(), NodeError> {
+pub fn run(config: NodeConfig) -> Result<End, NodeError> {
     if !(1..=NodeEntry::MAX_REACTORS).contains(&config.reactors) {
         return Err(NodeError::Reactors(config.reactors));
     }
@@ -37,21 +75,24 @@ pub fn run(config: NodeConfig) -> Result<(), NodeError> {
     let mut stop = stop_signal().map_err(NodeError::Signals)?;
     let (reactor, (failure, mut failures)) = (Reactor::new()?, mpsc::channel(1));
     reactor.block_on(async {
-        let (node, agent, siblings) = match select(pin!(start(&reactor, config, &failure)), &mut stop).await {
-            Either::Left((started, _)) => started?,
-            Either::Right(_) => return Ok(()),
+        let (node, agent, siblings) = match select(pin!(start(&reactor, &config, &failure)), &mut stop).await {
+            Either::Left((Ok(Some(started)), _)) => started,
+            Either::Left((stopped, _)) => return stopped.map(|_| End::Stopped),
+            Either::Right(_) => return Ok(End::Signal),
         };
+        let _shown = varve_monitor::show(Metrics::new(agent.clone(), &config.tls_dir));
         let leave = async {
-            let _ = stop.await;
+            let is_signalled = matches!(select(&mut stop, pin!(until_stopped_is(true, &agent))).await, Either::Left(_));
             tracing::info!("stopping");
             let others = join_all(siblings.values().map(SiblingThread::hand_over));
             join(node.hand_over(), reactor.runtime().timeout(HANDOVER_DEADLINE, others)).await;
+            if is_signalled || stop.try_recv().is_ok() { End::Signal } else { End::Stopped }
         };
         let (own, other) =
             (pin!(follow(&node, &agent)), pin!(async { failures.recv().await.expect("a sender lives") }));
         match select(select(own, other), pin!(leave)).await {
             Either::Left((failed, _)) => Err(failed.factor_first().0),
-            Either::Right(_) => Ok(()),
+            Either::Right((end, _)) => Ok(end),
         }
     })
 }
@@ -110,23 +151,26 @@ impl Portion {
 /// By index, so without the first.
 type Siblings = Rc<BTreeMap<usize, SiblingThread>>;
 
+/// `None` if the control plane has the node stopped.
 async fn start(
     reactor: &Reactor,
-    config: NodeConfig,
+    config: &NodeConfig,
     failure: &mpsc::Sender<NodeError>,
-) -> Result<(Rc<Node>, Agent, Siblings), NodeError> {
-    let NodeConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors, .. } = config;
+) -> Result<Option<(Rc<Node>, Agent, Siblings)>, NodeError> {
+    let NodeConfig { peer_address, nvme_address, reactors, .. } = *config;
     let candidates = Candidate::inspect_all(&config.devices, &config.wipe)?;
     let listen = |address| reactor.network().listen(address).map_err(|cause| NodeError::Listen { address, cause });
     let (peer_listener, nvme_listener) = (listen(peer_address)?, listen(nvme_address)?);
-    let agent =
-        Agent::start(AgentConfig { control_plane, tls_dir, failure_domain, peer_address, nvme_address, reactors })?;
+    let agent = start_agent(config)?;
     let memory_bytes = config.memory_cap_bytes / u64::from(reactors);
     let target = new_target(reactor, memory_bytes);
     reactor.runtime().spawn(target.clone().serve(nvme_listener));
 
     let first = agent.desired().wait_for(Option::is_some).await.ok().and_then(|desired| desired.clone());
     let first = first.ok_or(NodeError::AgentStopped)?;
+    if first.is_stopped {
+        return Ok(None);
+    }
     let devices = admission::admit(reactor, candidates, first.cluster, first.node).await?;
     tracing::info!(node = %first.node, %peer_address, %nvme_address, devices = devices.len(), reactors, "serving");
 
@@ -151,5 +195,5 @@ async fn start(
     node.peer_server()
         .set_usher(Box::new(move |device| for_peers.get(owners.get(device)?).map(SiblingThread::for_peer)));
     reactor.runtime().spawn(node.peer_server().clone().serve(peer_listener));
-    Ok((node, agent, siblings))
+    Ok(Some((node, agent, siblings)))
 }

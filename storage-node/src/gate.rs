@@ -11,7 +11,10 @@ use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture, Pass, Runtime, Sign
 use varve_types::Reservations;
 use varve_volume::Volume;
 
-use crate::qos::Lane;
+use crate::{
+    flows::{Direction, Flows},
+    qos::Lane,
+};
 
 /// Commands that take longer are ended by the old epoch, and begin again in the new one.
 const QUIET_DEADLINE: Duration = Duration::from_millis(50);
@@ -26,6 +29,7 @@ enum Position {
 pub(crate) struct Gate {
     volume: RefCell<Rc<Volume>>,
     lane: Rc<Lane>,
+    flows: Rc<Flows>,
     position: Cell<Position>,
     passing: Cell<u32>,
     changed: Signal,
@@ -43,9 +47,9 @@ impl Drop for Passage<'_> {
 }
 
 impl Gate {
-    pub(crate) fn new(volume: Volume, lane: Rc<Lane>) -> Rc<Self> {
+    pub(crate) fn new(volume: Volume, lane: Rc<Lane>, flows: Rc<Flows>) -> Rc<Self> {
         let (position, passing, changed) = (Cell::new(Position::Open), Cell::new(0), Signal::default());
-        Rc::new(Self { volume: RefCell::new(Rc::new(volume)), lane, position, passing, changed })
+        Rc::new(Self { volume: RefCell::new(Rc::new(volume)), lane, flows, position, passing, changed })
     }
 
     pub(crate) fn volume(&self) -> Rc<Volume> {
@@ -106,11 +110,21 @@ impl BlockDevice for Gate {
         len: u32,
         issuer: &'a Issuer,
     ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
-        Box::pin(self.pass(async move |volume| volume.read(offset, len, issuer).await))
+        Box::pin(async move {
+            let began = self.flows.now();
+            let outcome = self.pass(async move |volume| volume.read(offset, len, issuer).await).await;
+            self.flows.note(Direction::Read, len.into(), began, &outcome);
+            outcome
+        })
     }
 
     fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await))
+        Box::pin(async move {
+            let (began, bytes) = (self.flows.now(), data.len() as u64);
+            let outcome = self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await).await;
+            self.flows.note(Direction::Write, bytes, began, &outcome);
+            outcome
+        })
     }
 
     fn zero<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {

@@ -12,10 +12,11 @@ use futures_util::future::{Either, select};
 use tokio::sync::SemaphorePermit;
 use varve_io::{BlockDevice, Signal};
 use varve_nvme::{ExportId, Target};
-use varve_types::{DataKey, Epoch, HeadReport, HeadState, Plan, Role, VolumeAssignment, VolumeSpec};
+use varve_types::{DataKey, Epoch, HeadReport, HeadState, Plan, Role, VolumeAssignment, VolumeSpec, VolumeStats};
 use varve_volume::{Candidacy, Volume};
 
 use crate::{
+    flows::Flows,
     gate::Gate,
     node::{Node, export_id},
     qos::Lane,
@@ -40,6 +41,7 @@ enum Wanted {
 pub(crate) struct Headship {
     export: ExportId,
     lane: Rc<Lane>,
+    flows: Rc<Flows>,
     key: RefCell<Option<DataKey>>,
     spec: Cell<VolumeSpec>,
     plan: RefCell<Plan>,
@@ -64,6 +66,7 @@ impl Headship {
         let headship = Rc::new(Self {
             export: export_id(assignment),
             lane: Lane::new(&node.traffic, assignment.quality.pool),
+            flows: Flows::new(node.runtime.clone()),
             key: RefCell::default(),
             spec: Cell::new(assignment.spec),
             plan: RefCell::default(),
@@ -105,6 +108,7 @@ impl Headship {
 
     /// Has it look at what changes with time alone.
     pub(crate) fn review(&self) {
+        self.flows.take_paces();
         self.changed.notify();
     }
 
@@ -123,7 +127,8 @@ impl Headship {
     /// Also tells the target how much of the volume is in use.
     pub(crate) fn report(&self, target: &Target) -> Option<HeadReport> {
         let volume = self.volume();
-        let stats = volume.as_ref().map(|volume| volume.stats());
+        let [reads, writes] = self.flows.counts();
+        let stats = volume.as_ref().map(|volume| VolumeStats { reads, writes, ..volume.stats() });
         stats.inspect(|stats| target.set_usage(&self.export, stats.live_bytes));
         let progress = volume.as_ref().map(|volume| volume.progress());
         let state = match self.state.borrow().clone()? {
@@ -160,7 +165,7 @@ impl Headship {
             match unless(Volume::open(&node.resources, &*node.control, self.spec.get()), self.until_unwanted()).await {
                 Some(Ok(volume)) => {
                     (waiting_for, pause) = (String::new(), FIRST_RETRY);
-                    self.hold(&node, Gate::new(volume, self.lane.clone())).await;
+                    self.hold(&node, Gate::new(volume, self.lane.clone(), self.flows.clone())).await;
                 }
                 Some(Err(error)) => {
                     if std::mem::replace(&mut waiting_for, error.to_string()).is_empty() {

@@ -8,8 +8,10 @@ mod control;
 mod daemon;
 mod device;
 mod division;
+mod flows;
 mod gate;
 mod headship;
+mod metrics;
 mod node;
 mod qos;
 pub mod raw;
@@ -19,7 +21,7 @@ use std::{io, net::SocketAddr, path::PathBuf, thread};
 
 pub use admission::{DeviceRefusal, Refusal};
 pub use control::Control;
-pub use daemon::run;
+pub use daemon::{End, await_start, run};
 pub use device::Device;
 pub use division::Division;
 use nix::sys::{
@@ -31,6 +33,7 @@ use tokio::sync::oneshot;
 use varve_agent::AgentError;
 use varve_reactor::ReactorError;
 use varve_segment::UnsupportedCpu;
+pub use varve_segment::check_cpu;
 use varve_types::NodeEntry;
 
 /// For each reactor.

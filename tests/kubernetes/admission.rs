@@ -26,6 +26,7 @@ fn try_out(lab: &Lab, manifest: &str) -> Result<String, String> {
 
 fn bad_manifests_are_refused_by_field(lab: &Lab) {
     let cluster = |spec| manifest("StorageCluster", spec);
+    let discover = |wish: &str| manifest("OperatorOps", &format!("action: Discover, discover: {{{wish}}}"));
     for (manifest, expected) in [
         (cluster("stripe: {dataChunks: 3, parityChunks: 1}"), "spec.stripe: Invalid value"),
         (
@@ -68,6 +69,28 @@ fn bad_manifests_are_refused_by_field(lab: &Lab) {
             manifest("StoragePool", "clusterRef: main, limits: {capacity: 10 TB free}"),
             "spec.limits.capacity: write a size",
         ),
+        (cluster("enableVolumeAutoPlacement: true"), "spec.volumeAutoPlacement.prometheusURL: write http"),
+        (cluster("volumeAutoPlacement: {evaluationInterval: 10ms}"), "evaluationInterval: write a time from 1s"),
+        (cluster("volumeAutoPlacement: {baselineWindow: 18446744073709551615s1000ms}"), "baselineWindow: write a time"),
+        (manifest("StorageNodeOps", "nodeRef: a, action: restart"), "spec.action: Unsupported value"),
+        (manifest("StorageNodeOps", "nodeRef: a/../b, action: Restart"), "spec.nodeRef"),
+        (manifest("StorageNodeOps", "nodeRef: a, action: Migrate"), "spec.migrate: Invalid value"),
+        (
+            manifest("StorageClusterOps", "clusterRef: a, action: CancelTask, cancelTask: {taskID: 7}"),
+            "cancelTask.taskID",
+        ),
+        (manifest("ControlPlaneOps", "controlPlaneRef: simplyblock, action: Restart"), "has not installed that"),
+        (
+            manifest("ControlPlaneOps", "controlPlaneRef: a, action: Upgrade, upgrade: {image: b/c}"),
+            "spec.upgrade.image",
+        ),
+        (
+            manifest("VolumeGroupSnapshotOps", "volumeGroupSnapshotRef: a, action: Restore"),
+            "has no VolumeGroupSnapshot",
+        ),
+        (discover("workers: [a], nodeSelector: {b: c}"), "spec.discover.nodeSelector"),
+        (discover("deviceFilter: {blockDenyList: [/dev/sda]}"), "blockDenyList: it needs enableLogicalBlockDevices"),
+        (discover("deviceFilter: {driveSizeRange: 1 to 4 TB}"), "deviceFilter.driveSizeRange: write two sizes"),
         (manifest("SimplyblockDriver", "driverName: Varve"), "spec.driverName"),
         (manifest("ControlPlane", "source: {}"), "spec.source: Invalid value"),
         (
@@ -200,7 +223,7 @@ fn a_control_plane_leaves_only_its_store_keys_and_authorities(lab: &Lab) {
     let left: Vec<_> = left.lines().filter(|name| !name.contains("-csi-")).collect();
     assert_eq!(
         left,
-        ["authority", "etcd-authority", "keys", "webhook-authority"].map(|it| format!("secret/varve-{it}"))
+        ["authority", "etcd-authority", "keys", "monitor", "webhook-authority"].map(|it| format!("secret/varve-{it}"))
     );
     assert_eq!(lab.list("persistentvolumes").len(), 3);
 }

@@ -41,8 +41,8 @@ fn check_what_is_installed(Workers { lab, drives }: &Workers, cluster: &Value) {
     assert_eq!(class["parameters"]["cluster_id"], cluster["status"]["uuid"]);
     assert_eq!(lab.await_phase("simplyblockdrivers/varve", "Ready")["status"]["nodesReady"], 4);
     assert_eq!(lab.get("csidrivers/csi.simplyblock.io")["spec"]["attachRequired"], true);
-    // The operator, the control plane and the CSI controller, and two pods on each worker.
-    assert_eq!(lab.list("pods").len(), 3 + 2 * 4);
+    // The operator, the control plane and the CSI controller, and on each worker two pods and a guard.
+    wait_until("all pods are there, and no more", || lab.list("pods").len() == 3 + 3 * 4);
     assert!(lab.kubectl("get stc").contains("main   Online   2x1"));
     let is_ours = |event: &Value| event["involvedObject"]["name"] == "main" && event["reason"] == "Online";
     wait_until("there is an event", || lab.list("events").iter().any(is_ours));
@@ -106,6 +106,7 @@ fn remove_everything_by_force(lab: &Lab) -> Value {
     assert_eq!(lab.first_refusal(), None);
     lab.helm("uninstall varve --wait");
     wait_until("the operator is gone", || lab.list("pods?labelSelector=app.kubernetes.io/name").is_empty());
+    wait_until("it has left no hold on a drain", || lab.list("poddisruptionbudgets").is_empty());
     lab.kubectl("get serviceaccount/varve-csi-controller clusterrolebinding/varve-csi-controller");
     lab.kubectl("get serviceaccounts varve-storage-node varve-control-plane");
     for object in lab.kubectl("get varve -o name").lines() {

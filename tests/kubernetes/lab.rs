@@ -75,8 +75,10 @@ impl Drop for Servers {
 fn url(resource: &str) -> String {
     let (group, is_namespaced) = match resource.split(['/', '?']).next().unwrap() {
         "events" | "persistentvolumeclaims" | "pods" | "secrets" | "services" => ("api/v1", true),
-        "namespaces" | "persistentvolumes" => ("api/v1", false),
+        "namespaces" | "nodes" | "persistentvolumes" => ("api/v1", false),
         "daemonsets" | "deployments" | "statefulsets" => ("apis/apps/v1", true),
+        "poddisruptionbudgets" => ("apis/policy/v1", true),
+        "persistentvolumeops" => ("apis/storage.simplyblock.io/v1alpha2", false),
         "leases" => ("apis/coordination.k8s.io/v1", true),
         "csidrivers" | "storageclasses" => ("apis/storage.k8s.io/v1", false),
         "volumesnapshots" => ("apis/snapshot.storage.k8s.io/v1", true),
@@ -93,6 +95,11 @@ fn url(resource: &str) -> String {
 
 pub(crate) fn example(name: &str) -> String {
     fs::read_to_string(format!("{ROOT}/deploy/examples/{name}")).unwrap()
+}
+
+/// Of Varve's main API.
+pub(crate) fn resource(kind: &str, name: &str, spec: &Value) -> Value {
+    json!({"apiVersion": "storage.simplyblock.io/v1alpha2", "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
 
 pub(crate) fn text(value: &Value) -> &str {
@@ -217,6 +224,12 @@ impl Lab {
         }
     }
 
+    /// Quicker than kubectl, for what no webhook sees.
+    pub(crate) fn merge(&self, resource: &str, patch: &Value) {
+        let request = hyper::Request::patch(url(resource)).header("content-type", "application/merge-patch+json");
+        self.runtime.block_on(self.client.request::<Value>(request.body(patch.to_string().into()).unwrap())).unwrap();
+    }
+
     pub(crate) fn list(&self, resources: &str) -> Vec<Value> {
         self.get(resources)["items"].as_array().cloned().unwrap_or_default()
     }
@@ -243,6 +256,32 @@ impl Lab {
             condition(&object)
         });
         object
+    }
+
+    /// Waits for an event about the object with that name, and returns its text.
+    pub(crate) fn await_event(&self, name: &str, reason: &str) -> String {
+        let mut events = Vec::new();
+        wait_until(&format!("{name} has the event {reason}"), || {
+            events = self.list(&format!("events?fieldSelector=involvedObject.name%3D{name},reason%3D{reason}"));
+            !events.is_empty()
+        });
+        text(&events[0]["message"]).into()
+    }
+
+    /// A PersistentVolume and a bound claim, both with the volume's name. `shown` is what `varve volume show` says.
+    pub(crate) fn claim(&self, namespace: &str, cluster: &str, shown: &Value) {
+        let (name, id) =
+            (text(&shown["name"]), self.get(&format!("storageclusters/{cluster}"))["status"]["uuid"].take());
+        let handle = format!("{}:00000000-0000-0000-0000-000000000000:{}", text(&id), text(&shown["id"]));
+        let (modes, size) = (["ReadWriteOnce"], json!({"storage": "1Gi"}));
+        let volume = json!({"accessModes": modes, "capacity": size, "claimRef": {"namespace": namespace, "name": name},
+            "csi": {"driver": "csi.simplyblock.io", "volumeHandle": handle}});
+        let claim =
+            json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": name, "storageClassName": ""});
+        for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)] {
+            let manifest = json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+            self.offer(&format!("apply --namespace {namespace} -f -"), &manifest.to_string()).unwrap();
+        }
     }
 
     pub(crate) fn audit(&self) -> Audit {

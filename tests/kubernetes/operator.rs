@@ -26,6 +26,8 @@ impl Operator {
         let pod = &lab.get("deployments/varve-operator")["spec"]["template"]["spec"];
         let flags =
             pod["containers"][0]["args"].as_array().unwrap().iter().map(|it| text(it).replace("$(POD)", identity));
+        // Several may run on one address.
+        let flags = flags.filter(|flag| !flag.starts_with("--monitor"));
         let (resolver, log) = (lab.file("resolv.conf"), lab.file(&format!("{identity}.log")));
         fs::write(&resolver, format!("nameserver {}\nsearch cluster.local\noptions ndots:5\n", lab.address)).unwrap();
         let webhook = format!("{}:{}", lab.address, free_ports());

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     csi::Csi,
-    lab::{Lab, PROGRAMS},
+    lab::{Lab, PROGRAMS, resource},
 };
 use crate::{
     can_run,
@@ -75,11 +75,22 @@ impl Rig {
         for (kind, name, spec) in
             [("ControlPlane", "simplyblock", json!({"source": source})), ("StorageCluster", "main", json!({}))]
         {
-            let version = "storage.simplyblock.io/v1alpha2";
-            self.lab.apply(
-                &json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}).to_string(),
-            );
+            self.lab.apply(&resource(kind, name, &spec).to_string());
         }
         self.lab.await_phase("storagepools/main-default", "Ready");
+    }
+
+    /// Likewise with a StorageNode for each node. Their workers take no pods, since nothing would run them.
+    pub(crate) fn declare_the_nodes(&self) {
+        self.declare_the_site();
+        for (node, worker) in self.site.nodes().into_iter().zip(WORKERS) {
+            self.lab.kubectl(&format!("taint node {worker} lab=empty:NoSchedule"));
+            let spec = json!({"clusterRef": "main", "workerNode": worker, "config": {}});
+            self.lab.apply(&resource("StorageNode", &format!("node-{node}"), &spec).to_string());
+        }
+        self.site
+            .nodes()
+            .iter()
+            .for_each(|node| drop(self.lab.await_phase(&format!("storagenodes/node-{node}"), "Online")));
     }
 }

@@ -34,6 +34,11 @@ pub(crate) fn define_contents(lab: &Lab) {
     define(lab, SINGLE, "VolumeSnapshotContent", "volumesnapshotcontents", "Cluster");
 }
 
+pub(crate) fn define_groups(lab: &Lab) {
+    define(lab, GROUPS, "VolumeGroupSnapshot", "volumegroupsnapshots", "Namespaced");
+    define(lab, GROUPS, "VolumeGroupSnapshotContent", "volumegroupsnapshotcontents", "Cluster");
+}
+
 fn snapshotter_flags(deployment: &Value) -> Option<String> {
     let containers = deployment["spec"]["template"]["spec"]["containers"].as_array()?;
     containers.iter().find(|container| container["name"] == "snapshotter").map(|it| it["args"].to_string())

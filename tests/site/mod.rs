@@ -66,6 +66,11 @@ pub(crate) fn control_plane_address() -> String {
     format!("{}:14400", Side::Storage.hub_address())
 }
 
+/// Its token is in the site's file `token`.
+pub(crate) fn monitor_address(node: u8) -> String {
+    format!("{}:50001", Side::Storage.address(node))
+}
+
 impl Site {
     /// `None` if `lab` has to be skipped.
     pub(crate) fn start(lab: &str, plan: Plan) -> Option<Self> {
@@ -73,6 +78,7 @@ impl Site {
         let mut site =
             Self { running: BTreeMap::new(), control_plane: None, devices: BTreeMap::new(), plan, network, dir };
         let (address, Plan { nodes, stripe, repair_grace, .. }) = (control_plane_address(), site.plan);
+        fs::write(site.file("token"), "a-token-for-the-tests").unwrap();
         site.run("cert init ca");
         site.run("cert issue control-plane --ca ca --out plane");
         site.run(&format!("cert issue admin ops --ca ca --out ops --control-plane https://{address}"));
@@ -190,6 +196,11 @@ impl Site {
     /// Gives a node that is not running a blank device in place of its own.
     pub(crate) fn wipe(&self, node: u8) {
         assert!(!self.running.contains_key(&node));
+        self.swap_device(node);
+    }
+
+    /// A node that runs keeps the old one open.
+    pub(crate) fn swap_device(&self, node: u8) {
         let _ = fs::remove_file(&self.devices[&node]);
         File::create_new(&self.devices[&node]).unwrap().set_len(self.plan.device_bytes).unwrap();
     }
@@ -212,12 +223,14 @@ impl Site {
         let rack = self.plan.racks.map(|racks| format!("--failure-domain rack-{}", node % racks)).unwrap_or_default();
         let line = format!(
             "run storage-node --control-plane https://{} --tls-dir node-{node} --peer-address {}:14401 \
-             --nvme-address {}:4420 --device {} --reactors {} {rack}",
+             --nvme-address {}:4420 --device {} --reactors {} {rack} \
+             --monitor-listen {} --monitor-token-file token",
             control_plane_address(),
             Side::Storage.address(node),
             Side::Hosts.address(node),
             self.devices[&node].display(),
             1 + node % 2,
+            monitor_address(node),
         );
         self.spawn(&self.network.namespace(node), &format!("node-{node}"), &line)
     }
@@ -229,7 +242,7 @@ impl Site {
         Daemon(command.current_dir(self.dir.path()).stderr(log).spawn().unwrap())
     }
 
-    fn log(&self, folder: &str) -> String {
+    pub(crate) fn log(&self, folder: &str) -> String {
         fs::read_to_string(self.dir.path().join(folder).join("log")).unwrap_or_default()
     }
 }

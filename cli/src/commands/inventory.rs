@@ -34,7 +34,25 @@ pub(crate) enum NodeCommand {
         #[command(flatten)]
         wait: Wait,
     },
-    /// Put a drained node back in use
+    /// Have a node hand its volumes over and let go of its devices, if the cluster can do without it
+    Stop {
+        #[arg(value_parser = parse::name("node"))]
+        name: String,
+        /// Even if volumes then have to wait for it
+        #[arg(long)]
+        force: bool,
+    },
+    /// Start a stopped node afresh, whoever stopped it
+    Start {
+        #[arg(value_parser = parse::name("node"))]
+        name: String,
+    },
+    /// Move a node's volumes away, and leave its data
+    Suspend {
+        #[arg(value_parser = parse::name("node"))]
+        name: String,
+    },
+    /// Put a drained or suspended node back in use
     Resume {
         #[arg(value_parser = parse::name("node"))]
         name: String,
@@ -71,7 +89,8 @@ pub(crate) fn node(command: NodeCommand, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     match command {
         NodeCommand::List => {
-            let columns = ["name", "state", "drained", "failure_domain", "nvme_address", "raw_bytes", "volumes"];
+            let columns =
+                ["name", "state", "drained", "suspended", "failure_domain", "nvme_address", "raw_bytes", "volumes"];
             globals.output.list(client.nodes()?.iter().map(node_json).collect(), &columns)
         }
         NodeCommand::Show { name } => {
@@ -83,6 +102,18 @@ pub(crate) fn node(command: NodeCommand, globals: &Globals) -> Result<()> {
         NodeCommand::Drain { name, wait } => {
             let response = client.call(Admin::drain_node, v1::NodeRequest { cluster: client.cluster(), name })?;
             task::report(&client, globals.output, response, wait, "the node is drained already")
+        }
+        NodeCommand::Stop { name, force } => {
+            let request = v1::StopNodeRequest { cluster: client.cluster(), name, reason: "command".into(), force };
+            print_told(globals.output, &client.call(Admin::stop_node, request)?, "stop")
+        }
+        NodeCommand::Start { name } => {
+            let request = v1::StartNodeRequest { cluster: client.cluster(), name, reason: String::new() };
+            print_told(globals.output, &client.call(Admin::start_node, request)?, "start")
+        }
+        NodeCommand::Suspend { name } => {
+            let node = client.call(Admin::suspend_node, v1::NodeRequest { cluster: client.cluster(), name })?;
+            print_told(globals.output, &node, "give up its volumes")
         }
         NodeCommand::Resume { name } => {
             let subject = format!("node {name}");
@@ -113,6 +144,11 @@ pub(crate) fn device(command: DeviceCommand, globals: &Globals) -> Result<()> {
     }
 }
 
+fn print_told(output: Format, node: &v1::Node, what: &str) -> Result<()> {
+    output
+        .print(&node_json(node), &format!("node {} is told to {what}: `varve node list` shows when it has", node.name))
+}
+
 fn print_resumed(output: Format, subject: &str, v1::ResumeResponse { resumed }: v1::ResumeResponse) -> Result<()> {
     let text = format!("{subject} {}", if resumed { "is in use again" } else { "was not taken out of use" });
     output.print(&json!({"resumed": resumed}), &text)
@@ -124,13 +160,15 @@ pub(crate) fn group(GroupCommand::List: GroupCommand, globals: &Globals) -> Resu
     globals.output.list(groups.iter().map(group_json).collect(), &columns)
 }
 
-fn node_json(node: &v1::Node) -> Value {
+pub(crate) fn node_json(node: &v1::Node) -> Value {
     let in_use = node.devices.iter().filter(|device| device.state() != v1::DeviceState::Removed);
     json!({
         "name": node.name,
         "id": node.id,
-        "state": if node.online { "online" } else { "offline" },
+        "state": if node.online { "online" } else if node.stopped { "stopped" } else { "offline" },
         "drained": node.drained,
+        "suspended": node.suspended,
+        "stopped_for": node.stopped_for,
         "failure_domain": node.failure_domain,
         "peer_address": node.peer_address,
         "nvme_address": node.nvme_address,

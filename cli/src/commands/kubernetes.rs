@@ -68,6 +68,7 @@ impl From<Operator> for varve_operator::Config {
             kubelet_dir: flags.kubelet_dir,
             cluster_issuer: flags.cluster_issuer,
             certificate_days: flags.certificate_days,
+            json_logs: false,
             webhook_listen: flags.webhook_listen,
             webhook_address: flags.webhook_address,
         }

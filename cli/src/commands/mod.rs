@@ -2,6 +2,7 @@
 
 pub(crate) mod cert;
 pub(crate) mod cluster;
+pub(crate) mod doctor;
 pub(crate) mod inventory;
 pub(crate) mod key;
 mod kubernetes;
@@ -11,7 +12,9 @@ pub(crate) mod pool;
 pub(crate) mod replica;
 pub(crate) mod run;
 pub(crate) mod snapshot;
+mod storage_node;
 pub(crate) mod task;
+pub(crate) mod top;
 pub(crate) mod volume;
 
 use std::time::Duration;

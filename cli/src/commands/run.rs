@@ -11,14 +11,14 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 use varve_control_plane::{ReplicaConfig, store::EtcdConfig};
 use varve_key_store::{KeyStores, Own};
 use varve_node::raw;
 
-use super::parse;
-use crate::{Globals, commands::kubernetes, output::Format, size, worker};
+use super::{parse, storage_node};
+use crate::{Globals, commands::kubernetes, output::Format, worker};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,6 +27,12 @@ pub(crate) struct Args {
     /// Leave the caller's session and close the files inherited from it, for `dev up`
     #[arg(long, global = true, hide = true)]
     detach: bool,
+    /// Serve health and metrics over HTTP here; a control plane also serves its web page
+    #[arg(long, global = true, value_name = "IP:PORT")]
+    monitor_listen: Option<SocketAddr>,
+    /// The file with the token that all but health takes, of 16 characters or more
+    #[arg(long, global = true, value_name = "FILE")]
+    monitor_token_file: Option<PathBuf>,
 }
 
 #[derive(clap::Subcommand)]
@@ -55,35 +61,7 @@ enum Daemon {
         keys: KeyFlags,
     },
     /// Store data on devices and serve volumes over NVMe/TCP
-    StorageNode {
-        /// Where the control plane is; repeat it for each replica
-        #[arg(long, value_name = "URL", required = true, value_delimiter = ',')]
-        control_plane: Vec<String>,
-        /// The folder with the node's ca.crt, tls.crt and tls.key, which name it and its cluster
-        #[arg(long, value_name = "DIR")]
-        tls_dir: PathBuf,
-        /// A label for the nodes that fail together, such as a rack [default: the node by itself]
-        #[arg(long, value_name = "NAME", value_parser = parse::name("failure domain"))]
-        failure_domain: Option<String>,
-        /// Where other nodes reach it: listened on and advertised
-        #[arg(long, value_name = "IP:PORT")]
-        peer_address: SocketAddr,
-        /// Where hosts reach it: listened on and advertised
-        #[arg(long, value_name = "IP:PORT")]
-        nvme_address: SocketAddr,
-        /// A block device or a file, which is formatted if it is blank; repeatable
-        #[arg(long = "device", value_name = "PATH", required = true)]
-        devices: Vec<PathBuf>,
-        /// Erase the foreign contents of this --device; repeatable
-        #[arg(long, value_name = "PATH")]
-        wipe: Vec<PathBuf>,
-        /// The most memory to use
-        #[arg(long, value_name = "SIZE", default_value = "512Mi", value_parser = size::parse)]
-        memory_cap: u64,
-        /// The threads of the data path, each with some of the devices and volumes, and 128Mi of the cap or more
-        #[arg(long, value_name = "N", default_value_t = 1)]
-        reactors: u8,
-    },
+    StorageNode(storage_node::Flags),
     /// Serve one block device or file as it is, with no cluster and no redundancy
     Export(ExportFlags),
     /// Run a cluster from the custom resources of one namespace
@@ -95,6 +73,12 @@ enum Daemon {
     /// Wait for news of the worker's nodes, and end with it as a container's last words
     #[command(hide = true)]
     WorkerReport(worker::ReportArgs),
+    /// Print the unused devices of this machine that a search finds
+    #[command(hide = true)]
+    Probe { search: String },
+    /// Do nothing, as a pod that holds the drain of its worker up
+    #[command(hide = true)]
+    Guard,
     /// Become etcd, so that `dev up` can detach it like the others
     #[command(hide = true)]
     Etcd {
@@ -140,11 +124,23 @@ impl From<KeyFlags> for KeyStores {
     }
 }
 
-pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()> {
+pub(crate) fn run(Args { daemon, detach, monitor_listen, monitor_token_file }: Args, globals: &Globals) -> Result<()> {
     if detach {
         leave_session().context("cannot detach")?;
     }
     start_logging(globals.output)?;
+    if let Some(listen) = monitor_listen {
+        let (daemon, assets) = match daemon {
+            Daemon::ControlPlane { .. } => ("control-plane", &varve_control_plane::PAGE[..]),
+            Daemon::StorageNode(_) => ("storage-node", &[][..]),
+            Daemon::Export(_) => ("export", &[][..]),
+            Daemon::Operator(_) => ("operator", &[][..]),
+            Daemon::CsiDriver(_) => ("csi-driver", &[][..]),
+            _ => bail!("--monitor-listen is not for this daemon"),
+        };
+        let config = varve_monitor::Config { listen, token_file: monitor_token_file, daemon, assets };
+        varve_monitor::start(config).context("cannot serve metrics")?;
+    }
     match daemon {
         Daemon::ControlPlane { listen, store_dir: Some(store_dir), tls_dir, keys, .. } => {
             Ok(varve_control_plane::run(&varve_control_plane::Config {
@@ -161,32 +157,17 @@ pub(crate) fn run(Args { daemon, detach }: Args, globals: &Globals) -> Result<()
         Daemon::Export(ExportFlags { device, listen, nqn, hosts, read_only: is_read_only }) => {
             Ok(raw::run(raw::Config { device, listen, nqn, hosts, is_read_only })?)
         }
-        Daemon::Operator(flags) => Ok(varve_operator::run(flags.into())?),
+        Daemon::Operator(flags) => {
+            let json_logs = globals.output == Format::Json;
+            Ok(varve_operator::run(varve_operator::Config { json_logs, ..flags.into() })?)
+        }
         Daemon::CsiDriver(flags) => Ok(varve_csi::run(flags.into())?),
-        Daemon::Worker(args) => worker::run(args),
+        Daemon::Worker(args) => worker::run(args, globals.output),
+        Daemon::Probe { search } => worker::probe(&search),
+        Daemon::Guard => worker::guard(),
         Daemon::WorkerReport(args) => worker::report(&args),
         Daemon::Etcd { arguments } => Err(Command::new("etcd").args(arguments).exec()).context("cannot run etcd"),
-        Daemon::StorageNode {
-            control_plane,
-            tls_dir,
-            failure_domain,
-            peer_address,
-            nvme_address,
-            devices,
-            wipe,
-            memory_cap: memory_cap_bytes,
-            reactors,
-        } => Ok(varve_node::run(varve_node::NodeConfig {
-            control_plane,
-            tls_dir,
-            failure_domain,
-            peer_address,
-            nvme_address,
-            devices,
-            wipe,
-            memory_cap_bytes,
-            reactors,
-        })?),
+        Daemon::StorageNode(flags) => storage_node::run(flags),
     }
 }
 

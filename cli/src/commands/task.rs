@@ -74,7 +74,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
 
 pub(crate) fn scrub(wait: Wait, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
-    let response = client.call(Admin::scrub, v1::ScrubRequest { cluster: client.cluster() })?;
+    let response = client.call(Admin::scrub, v1::ScrubRequest { cluster: client.cluster(), device: String::new() })?;
     report(&client, globals.output, response, wait, "there is nothing to scrub")
 }
 

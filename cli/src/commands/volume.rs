@@ -310,7 +310,7 @@ fn to_json(volume: &v1::Volume) -> Value {
             v1::volume::Source::SourceVolume(id) => value["source_volume"] = id.as_str().into(),
         }
     }
-    if let Some(stats) = volume.stats {
+    if let Some(stats) = &volume.stats {
         value["live_bytes"] = stats.live_bytes.into();
         value["allocated_bytes"] = stats.allocated_bytes.into();
         value["narrow_bytes"] = stats.narrow_bytes.into();

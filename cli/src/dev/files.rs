@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File, OpenOptions},
-    io::{self, Read},
+    io::{self, Read, Write},
     net::SocketAddr,
     os::unix::fs::OpenOptionsExt,
     path::Path,
@@ -15,7 +15,7 @@ use varve_proto::dial::CERTIFICATE_FILE;
 use super::{
     CLUSTER_NAME,
     daemon::Daemon,
-    layout::{DEVICE_FILE, ETCD_TLS_DIR, Layout, TLS_DIR},
+    layout::{DEVICE_FILE, ETCD_TLS_DIR, Layout, TLS_DIR, TOKEN_FILE},
     settings::Settings,
 };
 use crate::config::{self, ClientConfig};
@@ -89,6 +89,15 @@ pub(super) fn ensure_client_config(dir: &Path, settings: &Settings) -> Result<Cl
         config::write_toml(&path, &config)?;
     }
     Ok(ClientConfig { tls_dir: dir.join(ADMIN_DIR), ..config })
+}
+
+pub(super) fn ensure_token(dir: &Path) -> Result<()> {
+    let path = dir.join(TOKEN_FILE);
+    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        file => (file.and_then(|mut file| writeln!(file, "{}", uuid::Uuid::new_v4().simple())))
+            .with_context(|| format!("cannot write {}", path.display())),
+    }
 }
 
 fn create_sparse(path: &Path, bytes: u64) -> io::Result<()> {

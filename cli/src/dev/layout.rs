@@ -18,6 +18,8 @@ pub(super) const TLS_DIR: &str = "tls";
 pub(super) const ETCD_TLS_DIR: &str = "etcd-tls";
 pub(super) const DEVICE_FILE: &str = "device-0.img";
 const STORE_DIR: &str = "store";
+/// In the cluster's folder.
+pub(super) const TOKEN_FILE: &str = "monitor-token";
 
 pub(super) struct Layout {
     pub(super) etcd: Option<Daemon>,
@@ -52,11 +54,16 @@ fn flag(name: &str, value: impl AsRef<OsStr>) -> OsString {
     OsString::from_iter([format!("--{name}=").as_ref(), value.as_ref()])
 }
 
+fn monitor(dir: &Path, address: SocketAddr) -> [OsString; 2] {
+    [flag("monitor-listen", address.to_string()), flag("monitor-token-file", dir.join(TOKEN_FILE))]
+}
+
 fn control_plane(dir: &Path, settings: &Settings, number: u8) -> Daemon {
     let name = if number == 1 { "control-plane".into() } else { format!("control-plane-{number}") };
     let (folder, address) = (dir.join(&name), settings.control_plane_address(number));
     let mut arguments = vec![flag("listen", address.to_string()), flag("tls-dir", folder.join(TLS_DIR))];
     arguments.extend([flag("key-dir", dir.join("keys")), flag("vault-dir", dir.join("vault"))]);
+    arguments.extend(monitor(dir, settings.control_plane_monitor(number)));
     match settings.etcd_addresses() {
         Some([etcd, _]) => {
             arguments.extend([flag("etcd", format!("https://{etcd}")), flag("etcd-tls-dir", folder.join(ETCD_TLS_DIR))])
@@ -78,6 +85,7 @@ fn node(dir: &Path, settings: &Settings, number: u16) -> Daemon {
         flag("memory-cap", settings.memory_cap_bytes.to_string()),
         flag("reactors", settings.reactors.to_string()),
     ];
+    arguments.extend(monitor(dir, settings.node_monitor(number)));
     arguments.extend(settings.control_plane_urls().iter().map(|url| flag("control-plane", url)));
     arguments.extend(settings.failure_domain(number).map(|rack| flag("failure-domain", rack)));
     Daemon { name, folder, subcommand: "storage-node", arguments, addresses: vec![peer, nvme] }

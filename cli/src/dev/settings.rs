@@ -187,6 +187,15 @@ impl Settings {
         (self.control_planes > 1).then(|| [1, 2].map(|host| (Ipv4Addr::new(127, 0, 1, host), self.base_port).into()))
     }
 
+    pub(super) fn control_plane_monitor(&self, number: u8) -> SocketAddr {
+        (Ipv4Addr::new(127, 0, 2, number), self.base_port).into()
+    }
+
+    pub(super) fn node_monitor(&self, node: u16) -> SocketAddr {
+        let [high, low] = node.to_be_bytes();
+        (Ipv4Addr::new(127, 1, high, low), self.base_port).into()
+    }
+
     /// Nodes count from 1.
     pub(super) fn peer_address(&self, node: u16) -> SocketAddr {
         (Ipv4Addr::LOCALHOST, self.base_port + 2 * node - 1).into()

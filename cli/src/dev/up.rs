@@ -15,7 +15,7 @@ use super::{
     CLUSTER_NAME, POLL,
     daemon::{Daemon, ETCD, Started, stop_all},
     files,
-    layout::Layout,
+    layout::{Layout, TOKEN_FILE},
     settings::{Flags, Settings},
 };
 use crate::{
@@ -64,6 +64,7 @@ pub(super) fn run(dir: &Path, flags: &Flags, output: Format) -> Result<()> {
     }
     let config = files::ensure_client_config(dir, &settings)?;
     Credentials::load(&config.tls_dir)?;
+    files::ensure_token(dir)?;
 
     let mut supervisor = Supervisor { config, client: None, watched: layout.control().map(Watched::new).collect() };
     supervisor.wait_until(|client| client.call(Admin::list_clusters, v1::ListClustersRequest {}).map(drop))?;
@@ -103,6 +104,7 @@ fn report(dir: &Path, settings: &Settings, supervisor: &mut Supervisor<'_>, outp
     let started = supervisor.watched.iter().filter(|watched| watched.started.is_some());
     let started: Vec<_> = started.map(|watched| watched.daemon.name.as_str()).collect();
     let config = dir.join(config::FILE_NAME);
+    let page = format!("http://{}/", settings.control_plane_monitor(1));
     let value = json!({
         "dir": dir.to_string_lossy(),
         "config": config.to_string_lossy(),
@@ -110,12 +112,14 @@ fn report(dir: &Path, settings: &Settings, supervisor: &mut Supervisor<'_>, outp
         "scheme": settings.stripe.to_string(),
         "health": health,
         "started": started,
+        "page": page,
     });
     let text = format!(
-        "{}\nthe cluster serves: {} node(s), scheme {}, health {health}\nexport VARVE_CONFIG={}",
+        "{}\nthe cluster serves: {} node(s), scheme {}, health {health}\nits web page is {page}, with the token in {}\nexport VARVE_CONFIG={}",
         if started.is_empty() { "everything was running".into() } else { format!("started {}", started.join(", ")) },
         settings.nodes,
         settings.stripe,
+        shell_word(&dir.join(TOKEN_FILE).to_string_lossy()),
         shell_word(&config.to_string_lossy()),
     );
     output.print(&value, &text)
@@ -125,6 +129,9 @@ fn check_nodes(client: &Client, daemons: &[Daemon]) -> Result<()> {
     let nodes = client.nodes()?;
     for daemon in daemons {
         let (name, log) = (&daemon.name, daemon.log());
+        if nodes.iter().any(|node| node.name == *name && node.stopped) {
+            continue;
+        }
         let Some(node) = nodes.iter().find(|node| node.name == *name && node.online) else {
             bail!("{name} is not online (see {})", log.display());
         };

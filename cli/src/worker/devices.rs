@@ -23,16 +23,16 @@ pub(super) struct Chosen {
 }
 
 /// A whole disk that is attached to the worker itself.
-struct Disk {
-    path: PathBuf,
+pub(super) struct Disk {
+    pub(super) path: PathBuf,
     size_bytes: u64,
     model: String,
     /// Set for an NVMe drive.
-    pci_address: Option<String>,
+    pub(super) pci_address: Option<String>,
 }
 
 impl Disk {
-    fn all(root: &Path) -> Vec<Self> {
+    pub(super) fn all(root: &Path) -> Vec<Self> {
         let describe = |entry: fs::DirEntry| {
             let (dir, name) = (entry.path(), entry.file_name());
             let text = |file: &str| fs::read_to_string(dir.join(file)).unwrap_or_default().trim().to_owned();
@@ -59,7 +59,7 @@ impl Disk {
         self.pci_address.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(address))
     }
 
-    fn passes(&self, choice: &DeviceChoice) -> bool {
+    pub(super) fn passes(&self, choice: &DeviceChoice) -> bool {
         let (least, most) = choice.size_bytes.unwrap_or((0, u64::MAX));
         (self.pci_address.is_some() || !choice.nvme_only)
             && (choice.allowed_addresses.is_empty() || choice.allowed_addresses.iter().any(|it| self.is_at(it)))
@@ -67,6 +67,22 @@ impl Disk {
             && choice.model.as_ref().is_none_or(|model| self.model.contains(model))
             && (least.max(MIN_DEVICE_BYTES)..=most).contains(&self.size_bytes)
     }
+}
+
+/// The real paths of the local devices that have that name or PCI address.
+pub(super) fn resolve(root: &Path, disks: &[Disk], name: &str) -> Vec<PathBuf> {
+    if is_pci_address(name) {
+        return disks.iter().filter(|disk| disk.is_at(name)).map(|disk| disk.path.clone()).collect();
+    }
+    let path = root.join("dev").join(name.strip_prefix("/dev/").unwrap_or(name)).canonicalize();
+    path.into_iter().filter(|path| !is_from_the_network(disks, path)).collect()
+}
+
+/// A pod's volume may be given the very name of a drive that is missing. A partition goes by its namespace.
+fn is_from_the_network(disks: &[Disk], path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let namespace = name.split('p').next().unwrap_or_default();
+    name.starts_with("nvme") && !disks.iter().any(|disk| disk.path.ends_with(namespace))
 }
 
 #[derive(PartialEq, Eq)]
@@ -95,24 +111,13 @@ impl Chooser {
     pub(super) fn new(root: &Path, plan: &WorkerPlan, taken: BTreeSet<PathBuf>) -> Result<Self> {
         let cluster = plan.cluster_id.parse().context("the plan names no cluster")?;
         let mut chooser = Self { root: root.into(), cluster, disks: Disk::all(root), taken, named: BTreeSet::new() };
-        let names = plan.nodes.iter().flat_map(|node| &node.devices.names);
+        let names = plan.nodes.iter().flat_map(|node| node.devices.names.iter().chain(&node.devices.added));
         chooser.named = names.flat_map(|name| chooser.resolve(name)).collect();
         Ok(chooser)
     }
 
     fn resolve(&self, name: &str) -> Vec<PathBuf> {
-        if is_pci_address(name) {
-            return self.disks.iter().filter(|disk| disk.is_at(name)).map(|disk| disk.path.clone()).collect();
-        }
-        let path = self.root.join("dev").join(name.strip_prefix("/dev/").unwrap_or(name)).canonicalize();
-        path.into_iter().filter(|path| !self.is_from_the_network(path)).collect()
-    }
-
-    /// A pod's volume may be given the very name of a drive that is missing. A partition goes by its namespace.
-    fn is_from_the_network(&self, path: &Path) -> bool {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let namespace = name.split('p').next().unwrap_or_default();
-        name.starts_with("nvme") && !self.disks.iter().any(|disk| disk.path.ends_with(namespace))
+        resolve(&self.root, &self.disks, name)
     }
 
     fn mark(&self, path: &Path) -> Mark {
@@ -145,11 +150,18 @@ impl Chooser {
                 }
             }
         }
+        let is_in_place = |name: &String| self.resolve(name).iter().any(|path| self.mark(path) == Mark::Ours);
+        is_short |= !is_new && !choice.added.iter().all(is_in_place);
         // A device whose name has changed is found by its label.
-        let is_candidate = |disk: &&Disk| if choice.names.is_empty() { disk.passes(choice) } else { is_short };
+        let is_candidate = |disk: &&Disk| is_short || choice.names.is_empty() && disk.passes(choice);
         for disk in self.disks.iter().filter(|disk| !self.named.contains(&disk.path)).filter(is_candidate) {
             if self.mark(&disk.path) == Mark::Ours || is_new && is_blank(&disk.path) {
                 chosen.push(Chosen { path: disk.path.clone(), erase: false });
+            }
+        }
+        for path in choice.added.iter().flat_map(|name| self.resolve(name)) {
+            if path.starts_with(self.root.join("dev")) && (self.mark(&path) == Mark::Ours || is_blank(&path)) {
+                chosen.push(Chosen { path, erase: false });
             }
         }
         chosen.retain(|device| self.taken.insert(device.path.clone()));
@@ -162,7 +174,7 @@ impl Chooser {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use varve_crds::worker_plan::NodePlan;
     use varve_format::Label;
     use varve_types::{DeviceId, NodeId};
@@ -172,7 +184,7 @@ mod tests {
     const OURS: ClusterId = ClusterId::from_bytes([1; 16]);
 
     /// Each disk is a name, an NVMe controller's address, and what it holds.
-    fn worker(disks: &[(&str, &str, &str)]) -> tempfile::TempDir {
+    pub(in crate::worker) fn worker(disks: &[(&str, &str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("dev")).unwrap();
         for (name, address, holds) in disks {
@@ -232,6 +244,12 @@ mod tests {
             (named("nvme2n1"), false, Some("sdb")),
             (named("sda"), false, Some("sdb")),
             (named("sdb absent"), false, Some("sdb")),
+            (
+                DeviceChoice { added: vec!["sda".into(), "0000:5e:00.0".into()], ..named("sdb") },
+                false,
+                Some("sdb nvme0n1"),
+            ),
+            (DeviceChoice { added: vec!["absent".into()], ..named("sdd") }, false, Some("sdd sdb")),
             (nvme.clone(), true, Some("nvme0n1")),
             (nvme.clone(), false, None),
             (DeviceChoice { denied_addresses: vec!["0000:5e:00.0".into()], ..nvme }, true, None),

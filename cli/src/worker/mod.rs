@@ -3,6 +3,7 @@
 
 mod devices;
 mod machine;
+mod probe;
 mod supervisor;
 mod troubles;
 
@@ -17,13 +18,20 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::sched::CpuSet;
+use nix::{
+    sched::CpuSet,
+    sys::signal::{SigSet, Signal},
+};
 use tokio::process::Command;
-use varve_crds::worker_plan::{WorkerPlan, file_name};
+use varve_crds::worker_plan::{MONITOR_TOKEN_FILE, WorkerPlan, file_name};
 use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, SERVER_NAME_FILE};
 
 use self::devices::Chooser;
-pub(crate) use self::troubles::{ReportArgs, report};
+pub(crate) use self::{
+    probe::probe,
+    troubles::{ReportArgs, report},
+};
+use crate::output::Format;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -84,6 +92,7 @@ fn tls_dir(args: &Args, node: &str) -> Result<PathBuf> {
 /// Turns the plan into each node's command.
 struct Launcher {
     args: Args,
+    log_format: Format,
     /// As it was at the start. A later one comes with a new pod.
     plan: WorkerPlan,
     /// The devices that each node was last given. They stay its own while it is down.
@@ -93,7 +102,7 @@ struct Launcher {
 impl Launcher {
     /// It looks at the worker afresh, since what a node lacked may have come.
     fn prepare(&mut self, index: usize) -> Result<(Command, CpuSet)> {
-        let Self { args, plan, claims } = self;
+        let Self { args, log_format, plan, claims } = self;
         let node = &plan.nodes[index];
         // It may have joined since the pod started.
         let is_new = plan.newcomers.contains(&node.name) && read_plan(args)?.newcomers.contains(&node.name);
@@ -104,7 +113,7 @@ impl Launcher {
         let peer_ip = machine::address(&plan.peer_interfaces, args.address)?;
         let nvme_ip = machine::address(plan.client_interface.as_slice(), peer_ip)?;
         let mut command = Command::new(env::current_exe()?);
-        command.args(["run", "storage-node", "--tls-dir"]).arg(tls_dir(args, &node.name)?).args([
+        command.args(["run", "storage-node", "--supervised", "--tls-dir"]).arg(tls_dir(args, &node.name)?).args([
             format!("--control-plane={}", plan.control_plane.join(",")),
             format!("--failure-domain={}", node.failure_domain),
             format!("--peer-address={}", SocketAddr::new(peer_ip, node.peer_port)),
@@ -112,6 +121,11 @@ impl Launcher {
             format!("--memory-cap={}", node.memory_cap_bytes),
             format!("--reactors={}", node.reactors),
         ]);
+        if let Some(port) = node.monitor_port {
+            command.arg(format!("--monitor-listen={}", SocketAddr::new(args.address, port)));
+            command.arg("--monitor-token-file").arg(args.plans.join(MONITOR_TOKEN_FILE));
+        }
+        command.args((*log_format == Format::Json).then_some("--output=json"));
         for device in devices {
             command.arg("--device").arg(&device.path);
             if device.erase {
@@ -122,10 +136,16 @@ impl Launcher {
     }
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn guard() -> Result<()> {
+    // As a container's first process it would ignore the signal.
+    let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    Ok(stop.thread_block().and_then(|()| stop.wait()).map(drop)?)
+}
+
+pub(crate) fn run(args: Args, log_format: Format) -> Result<()> {
     let plan = await_plan(&args)?;
     anyhow::ensure!(!plan.nodes.is_empty(), "the plan has no node");
-    let launcher = Launcher { claims: vec![Vec::new(); plan.nodes.len()], args, plan };
+    let launcher = Launcher { claims: vec![Vec::new(); plan.nodes.len()], args, log_format, plan };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let reasons = runtime.block_on(supervisor::supervise(launcher))?;
     // With no line after them, so that they are the pod's last words.

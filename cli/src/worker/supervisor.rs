@@ -77,7 +77,11 @@ impl Supervisor {
         let (node, mut pause) = (&self.nodes[index], FIRST_PAUSE);
         loop {
             self.troubles.borrow_mut().attempting(node);
-            let Err(error) = self.attempt(index, &mut pause).await else { return };
+            let error = match self.attempt(index, &mut pause).await {
+                Ok(()) if self.end.borrow().is_some() => return,
+                Ok(()) => continue,
+                Err(error) => error,
+            };
             let why = format!("{error:#}");
             self.troubles.borrow_mut().failed(node, &why);
             if self.troubles.borrow().resting() == self.nodes.len() {
@@ -93,7 +97,7 @@ impl Supervisor {
         }
     }
 
-    /// Runs the node once. It succeeds only if it was asked to end.
+    /// Runs the node once. It succeeds only if it was asked to end, or to start afresh.
     async fn attempt(&self, index: usize, pause: &mut Duration) -> Result<()> {
         let node = &self.nodes[index];
         let prepare = async {
@@ -114,7 +118,10 @@ impl Supervisor {
         let (mut steady, mut is_steady) = (pin!(sleep(STEADY_AFTER)), false);
         loop {
             tokio::select! {
-                (last_line, status) = &mut run => return Err(failure(&last_line, status?)),
+                (last_line, status) = &mut run => {
+                    let status = status?;
+                    return if status.success() { Ok(()) } else { Err(failure(&last_line, status)) };
+                }
                 () = &mut steady, if !is_steady => {
                     (is_steady, *pause) = (true, FIRST_PAUSE);
                     self.troubles.borrow_mut().steady(node);

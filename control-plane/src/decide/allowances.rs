@@ -4,13 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use varve_types::{Allowance, Ceilings, FULL_DEMAND, NodeId, PoolId};
 
-use crate::model::Cluster;
+use crate::model::{Cluster, Volume};
+
+/// Whether its head has a part of its pool's ceilings.
+pub(super) fn is_shared(cluster: &Cluster, volume: &Volume) -> bool {
+    !volume.hosts.is_empty() && cluster.pools[&volume.pool].limits.ceilings != Ceilings::default()
+}
 
 pub(super) fn for_node(cluster: &Cluster, node: NodeId) -> BTreeMap<PoolId, Allowance> {
+    if !cluster.exported_by(node).any(|volume| volume.head == node && is_shared(cluster, volume)) {
+        return BTreeMap::new();
+    }
     let mut heads = BTreeMap::<PoolId, BTreeSet<NodeId>>::new();
-    for volume in cluster.volumes.values().filter(|volume| !volume.hosts.is_empty()) {
-        let is_limited = cluster.pools[&volume.pool].limits.ceilings != Ceilings::default();
-        if is_limited && (volume.head == node || cluster.is_node_online(volume.head)) {
+    for volume in cluster.volumes.values().filter(|volume| is_shared(cluster, volume)) {
+        if volume.head == node || cluster.is_node_online(volume.head) {
             heads.entry(volume.pool).or_default().insert(volume.head);
         }
     }

@@ -1,12 +1,14 @@
 //! What one node should be doing.
 
+use std::sync::Arc;
+
 use varve_types::{
     ClusterMap, DesiredState, DeviceEntry, Encoding, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Plan,
     Quality, Role, VolumeAssignment, VolumeSpec,
 };
 
 use super::{allowances, orders};
-use crate::model::{Cluster, Duty, Volume};
+use crate::model::{Change, Cluster, Duty, Record, Volume};
 
 pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
     let held = cluster.presence.get(&node).into_iter().flat_map(|presence| {
@@ -18,7 +20,7 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
         node,
         peer_key: cluster.spec.peer_key.clone(),
         map: map(cluster),
-        volumes: cluster.volumes.values().filter_map(|volume| assignment(cluster, volume, node)).collect(),
+        volumes: cluster.exported_by(node).filter_map(|volume| assignment(cluster, volume, node)).collect(),
         // Only a positive record kills: a volume that is merely unknown is left alone.
         tombstones: held.filter(|volume| cluster.tombstones.contains(volume)).collect(),
         scrubs: (cluster.running_scrub().into_iter())
@@ -26,7 +28,16 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
             .filter(|(device, _)| cluster.devices[device].node == node)
             .collect(),
         allowances: allowances::for_node(cluster, node),
+        is_stopped: cluster.is_told_to_stop(node),
     }
+}
+
+/// The only nodes whose desired states the change could alter. `None` stands for all.
+pub fn concerned_by(cluster: &Cluster, change: &Change) -> Option<Vec<NodeId>> {
+    let Change::Put(Record::Volume(new)) = change else { return None };
+    let versions = || cluster.volumes.get(&new.id).into_iter().chain([new]);
+    let exporters = versions().flat_map(|volume| &volume.exports).map(|export| export.node);
+    (!versions().any(|volume| allowances::is_shared(cluster, volume))).then(|| exporters.collect())
 }
 
 fn map(cluster: &Cluster) -> ClusterMap {
@@ -55,7 +66,7 @@ fn map(cluster: &Cluster) -> ClusterMap {
     ClusterMap {
         nodes: nodes.collect(),
         devices: devices.collect(),
-        groups: groups.collect(),
+        groups: Arc::clone(cluster.mapped_groups.get_or_init(|| Arc::new(groups.collect()))),
         peer_tls: cluster.spec.settings.peer_tls,
     }
 }

@@ -6,7 +6,7 @@ use varve_proto::limits::MAX_RUNNING_TASKS;
 use varve_types::{DeviceId, NodeId};
 
 use super::{Decision, Ensured, Refusal, batch::Batch, check_room, members::find_node, tasks};
-use crate::model::{Change, Cluster, Device, DeviceStatus, Duty, Outcome, Record, Task, TaskId, Work};
+use crate::model::{Change, Cluster, Device, DeviceStatus, Duty, Outcome, Record, Standing, Task, TaskId, Work};
 
 /// A node that is up without one of its devices may still be looking for it.
 const MISSING_GRACE: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
     }
 }
 
-fn find_device(cluster: &Cluster, id: DeviceId) -> Result<&Device, Refusal> {
+pub fn find_device(cluster: &Cluster, id: DeviceId) -> Result<&Device, Refusal> {
     cluster.devices.get(&id).ok_or(Refusal::UnknownDevice(id))
 }
 
@@ -134,7 +134,7 @@ pub fn resume_device(cluster: &Cluster, id: DeviceId) -> Result<Decision<bool>, 
     Ok(batch.decide(cluster, resumed))
 }
 
-/// Undoes a drain. The outcome is whether there was one.
+/// Undoes a drain and a suspension. The outcome is whether there was either.
 pub fn resume_node(cluster: &Cluster, name: &str) -> Result<Decision<bool>, Refusal> {
     let (node, mut batch) = (find_node(cluster, name)?.id, Batch::default());
     let resumed = cluster.drained.contains(&node);
@@ -142,7 +142,10 @@ pub fn resume_node(cluster: &Cluster, name: &str) -> Result<Decision<bool>, Refu
         batch.push(Change::RemoveDrained(node));
         end_early(cluster, &mut batch, node_task(cluster, node));
     }
-    Ok(batch.decide(cluster, resumed))
+    if let Some(standing) = cluster.standings.get(&node).filter(|standing| standing.is_suspended) {
+        batch.put(Record::Standing(Standing { is_suspended: false, ..standing.clone() }));
+    }
+    Ok(batch.decide(cluster, resumed || cluster.is_suspended(node)))
 }
 
 fn end_early(cluster: &Cluster, batch: &mut Batch, task: Option<&Task>) {

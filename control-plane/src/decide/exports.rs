@@ -78,7 +78,7 @@ impl<'a> Placer<'a> {
         let alive = |node: &NodeId| cluster.is_node_online(*node) && !cluster.is_stopping(*node);
         volume.standbys().filter(|node| alive(node) && self.has_room(*node) && fit(*node)).min_by_key(|node| {
             let reach = (cluster.lacks_key(volume, *node), Reverse(cluster.hosts_on(volume, *node).len()));
-            (reach, cluster.drained.contains(node), self.load.heads.of(*node), &cluster.nodes[node].name)
+            (reach, cluster.sheds_heads(*node), self.load.heads.of(*node), &cluster.nodes[node].name)
         })
     }
 

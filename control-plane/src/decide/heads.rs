@@ -75,14 +75,14 @@ impl Judge<'_> {
         }
         if !volume.is_assigned() {
             let lost = cluster.is_node_away_for(volume.head, cluster.spec.settings.repair_grace);
-            let must_go = lost || cluster.drained.contains(&volume.head);
+            let must_go = lost || cluster.sheds_heads(volume.head);
             return must_go.then(|| self.fresh_head(volume)).flatten().map(Move::Seize);
         }
         if !cluster.is_node_online(volume.head) {
             return self.fail_over(volume).map(Move::Seize);
         }
         let stopping = cluster.is_stopping(volume.head);
-        if !stopping && !cluster.drained.contains(&volume.head) {
+        if !stopping && !cluster.sheds_heads(volume.head) {
             return self.remedy(volume, seen);
         }
         if !cluster.can_be_taken_over(volume, self.online_domains) {

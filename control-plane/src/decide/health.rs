@@ -175,7 +175,14 @@ fn absences(cluster: &Cluster) -> impl Iterator<Item = String> {
     };
     let emptied: BTreeSet<_> = cluster.devices.values().filter(|d| d.removed).map(|device| device.node).collect();
     let counts = move |node: NodeId| needed.contains(&node) || !(emptied.contains(&node) || written_off(node));
-    let nodes = cluster.nodes.values().filter(move |node| !cluster.is_node_online(node.id) && counts(node.id));
+    let nodes = cluster.nodes.values().filter(move |node| counts(node.id)).filter_map(|node| {
+        let what = match cluster.is_told_to_stop(node.id) {
+            true => "stopped",
+            false if cluster.is_node_online(node.id) => return None,
+            false => "offline",
+        };
+        Some(format!("node {} is {what}", node.name))
+    });
     let devices = in_use().filter_map(|device| {
         let what = match cluster.device_status(device.id) {
             DeviceStatus::Online | DeviceStatus::Offline => return None,
@@ -185,7 +192,7 @@ fn absences(cluster: &Cluster) -> impl Iterator<Item = String> {
         };
         Some(format!("{} {what}", cluster.device_name(device.id)))
     });
-    nodes.map(|node| format!("node {} is offline", node.name)).chain(devices)
+    nodes.chain(devices)
 }
 
 /// Devices that nodes report and cannot use.

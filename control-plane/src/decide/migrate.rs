@@ -63,6 +63,7 @@ fn unfitness(cluster: &Cluster, node: NodeId) -> Option<&'static str> {
         (!cluster.is_node_online(node), "offline"),
         (cluster.is_stopping(node), "stopping"),
         (cluster.drained.contains(&node), "drained"),
+        (cluster.is_suspended(node), "suspended"),
     ];
     reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
 }

@@ -23,6 +23,7 @@ pub mod members;
 pub mod migrate;
 pub mod options;
 mod orders;
+pub mod outage;
 pub mod publications;
 pub mod rebalance;
 mod redundancy;
@@ -31,6 +32,7 @@ pub mod scrub;
 mod snapshot_groups;
 pub mod snapshots;
 mod spread;
+pub mod standing;
 pub mod steer;
 mod survey;
 pub mod tasks;
@@ -155,6 +157,10 @@ pub enum Refusal {
     NodeUnfit { name: String, why: &'static str },
     #[error("node {0} is drained: resume the node")]
     NodeDrained(String),
+    #[error("node {name} cannot be stopped now: {why}")]
+    Needed { name: String, why: String },
+    #[error("task {0} is another scrub: wait for it, or cancel it")]
+    Scrubbing(u64),
     #[error("task {task} is moving volume {name} to another node: wait for it, or cancel it")]
     Migrating { name: String, task: u64 },
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use varve_types::DeviceId;
 
-use super::{Decision, Ensured, batch::Batch, survey::total, tasks};
+use super::{Decision, Ensured, Refusal, batch::Batch, duties::find_device, survey::total, tasks};
 use crate::model::{Cluster, Duty, Outcome, Record, Tally, Task, TaskId, Work};
 
 /// Long enough for a node to restart. Its scrub then begins again.
@@ -12,7 +12,7 @@ const AWAY_PATIENCE: Duration = Duration::from_secs(30);
 
 fn new_task(cluster: &Cluster) -> Task {
     let owing = cluster.devices.values().filter(|device| !device.removed).map(|device| device.id).collect();
-    tasks::new(cluster, 0, Work::Scrub { owing, skipped: 0 }, "all devices".into())
+    tasks::new(cluster, 0, Work::Scrub { owing, skipped: 0, only: None }, "all devices".into())
 }
 
 /// The outcome is the scrub that runs now.
@@ -23,6 +23,20 @@ pub fn begin(cluster: &Cluster) -> Decision<Ensured<TaskId>> {
     let task = new_task(cluster);
     let outcome = Ensured { id: task.id, created: true };
     Decision::put(cluster, Record::Task(task), outcome)
+}
+
+/// Of one device or of all. Unlike [`begin`], it takes no other scrub for the one that was asked for.
+pub fn begin_exactly(cluster: &Cluster, device: Option<DeviceId>) -> Result<Decision<Ensured<TaskId>>, Refusal> {
+    device.map(|device| find_device(cluster, device)).transpose()?;
+    let running = cluster.running_scrub().map(|(task, _)| task);
+    if let Some(other) = running.filter(|task| !matches!(task.work, Work::Scrub { only, .. } if only == device)) {
+        return Err(Refusal::Scrubbing(other.id.0));
+    }
+    let (Some(device), None) = (device, running) else { return Ok(begin(cluster)) };
+    let work = Work::Scrub { owing: [device].into(), skipped: 0, only: Some(device) };
+    let task = tasks::new(cluster, 0, work, cluster.device_name(device));
+    let outcome = Ensured { id: task.id, created: true };
+    Ok(Decision::put(cluster, Record::Task(task), outcome))
 }
 
 pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
@@ -46,7 +60,8 @@ fn schedule(cluster: &Cluster, batch: &mut Batch) {
 
 fn follow(cluster: &Cluster, batch: &mut Batch, task: &Task) {
     let mut next = task.clone();
-    let Work::Scrub { owing, skipped } = &mut next.work else { return };
+    let Work::Scrub { owing, skipped, only } = &mut next.work else { return };
+    let is_partial = only.is_some();
     let patience = cluster.spec.settings.repair_grace.min(AWAY_PATIENCE);
     // No device's time away counts while no node at all is heard.
     let nobody = !cluster.nodes.keys().any(|node| cluster.is_node_online(*node))
@@ -68,9 +83,12 @@ fn follow(cluster: &Cluster, batch: &mut Batch, task: &Task) {
     });
     if owing.is_empty() {
         let note = if *skipped > 0 { format!("{skipped} device(s) were away and not checked") } else { String::new() };
-        let checked_nothing = *skipped > 0 && cluster.online_domain_count() == 0 && next.tally.bytes == 0;
+        let checked_nothing =
+            *skipped > 0 && (is_partial || cluster.online_domain_count() == 0) && next.tally.bytes == 0;
         next = next.ended(cluster.now, if checked_nothing { Outcome::Failed } else { Outcome::Done }, note);
-        batch.put(Record::ScrubbedAt(cluster.now));
+        if !is_partial {
+            batch.put(Record::ScrubbedAt(cluster.now));
+        }
     }
     if next != *task {
         batch.put(Record::Task(next));

@@ -56,7 +56,7 @@ pub fn cancel(cluster: &Cluster, id: TaskId) -> Result<Decision<bool>, Refusal> 
         }
         Work::DrainNode(node) => batch.push(Change::RemoveDrained(node)),
         Work::Rebalance => rebalance::settle(cluster, &mut batch),
-        Work::Scrub { .. } => batch.put(Record::ScrubbedAt(cluster.now)),
+        Work::Scrub { only: None, .. } => batch.put(Record::ScrubbedAt(cluster.now)),
         Work::Flatten(volume) => {
             if let Some(mut volume) = cluster.volumes.get(&volume).cloned() {
                 volume.agenda.is_flattening = false;
@@ -64,15 +64,15 @@ pub fn cancel(cluster: &Cluster, id: TaskId) -> Result<Decision<bool>, Refusal> 
             }
         }
         Work::Recode(_) => return Err(Refusal::Irrevocable(id.0)),
-        Work::Repair(_) | Work::DrainDevice(_) | Work::Migrate { .. } => {}
+        Work::Repair(_) | Work::DrainDevice(_) | Work::Migrate { .. } | Work::Scrub { .. } => {}
     }
     Ok(batch.decide(cluster, true))
 }
 
-/// The newest scrub that ran to its end.
+/// The newest scrub of all devices that ran to its end.
 pub(super) fn last_scrub(cluster: &Cluster) -> Option<&Task> {
     let done = |task: &Task| task.end.as_ref().is_some_and(|end| end.outcome == Outcome::Done);
-    cluster.tasks.values().rev().find(|task| matches!(task.work, Work::Scrub { .. }) && done(task))
+    cluster.tasks.values().rev().find(|task| matches!(task.work, Work::Scrub { only: None, .. }) && done(task))
 }
 
 /// Forgets the tasks that ended longest ago. The newest task and the last scrub stay.

@@ -17,7 +17,9 @@ mod volume_watch;
 mod watch;
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -28,8 +30,8 @@ pub use load::{Counts, Load};
 pub use options::{Options, Reduction, Wishes};
 pub use presence::{News, Presence, Stage};
 pub use records::{
-    Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, PoolLimits, Record, Tenure,
-    Volume,
+    Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, PoolLimits, Record, Standing,
+    Tenure, Volume,
 };
 pub use settings::Settings;
 pub use snapshots::{Agenda, Loan, Membership, Occasion, Snapshot, SnapshotState, Source};
@@ -64,13 +66,18 @@ pub struct Cluster {
     pub devices: BTreeMap<DeviceId, Device>,
     pub pools: BTreeMap<PoolId, Pool>,
     pub groups: BTreeMap<GroupId, Group>,
+    /// The groups as nodes are told of them. It follows from the records of groups, devices and nodes alone.
+    pub mapped_groups: OnceCell<Arc<BTreeMap<GroupId, varve_types::Group>>>,
     pub volumes: BTreeMap<VolumeId, Volume>,
     /// Without the hidden ones.
     pub volume_names: BTreeMap<String, VolumeId>,
+    /// The volumes that each node exports.
+    pub exported: BTreeMap<NodeId, BTreeSet<VolumeId>>,
     pub snapshots: BTreeMap<SnapshotId, Snapshot>,
     pub snapshot_names: BTreeMap<String, SnapshotId>,
     pub tombstones: BTreeSet<VolumeId>,
     pub drained: BTreeSet<NodeId>,
+    pub standings: BTreeMap<NodeId, Standing>,
     pub tasks: BTreeMap<TaskId, Task>,
     pub scrubbed_at: Option<Duration>,
     pub keyring: Keyring,
@@ -107,12 +114,15 @@ impl Cluster {
             devices: BTreeMap::new(),
             pools: BTreeMap::new(),
             groups: BTreeMap::new(),
+            mapped_groups: OnceCell::new(),
             volumes: BTreeMap::new(),
             volume_names: BTreeMap::new(),
+            exported: BTreeMap::new(),
             snapshots: BTreeMap::new(),
             snapshot_names: BTreeMap::new(),
             tombstones: BTreeSet::new(),
             drained: BTreeSet::new(),
+            standings: BTreeMap::new(),
             tasks: BTreeMap::new(),
             scrubbed_at: None,
             keyring: Keyring::default(),
@@ -132,6 +142,9 @@ impl Cluster {
     }
 
     fn apply(&mut self, change: Change) {
+        if matches!(change, Change::Put(Record::Group(_) | Record::Device(_) | Record::Node(_))) {
+            self.mapped_groups.take();
+        }
         match change {
             Change::Put(Record::Cluster(spec)) => self.spec = spec,
             Change::Put(Record::Node(node)) => _ = self.nodes.insert(node.id, node),
@@ -142,6 +155,9 @@ impl Cluster {
                 self.remove_volume(volume.id);
                 self.volume_names.extend((!volume.is_hidden).then(|| (volume.name.clone(), volume.id)));
                 self.load.replace(None, Some(&volume));
+                for export in &volume.exports {
+                    self.exported.entry(export.node).or_default().insert(volume.id);
+                }
                 self.volumes.insert(volume.id, volume);
             }
             Change::Put(Record::Snapshot(snapshot)) => {
@@ -154,6 +170,7 @@ impl Cluster {
             Change::Put(Record::Task(task)) => _ = self.tasks.insert(task.id, task),
             Change::Put(Record::ScrubbedAt(at)) => self.scrubbed_at = Some(at),
             Change::Put(Record::Keyring(keyring)) => self.keyring = keyring,
+            Change::Put(Record::Standing(standing)) => _ = self.standings.insert(standing.node, standing),
             Change::RemoveDrained(node) => _ = self.drained.remove(&node),
             Change::RemoveTask(task) => _ = self.tasks.remove(&task),
             Change::RemovePool(pool) => _ = self.pools.remove(&pool),
@@ -168,6 +185,9 @@ impl Cluster {
             self.volume_names.remove(&volume.name);
         }
         self.load.replace(Some(&volume), None);
+        for export in &volume.exports {
+            self.exported.entry(export.node).or_default().remove(&id);
+        }
     }
 
     fn remove_snapshot(&mut self, id: SnapshotId) {
@@ -205,7 +225,7 @@ impl Cluster {
         };
         self.devices.values().all(|device| node(&device.node))
             && self.nodes.values().all(|node| usize::from(node.number) < MAX_NODES)
-            && self.drained.iter().all(node)
+            && self.drained.iter().chain(self.standings.keys()).all(node)
             && self.groups.values().all(group)
             && self.volumes.values().all(volume)
             && self.snapshots.values().all(|snapshot| self.volumes.contains_key(&snapshot.volume))
@@ -226,6 +246,10 @@ impl Cluster {
         self.volumes.get(&id).filter(|volume| !volume.is_hidden)
     }
 
+    pub fn exported_by(&self, node: NodeId) -> impl Iterator<Item = &Volume> {
+        self.exported.get(&node).into_iter().flatten().map(|id| &self.volumes[id])
+    }
+
     pub fn presence_mut(&mut self, node: NodeId) -> &mut Presence {
         self.presence.entry(node).or_default()
     }
@@ -239,12 +263,25 @@ impl Cluster {
     }
 
     pub fn is_stopping(&self, node: NodeId) -> bool {
-        self.presence.get(&node).is_some_and(|presence| presence.stopping)
+        self.presence.get(&node).is_some_and(|presence| presence.stopping) || self.is_told_to_stop(node)
+    }
+
+    pub fn is_told_to_stop(&self, node: NodeId) -> bool {
+        self.standings.get(&node).is_some_and(|standing| !standing.stopped_for.is_empty())
+    }
+
+    pub fn is_suspended(&self, node: NodeId) -> bool {
+        self.standings.get(&node).is_some_and(|standing| standing.is_suspended)
+    }
+
+    /// Whether an operator wants it to head no volume.
+    pub fn sheds_heads(&self, node: NodeId) -> bool {
+        self.drained.contains(&node) || self.is_suspended(node)
     }
 
     /// Whether it may be given an export or a head now.
     pub fn is_node_ready(&self, node: NodeId) -> bool {
-        self.is_node_online(node) && !self.is_stopping(node) && !self.drained.contains(&node)
+        self.is_node_online(node) && !self.is_stopping(node) && !self.sheds_heads(node)
     }
 
     pub fn running_tasks(&self) -> impl Iterator<Item = &Task> {

@@ -21,8 +21,10 @@ pub enum Stage {
 pub enum News {
     /// Counters and the states of heads, which change no desired state.
     Progress,
-    /// Which volumes the node has, which decides its tombstones, or how much it wants of its pools.
+    /// Which volumes the node has, which decides its tombstones.
     Holdings,
+    /// How much it wants of its pools, which decides what the others get.
+    Demands,
     /// Which devices it has and how they are.
     Devices,
 }
@@ -77,10 +79,9 @@ impl Presence {
             && pairs().all(|(a, b)| a.path == b.path && a.state == b.state && a.size_bytes == b.size_bytes);
         let news = if !self.is_reporting() || !same_devices {
             News::Devices
-        } else if !pairs().all(|(a, b)| a.volumes == b.volumes)
-            || !self.heads.keys().eq(heads.keys())
-            || self.demands != report.demands
-        {
+        } else if self.demands != report.demands {
+            News::Demands
+        } else if !pairs().all(|(a, b)| a.volumes == b.volumes) || !self.heads.keys().eq(heads.keys()) {
             News::Holdings
         } else {
             News::Progress

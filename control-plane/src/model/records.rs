@@ -33,6 +33,7 @@ pub enum Record {
     ScrubbedAt(Duration),
     Snapshot(Snapshot),
     Keyring(Keyring),
+    Standing(Standing),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +60,16 @@ pub struct Node {
     /// How many nodes joined before it.
     pub number: u16,
     pub reactors: u8,
+}
+
+/// How far an operator has taken a node out of service, short of draining it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub node: NodeId,
+    /// It is to head no volume.
+    pub is_suspended: bool,
+    /// It stays stopped for as long as there is any.
+    pub stopped_for: BTreeSet<String>,
 }
 
 /// `node` and `path` say where it was last seen.

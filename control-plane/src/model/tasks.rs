@@ -44,6 +44,8 @@ pub enum Work {
         owing: BTreeSet<DeviceId>,
         /// Devices that were away for too long, or were taken out of use.
         skipped: u32,
+        /// If it is of one device, it says nothing of the cluster and does not put the next scrub off.
+        only: Option<DeviceId>,
     },
     Flatten(VolumeId),
     Recode(VolumeId),

@@ -14,7 +14,7 @@ use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, SnapshotId, StripS
 use super::{
     Access, authorize_admin, describe, extents, keys, publish,
     requests::{layout_or, limits_or, settings_or, wishes},
-    snapshots, tasks, watch,
+    snapshots, standing, tasks, watch,
 };
 use crate::{
     decide::{
@@ -414,7 +414,31 @@ impl AdminService for AdminApi {
 
     async fn scrub(&self, request: Request<v1::ScrubRequest>) -> Reply<v1::TaskResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        tasks::start(&self.plane, cluster, |cluster| Ok(scrub::begin(cluster))).await.map(Response::new)
+        let device = Some(&request.get_ref().device).filter(|id| !id.is_empty());
+        let device = device.map(|id| tasks::device_id(id)).transpose()?;
+        tasks::start(&self.plane, cluster, move |cluster| scrub::begin_exactly(cluster, device))
+            .await
+            .map(Response::new)
+    }
+
+    async fn stop_node(&self, request: Request<v1::StopNodeRequest>) -> Reply<v1::Node> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        standing::stop(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn start_node(&self, request: Request<v1::StartNodeRequest>) -> Reply<v1::Node> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        standing::start(&self.plane, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn suspend_node(&self, request: Request<v1::NodeRequest>) -> Reply<v1::Node> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        standing::suspend(&self.plane, cluster, request.into_inner().name).await.map(Response::new)
+    }
+
+    async fn check_outage(&self, request: Request<v1::CheckOutageRequest>) -> Reply<v1::CheckOutageResponse> {
+        let cluster = self.admit(&request, Access::Read, &request.get_ref().cluster)?;
+        standing::check_outage(&self.plane, cluster, request.get_ref()).await.map(Response::new)
     }
 
     async fn resume_node(&self, request: Request<v1::NodeRequest>) -> Reply<v1::ResumeResponse> {

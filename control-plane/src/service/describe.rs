@@ -14,7 +14,8 @@ use crate::{
         volumes::provisioned_bytes,
     },
     model::{
-        Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Options, Pool, PoolLimits, Source, Volume,
+        Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Options, Pool, PoolLimits, Source, Stage,
+        Volume,
     },
 };
 
@@ -47,7 +48,7 @@ pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
     v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()), settings }
 }
 
-pub(super) fn status(cluster: &Cluster) -> v1::ClusterStatus {
+pub(crate) fn status(cluster: &Cluster) -> v1::ClusterStatus {
     let problems = health::problems(cluster);
     let devices = || cluster.devices.values().filter(|device| !device.removed);
     let online = || devices().filter(|device| cluster.is_device_online(device.id));
@@ -81,7 +82,7 @@ pub(super) fn status(cluster: &Cluster) -> v1::ClusterStatus {
     }
 }
 
-pub(super) fn nodes(cluster: &Cluster) -> Vec<v1::Node> {
+pub(crate) fn nodes(cluster: &Cluster) -> Vec<v1::Node> {
     let mut nodes: Vec<_> = cluster.nodes.values().map(|stored| node(cluster, stored)).collect();
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     nodes
@@ -98,6 +99,10 @@ pub(super) fn node(cluster: &Cluster, node: &Node) -> v1::Node {
         devices: devices(cluster, |device| device.node == node.id),
         volumes: cluster.load.heads.of(node.id) as u64,
         drained: cluster.drained.contains(&node.id),
+        suspended: cluster.is_suspended(node.id),
+        stopped_for: cluster.standings.get(&node.id).into_iter().flat_map(|it| it.stopped_for.clone()).collect(),
+        stopped: cluster.is_told_to_stop(node.id)
+            && cluster.presence.get(&node.id).is_some_and(|presence| presence.stage == Stage::Greeted),
     }
 }
 
@@ -164,7 +169,7 @@ fn group(cluster: &Cluster, group: &Group) -> v1::Group {
     }
 }
 
-pub(super) fn pools(cluster: &Cluster) -> Vec<v1::Pool> {
+pub(crate) fn pools(cluster: &Cluster) -> Vec<v1::Pool> {
     let mut pools: Vec<_> = cluster.pools.values().map(|stored| pool(cluster, stored)).collect();
     pools.sort_by(|a, b| a.name.cmp(&b.name));
     pools
@@ -216,7 +221,7 @@ pub(super) fn volume(cluster: &Cluster, volume: &Volume) -> v1::Volume {
     assessed_volume(cluster, volume, &mut Assessor::new(cluster))
 }
 
-pub(super) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'_>) -> v1::Volume {
+pub(crate) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut Assessor<'_>) -> v1::Volume {
     let (state, waiting_for) = match health::activity(cluster, volume) {
         Activity::Closed => {
             let origin = cluster.awaited_origin(volume);

@@ -1,7 +1,7 @@
 //! The gRPC edge: who may call what, and what each refusal is called on the wire.
 
 mod admin;
-mod describe;
+pub(crate) mod describe;
 mod epoch_queue;
 mod extents;
 mod keys;
@@ -10,6 +10,7 @@ mod publish;
 mod requests;
 mod session;
 mod snapshots;
+mod standing;
 mod tasks;
 mod watch;
 
@@ -92,6 +93,8 @@ impl From<Refusal> for Status {
             | Published { .. }
             | Immovable(_)
             | NodeDrained(_)
+            | Needed { .. }
+            | Scrubbing(_)
             | NodeUnfit { .. }
             | Migrating { .. }
             | SnapshotUnfit { .. }

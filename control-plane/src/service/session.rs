@@ -87,7 +87,8 @@ impl Session {
                 report.applied_revision = 0;
             }
             match self.presence(current).map(|presence| presence.take_report(report)) {
-                news @ Ok(News::Holdings | News::Devices) => (Reach::Nodes, news),
+                news @ Ok(News::Holdings) => (Reach::Only(vec![self.node.id]), news),
+                news @ Ok(News::Demands | News::Devices) => (Reach::Nodes, news),
                 news => (Reach::Waiters, news),
             }
         })?;
@@ -108,21 +109,23 @@ impl Session {
 
     async fn send_states(&self, outbox: &Outbox) -> Result<Infallible, Status> {
         let mut changes = self.plane.watch_desired();
-        let mut sent: Option<DesiredState> = None;
+        let (mut sent, mut looked_at) = (None::<DesiredState>, 0);
         loop {
             // Room comes first, so that a slow node skips states and no queue grows.
             let room = outbox.reserve().await.map_err(|_| Status::cancelled("the node hung up"))?;
             changes.mark_unchanged();
-            let (mut state, revision, wanted_revision) = {
+            let (state, is_owed) = {
                 let mut current = self.plane.current();
-                let wanted_revision = self.presence(&mut current)?.wanted_revision;
                 let sent_revision = sent.as_ref().map_or(0, |sent| sent.revision);
-                let state = desired::for_node(&current.state.clusters[&self.cluster], self.node.id, sent_revision);
-                (state, current.revision, wanted_revision)
+                let is_owed = sent_revision < self.presence(&mut current)?.wanted_revision || sent.is_none();
+                let may_differ = is_owed || current.has_news_for(self.node.id, looked_at);
+                looked_at = current.revision;
+                let cluster = &current.state.clusters[&self.cluster];
+                (may_differ.then(|| desired::for_node(cluster, self.node.id, sent_revision)), is_owed)
             };
-            if sent.as_ref().is_none_or(|sent| *sent != state || sent.revision < wanted_revision) {
-                state.revision = revision;
-                room.send(Ok((&state).into()));
+            if let Some(mut state) = state.filter(|state| is_owed || sent.as_ref() != Some(state)) {
+                state.revision = looked_at;
+                room.send(Ok(v1::DesiredState::new(&state, sent.as_ref().map(|sent| &sent.map))));
                 sent = Some(state);
             } else {
                 drop(room);

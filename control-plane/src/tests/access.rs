@@ -41,7 +41,8 @@ async fn each_identity_may_do_its_own_part_only() {
             get_volume(v1::GetVolumeRequest::default()) list_volumes(v1::ListVolumesRequest::default())
             get_task(v1::GetTaskRequest::default()) list_tasks(v1::ListTasksRequest::default())
             list_events(v1::ListEventsRequest::default()) watch(v1::WatchRequest::default())
-            get_keyring(v1::KeyringRequest::default()) list_extents(v1::ListExtentsRequest::default()));
+            get_keyring(v1::KeyringRequest::default()) list_extents(v1::ListExtentsRequest::default())
+            check_outage(v1::CheckOutageRequest::default()));
         let writes = denials!(admin,
             create_cluster(v1::CreateClusterRequest::default()) create_pool(v1::CreatePoolRequest::default())
             delete_pool(v1::DeletePoolRequest::default()) create_volume(v1::CreateVolumeRequest::default())
@@ -53,11 +54,13 @@ async fn each_identity_may_do_its_own_part_only() {
             drain_device(v1::DeviceRequest::default()) fail_device(v1::DeviceRequest::default())
             resume_device(v1::DeviceRequest::default()) rebalance(v1::RebalanceRequest::default())
             scrub(v1::ScrubRequest::default()) update_volume(v1::UpdateVolumeRequest::default())
-            update_keyring(v1::UpdateKeyringRequest::default()) rotate_keyring(v1::KeyringRequest::default()));
+            update_keyring(v1::UpdateKeyringRequest::default()) rotate_keyring(v1::KeyringRequest::default())
+            stop_node(v1::StopNodeRequest::default()) start_node(v1::StartNodeRequest::default())
+            suspend_node(v1::NodeRequest::default()));
         let node_calls = denials!(node,
             follow(tokio_stream::empty()) grant_epoch(v1::GrantEpochRequest::default())
             activate_epoch(v1::ActivateEpochRequest::default()) close_epoch(v1::CloseEpochRequest::default()));
-        assert_eq!((reads, writes, node_calls), ([!may_read; 16], [!may_write; 21], [!is_node; 4]), "{identity}");
+        assert_eq!((reads, writes, node_calls), ([!may_read; 17], [!may_write; 24], [!is_node; 4]), "{identity}");
         let may_record = may_write || matches!(identity, Identity::Host { .. });
         let hosts = denials!(admin,
             record_format(v1::RecordFormatRequest::default()) get_host_keys(v1::GetHostKeysRequest::default()));

@@ -1,5 +1,5 @@
-//! `decisions`, `failover`, `repair`, `placement`, `publications`, `services`, `snapshots` and `format` drive the pure
-//! parts. The others go through real gRPC, certificates and stores, with the real agent.
+//! `decisions`, `failover`, `repair`, `placement`, `publications`, `services`, `snapshots`, `standing` and `format`
+//! drive the pure parts. The others go through real gRPC, certificates and stores, with the real agent.
 
 mod access;
 mod decisions;
@@ -16,6 +16,7 @@ mod rig;
 mod services;
 mod sessions;
 mod snapshots;
+mod standing;
 mod store_suite;
 mod volumes;
 mod world;

@@ -6,7 +6,7 @@ use varve_types::*;
 
 use crate::decide::publications::{self, Publication};
 use crate::{
-    decide::{Decision, MAX_CHANGES, Refusal, clusters, members, steer, volumes},
+    decide::{Decision, MAX_CHANGES, Refusal, clusters, desired, members, steer, volumes},
     model::{Change, Cluster, ClusterSpec, Node, Options, PoolLimits, Stage, State, Volume},
 };
 
@@ -72,9 +72,21 @@ impl Model {
     pub(super) fn apply<T>(&mut self, decision: Decision<T>) -> T {
         assert!(decision.changes.len() <= MAX_CHANGES);
         self.stored.extend(decision.changes.iter().cloned());
-        decision.changes.into_iter().for_each(|change| self.state.apply(decision.cluster, change));
+        decision.changes.into_iter().for_each(|change| self.apply_one(decision.cluster, change));
         assert!(self.cluster().is_consistent());
         decision.outcome
+    }
+
+    /// Sessions do not look again for a node that a change is said not to concern.
+    fn apply_one(&mut self, id: ClusterId, change: Change) {
+        let bystanders = |cluster: &Cluster| {
+            let concerned = desired::concerned_by(cluster, &change)?;
+            let others = cluster.nodes.keys().filter(|node| !concerned.contains(node));
+            Some(others.take(3).map(|node| desired::for_node(cluster, *node, 0)).collect::<Vec<_>>())
+        };
+        let before = self.state.clusters.get(&id).and_then(bystanders).unwrap_or_default();
+        self.state.apply(id, change);
+        assert!(before.iter().all(|state| desired::for_node(self.cluster(), state.node, 0) == *state));
     }
 
     pub(super) fn decide<T>(

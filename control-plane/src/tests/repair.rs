@@ -327,7 +327,7 @@ fn scrubs_come_on_schedule_survive_a_restart_and_skip_a_device_that_is_away() {
     assert_waits_for(&world, "is away");
     world.run(secs(1));
     let (task, _) = last_task(&world);
-    assert_eq!((task.work, task.tally.repaired), (Work::Scrub { owing: BTreeSet::new(), skipped: 1 }, 3));
+    assert_eq!((task.work, task.tally.repaired), (Work::Scrub { owing: BTreeSet::new(), skipped: 1, only: None }, 3));
 
     world.start(world.nodes[3]);
     world.run(week * 110);

@@ -240,7 +240,7 @@ impl World {
         }
         let (finished, part) = (self.reach_percent == 100, |bytes: u64| bytes * self.reach_percent / 100);
         (device.group_bytes, device.copies) = Default::default();
-        for (&id, group) in &desired.map.groups {
+        for (&id, group) in desired.map.groups.iter() {
             let Some(slot) = group.slots.iter().find(|slot| slot.holders().any(|holder| holder == device.id)) else {
                 continue;
             };

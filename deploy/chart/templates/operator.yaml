@@ -12,6 +12,8 @@ spec:
       priorityClassName: system-cluster-critical
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       tolerations: {{ toJson .Values.operator.tolerations }}
+      # The operator makes that Secret.
+      volumes: [{name: monitor, secret: {secretName: varve-monitor, optional: true}}]
       containers:
         - name: operator
           image: {{ .Values.image | quote }}
@@ -37,8 +39,14 @@ spec:
             {{- if .Values.operator.ipv6 }}
             - "--webhook-listen=[::]:9443"
             {{- end }}
+            - {{ printf "--monitor-listen=%s:9090" (ternary "[::]" "0.0.0.0" (not (empty .Values.operator.ipv6))) | quote }}
+            - --monitor-token-file=/etc/varve/monitor/monitor-token
+            {{- if .Values.jsonLogs }}
+            - --output=json
+            {{- end }}
           env: [{name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
-          ports: [{name: webhook, containerPort: 9443}]
+          ports: [{name: webhook, containerPort: 9443}, {name: monitor, containerPort: 9090}]
+          volumeMounts: [{name: monitor, mountPath: /etc/varve/monitor, readOnly: true}]
           readinessProbe: {tcpSocket: {port: webhook}, periodSeconds: 3}
           resources: {{ toJson .Values.operator.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
@@ -55,7 +63,7 @@ kind: Service
 metadata: {name: varve-operator, namespace: {{ .Release.Namespace | quote }}}
 spec:
   selector: {{ toJson $labels }}
-  ports: [{name: webhook, port: 443, targetPort: webhook}]
+  ports: [{name: webhook, port: 443, targetPort: webhook}, {name: monitor, port: 9090, targetPort: monitor}]
 ---
 # The operator adds the webhook once it can answer. It is made here so that it goes with the release.
 apiVersion: admissionregistration.k8s.io/v1

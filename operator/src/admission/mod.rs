@@ -1,7 +1,8 @@
-//! The validating webhook, for the rules that a schema cannot state.
+//! The validating webhook, for the rules that a schema cannot state. Its port serves the metrics API too.
 //!
 //! The controllers apply the same rules, so a resource that was stored while there was no webhook is held, not misread.
 
+pub(crate) mod operations;
 pub(crate) mod rules;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
@@ -14,7 +15,7 @@ use k8s_openapi::{ByteString, api::admissionregistration::v1::ValidatingWebhookC
 use kube::{
     Api,
     api::{DynamicObject, Patch, PatchParams},
-    core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+    core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation},
 };
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -33,6 +34,7 @@ use self::rules::Findings;
 use crate::{
     Error, Result,
     context::{Context, MANAGER},
+    metrics_api,
 };
 
 /// Twice the largest object, for its old and its new form.
@@ -42,7 +44,8 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Webhook {
     listener: TcpListener,
-    tls: TlsAcceptor,
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
 }
 
 fn failed(error: impl ToString) -> Error {
@@ -62,10 +65,6 @@ impl Webhook {
         let issued = authority.sign(&Holder::Plain(vec![host]), DEFAULT_VALID_DAYS)?;
         let chain = vec![CertificateDer::from_pem_slice(issued.certificate.as_bytes()).map_err(failed)?];
         let key = PrivateKeyDer::from_pem_slice(issued.key.as_bytes()).map_err(failed)?;
-        #[expect(deprecated, reason = "tonic and kube use ring too, and one provider is enough to build")]
-        let tls =
-            ServerConfig::builder_with_provider(ring::default_provider().into()).with_safe_default_protocol_versions();
-        let tls = tls.map_err(failed)?.with_no_client_auth().with_single_cert(chain, key).map_err(failed)?;
         let listener =
             TcpListener::bind(webhook_listen).await.map_err(|error| failed(format!("{webhook_listen}: {error}")))?;
 
@@ -74,42 +73,88 @@ impl Webhook {
             None => json!({"service": {"namespace": namespace, "name": MANAGER, "port": 443}}),
         };
         client["caBundle"] = json!(ByteString(authority.certificate().into()));
-        let resources = ["controlplanes", "simplyblockdrivers", "storageclusters", "storagenodes", "storagepools"];
+        let entities = [
+            "controlplanes",
+            "simplyblockdrivers",
+            "storageclusters",
+            "storagenodes",
+            "storagepools",
+            "clusterdeploymentconfigs",
+        ];
+        let ops = [
+            "controlplaneops",
+            "operatorops",
+            "persistentvolumeops",
+            "storageclusterops",
+            "storagedeviceops",
+            "storagenodeops",
+            "storagepoolops",
+            "volumegroupsnapshotops",
+        ];
+        let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": ["storage.simplyblock.io"], "apiVersions": ["v1alpha2"], "operations": operations, "resources": resources});
+        // While the operator is down, a finalizer can be removed, and an operation that is not running deleted.
+        // A tenant's object with a time that cannot be parsed would fail every list. It fails here instead.
+        let matters = "request.operation == 'DELETE' ? oldObject.?status.?phase.orValue('') == 'Running' \
+                       : oldObject == null || object.spec != oldObject.spec \
+                       || object.metadata.?managedFields.orValue([]).exists(it, it.?time.orValue('').startsWith('9999'))";
         let webhook = json!({
             "name": "validate.varve.io",
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
             "failurePolicy": "Fail",
             "clientConfig": client,
-            "rules": [{"apiGroups": ["storage.simplyblock.io"], "apiVersions": ["v1alpha2"], "operations": ["CREATE", "UPDATE"], "resources": resources}],
-            // A finalizer can be removed while the operator is down.
-            "matchConditions": [{"name": "spec-changes", "expression": "oldObject == null || object.spec != oldObject.spec"}],
+            "rules": [rule(&["CREATE", "UPDATE"], &entities), rule(&["CREATE", "DELETE"], &ops), rule(&["UPDATE"], &["volumegroupsnapshotops"])],
+            "matchConditions": [{"name": "it-matters", "expression": matters}],
         });
         let patch = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "webhooks": [webhook]});
         let configurations = Api::<ValidatingWebhookConfiguration>::all(context.client.clone());
-        configurations.patch(MANAGER, &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch)).await?;
-        Ok(Self { listener, tls: Arc::new(tls).into() })
+        let stored = configurations.patch(MANAGER, &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch)).await?;
+        // An aggregated API can only be reached through a Service.
+        if webhook_address.is_none() {
+            metrics_api::register(&stored, authority.certificate(), context).await?;
+        }
+        let webhook = Self { listener, chain, key };
+        webhook.tls(context).map(|_| webhook)
+    }
+
+    /// A client that shows a certificate has to be the API server's proxy, whose authority may change.
+    fn tls(&self, context: &Context) -> Result<TlsAcceptor> {
+        #[expect(deprecated, reason = "tonic and kube use ring too, and one provider is enough to build")]
+        let tls =
+            ServerConfig::builder_with_provider(ring::default_provider().into()).with_safe_default_protocol_versions();
+        let tls = tls.map_err(failed)?.with_client_cert_verifier(metrics_api::proxy_verifier(context));
+        Ok(Arc::new(tls.with_single_cert(self.chain.clone(), self.key.clone_key()).map_err(failed)?).into())
     }
 
     pub(crate) async fn serve(self, context: Arc<Context>) -> Infallible {
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let place = places.clone().acquire_owned().await;
-            let Ok((stream, _)) = self.listener.accept().await else {
+            let (Ok((stream, _)), Ok(tls)) = (self.listener.accept().await, self.tls(&context)) else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let (tls, context) = (self.tls.clone(), context.clone());
+            let context = context.clone();
             tokio::spawn(timeout(CONNECTION_DEADLINE, async move {
-                let (stream, _place) = (TokioIo::new(tls.accept(stream).await.ok()?), place);
-                let service = service_fn(|request| answer(request, &context));
+                let (stream, _place) = (tls.accept(stream).await.ok()?, place);
+                let chain = stream.get_ref().1.peer_certificates();
+                let caller = chain.and_then(|chain| Some(varve_pki::common_name(chain.first()?).unwrap_or_default()));
+                let (stream, service) =
+                    (TokioIo::new(stream), service_fn(|request| answer(request, caller.as_deref(), &context)));
                 http1::Builder::new().keep_alive(false).serve_connection(stream, service).await.ok()
             }));
         }
     }
 }
 
-async fn answer(request: Request<Incoming>, context: &Context) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn answer(
+    request: Request<Incoming>,
+    caller: Option<&str>,
+    context: &Context,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    if request.uri().path() != "/" {
+        return Ok(metrics_api::answer(&request.into_parts().0, caller, context).await);
+    }
     let body = Limited::new(request.into_body(), MAX_BODY_BYTES)
         .collect()
         .await
@@ -121,8 +166,9 @@ async fn answer(request: Request<Incoming>, context: &Context) -> Result<Respons
         *response.status_mut() = StatusCode::BAD_REQUEST;
         return Ok(response);
     };
-    let Findings { refusals, warnings } =
-        judge(&request, context).unwrap_or_else(|refusal| Findings { refusals: vec![refusal], warnings: Vec::new() });
+    let Findings { refusals, warnings } = judge(&request, context)
+        .await
+        .unwrap_or_else(|refusal| Findings { refusals: vec![refusal], warnings: Vec::new() });
     let mut response = AdmissionResponse::from(&request);
     response.warnings = Some(warnings);
     let response = if refusals.is_empty() { response } else { response.deny(refusals.join("; ")) };
@@ -136,12 +182,44 @@ fn typed<K: DeserializeOwned>(object: &Option<DynamicObject>) -> Result<K, Strin
     serde_json::from_value(json!(object)).map_err(|error| format!("it cannot be read: {error}"))
 }
 
-fn judge(request: &AdmissionRequest<DynamicObject>, context: &Context) -> Result<Findings, String> {
+fn judge_deletion(kind: &str, object: &Option<DynamicObject>) -> Result<Findings, String> {
+    use operations::deletion;
+    use varve_crds::*;
+    Ok(match kind {
+        "ControlPlaneOps" => deletion(&typed::<ControlPlaneOps>(object)?),
+        "OperatorOps" => deletion(&typed::<OperatorOps>(object)?),
+        "PersistentVolumeOps" => deletion(&typed::<PersistentVolumeOps>(object)?),
+        "StorageClusterOps" => deletion(&typed::<StorageClusterOps>(object)?),
+        "StorageDeviceOps" => deletion(&typed::<StorageDeviceOps>(object)?),
+        "StorageNodeOps" => deletion(&typed::<StorageNodeOps>(object)?),
+        "StoragePoolOps" => deletion(&typed::<StoragePoolOps>(object)?),
+        "VolumeGroupSnapshotOps" => deletion(&typed::<VolumeGroupSnapshotOps>(object)?),
+        _ => Findings::default(),
+    })
+}
+
+async fn judge(request: &AdmissionRequest<DynamicObject>, context: &Context) -> Result<Findings, String> {
     let (config, object) = (&context.config, &request.object);
-    if request.namespace.as_ref() != Some(&config.namespace) {
-        return Err(format!("metadata.namespace: Varve's operator manages the namespace {} only", config.namespace));
-    }
     Ok(match request.kind.kind.as_str() {
+        kind if request.operation == Operation::Delete => judge_deletion(kind, &request.old_object)?,
+        "PersistentVolumeOps" => operations::volume(&typed(object)?, context),
+        "VolumeGroupSnapshotOps" => {
+            let op = typed(object)?;
+            operations::group_snapshot(&op, context).await
+        }
+        _ if request.namespace.as_ref() != Some(&config.namespace) => {
+            return Err(format!(
+                "metadata.namespace: Varve's operator manages the namespace {} only",
+                config.namespace
+            ));
+        }
+        "ControlPlaneOps" => operations::control_plane(&typed(object)?, context),
+        "OperatorOps" => operations::discover(&typed(object)?, context),
+        "StorageNodeOps" => operations::node(&typed(object)?),
+        "ClusterDeploymentConfig" => {
+            let before = request.old_object.is_some().then(|| typed(&request.old_object)).transpose()?;
+            rules::deployment(&typed(object)?, before.as_ref())
+        }
         "ControlPlane" => rules::control_plane(&typed(object)?, config),
         "SimplyblockDriver" => rules::driver(&typed(object)?, config),
         "StorageCluster" => rules::cluster(&typed(object)?, config),

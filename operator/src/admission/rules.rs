@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use varve_crds::{
-    ControlPlane, SimplyblockDriver, StorageCluster, StorageNode, StoragePool, cluster::DeviceClass,
-    worker_plan::is_pci_address,
+    ClusterDeploymentConfig, ControlPlane, SimplyblockDriver, StorageCluster, StorageNode, StoragePool,
+    cluster::DeviceClass, worker_plan::is_pci_address,
 };
 use varve_proto::names::check_distinct_name;
 
@@ -34,9 +34,9 @@ impl Findings {
 }
 
 /// A spec under review. Fields are named by their path in it.
-struct Review {
+pub(super) struct Review {
     spec: Value,
-    findings: Findings,
+    pub(super) findings: Findings,
 }
 
 /// Whether the value, or any part of it, is other than unset, false, zero or empty.
@@ -52,7 +52,7 @@ fn asks_for_something(value: &Value) -> bool {
 }
 
 impl Review {
-    fn of(spec: &impl serde::Serialize) -> Self {
+    pub(super) fn of(spec: &impl serde::Serialize) -> Self {
         Self { spec: json!(spec), findings: Findings::default() }
     }
 
@@ -60,19 +60,19 @@ impl Review {
         field.split('.').fold(&self.spec, |value, part| &value[part])
     }
 
-    fn refuse_if(&mut self, is_wrong: bool, field: &str, why: &str) {
+    pub(super) fn refuse_if(&mut self, is_wrong: bool, field: &str, why: &str) {
         self.findings.refusals.extend(is_wrong.then(|| format!("spec.{field}: {why}")));
     }
 
-    fn warn_if(&mut self, is_odd: bool, field: &str, why: &str) {
+    pub(super) fn warn_if(&mut self, is_odd: bool, field: &str, why: &str) {
         self.findings.warnings.extend(is_odd.then(|| format!("spec.{field} has no effect: {why}")));
     }
 
-    fn meaningless(&mut self, fields: &[&str], why: &str) {
+    pub(super) fn meaningless(&mut self, fields: &[&str], why: &str) {
         fields.iter().for_each(|field| self.warn_if(asks_for_something(self.value(field)), field, why));
     }
 
-    fn unsupported(&mut self, fields: &[&str]) {
+    pub(super) fn unsupported(&mut self, fields: &[&str]) {
         for field in fields {
             self.refuse_if(asks_for_something(self.value(field)), field, "this release of Varve cannot do that");
         }
@@ -83,7 +83,7 @@ impl Review {
         self.refuse_if(is_other, field, "Varve serves tcp only");
     }
 
-    fn images(&mut self, fields: &[&str], config: &Config) {
+    pub(super) fn images(&mut self, fields: &[&str], config: &Config) {
         let prefixes = &config.image_prefixes;
         for field in fields {
             let image = self.value(field).as_str().unwrap_or_default();
@@ -141,21 +141,24 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
     review.images(&["storageNodes.image"], config);
     review.tcp_only("fabricType");
     review.unsupported(&["enableNodeAffinity", "backup", "storageNodes.enableJournalDevice"]);
-    review.unsupported(&["enableVolumeAutoPlacement", "volumeAutoPlacement", "volumeMigrationSettings"]);
+    review.findings.refusals.extend(crate::placement::Settings::of(spec).err());
+    let jobs = ["volumeAutoPlacement.enableLatencyBenchmark", "volumeMigrationSettings.rebalancerImage"];
+    review.meaningless(&jobs, "latency is that of hosts' own commands, and no job measures it");
     let fault = review.value("kms.vault.endpoint").as_str().and_then(|url| varve_key_store::check_url(url).err());
     review.refuse_if(fault.is_some(), "kms.vault.endpoint", fault.unwrap_or_default());
     review.meaningless(&["minHugePagesSize"], NO_HUGE_PAGES);
-    review.meaningless(&["disableDataRealignment"], "moving a volume moves no data");
     review.meaningless(&["storageNodes.enableFormat4K"], "Varve writes 4 KiB blocks to drives of any sector size");
     let tuning = ["storageNodes.enableKubeletConfiguration", "storageNodes.ubuntuHost", "storageNodes.openshift"];
     review.meaningless(&tuning, "Varve needs no change to a worker");
     review.meaningless(&["storageNodes.initContainerResources"], "the pods have no init container");
-    review.warn_if(spec.snode_api_port != 50001, "snodeApiPort", "nodes dial the control plane, and serve no API");
+    let overlap = |a: u16, b: u16| usize::from(a.abs_diff(b)) < plan::slots(spec);
     review.refuse_if(
-        usize::from(spec.nvmf_base_port.abs_diff(spec.rpc_base_port)) < plan::slots(spec),
+        overlap(spec.nvmf_base_port, spec.rpc_base_port),
         "rpcBasePort",
         "its ports overlap nvmfBasePort's",
     );
+    let is_taken = [spec.nvmf_base_port, spec.rpc_base_port].iter().any(|it| overlap(*it, spec.snode_api_port));
+    review.refuse_if(is_taken, "snodeApiPort", "its ports overlap those of nvmfBasePort or rpcBasePort");
     let [warning, critical] =
         ["warningThreshold.capacity", "criticalThreshold.capacity"].map(|it| review.value(it).as_u64());
     review.refuse_if(
@@ -167,6 +170,10 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
 }
 
 pub(crate) fn node(node: &StorageNode, context: &Context) -> Findings {
+    node_in(node, context.caches.clusters.get(&node.spec.cluster_ref).as_deref(), context)
+}
+
+pub(crate) fn node_in(node: &StorageNode, cluster: Option<&StorageCluster>, context: &Context) -> Findings {
     let (config, mut review) = (&node.spec.config, Review::of(&node.spec));
     review.unsupported(&["config.journalManager"]);
     review.meaningless(&["config.sizing.minHugePagesSize"], NO_HUGE_PAGES);
@@ -180,7 +187,7 @@ pub(crate) fn node(node: &StorageNode, context: &Context) -> Findings {
             "write PCI addresses as 0000:5e:00.0",
         );
     }
-    let Some(cluster) = context.caches.clusters.get(&node.spec.cluster_ref) else { return review.findings };
+    let Some(cluster) = cluster else { return review.findings };
     let by_address = cluster.spec.device_class == DeviceClass::NVMe;
     let why = match by_address {
         true => {
@@ -206,8 +213,11 @@ pub(crate) fn node(node: &StorageNode, context: &Context) -> Findings {
             let is_new = node.creation_timestamp().is_none() || context.caches.nodes.get(&own.name).is_none();
             let is_ahead =
                 |other: &StorageNode| is_new || other.name_any() < own.name || other.present_status().uuid.is_some();
-            let is_beside =
-                |other: &StorageNode| other.spec.worker_node == node.spec.worker_node && other.name_any() != own.name;
+            let is_beside = |other: &StorageNode| {
+                other.spec.worker_node == node.spec.worker_node
+                    && other.name_any() != own.name
+                    && other.present_status().phase != Some(varve_crds::node::Phase::Removed)
+            };
             for other in context
                 .caches
                 .nodes
@@ -239,6 +249,22 @@ pub(super) fn guarded_changes(before: &StorageNode, after: &StorageNode) -> Vec<
         review.refuse_if(before.value(field) != review.value(field), field, "only the operator may change it");
     }
     review.findings.refusals
+}
+
+/// What is wrong with its contents is in its status, so that a draft can be stored and mended.
+pub(super) fn deployment(config: &ClusterDeploymentConfig, before: Option<&ClusterDeploymentConfig>) -> Findings {
+    let mut review = Review::of(&config.spec);
+    let is_expanding =
+        before.is_some_and(|it| it.present_status().phase == Some(varve_crds::deployment::Phase::Expanding));
+    review.refuse_if(is_expanding, "approved", "the document cannot be changed while it is being expanded");
+    review.meaningless(&["images.spdk", "images.spdkProxy"], "Varve has no SPDK");
+    review.meaningless(&["cluster.minHugePagesSize"], NO_HUGE_PAGES);
+    review.meaningless(&["cluster.openshift"], "Varve needs no change to a worker");
+    review.meaningless(&["cluster.initContainerResources"], "the pods have no init container");
+    if config.spec.cluster_ref.is_some() {
+        review.meaningless(&["cluster", "images.nodeAgent"], "the cluster that clusterRef names has its own settings");
+    }
+    review.findings
 }
 
 pub(crate) fn pool(pool: &StoragePool) -> Findings {

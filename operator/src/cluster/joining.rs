@@ -106,7 +106,7 @@ pub(crate) fn least_domains(spec: &StorageClusterSpec) -> usize {
 }
 
 /// What the cluster lacks before it can be activated.
-pub(super) fn shortfall(spec: &StorageClusterSpec, nodes: &[v1::Node]) -> Option<String> {
+pub(crate) fn shortfall(spec: &StorageClusterSpec, nodes: &[v1::Node]) -> Option<String> {
     let (k, m) = (usize::from(spec.scheme().0), usize::from(spec.scheme().1));
     let least_domains = least_domains(spec);
     let least_nodes = if spec.allow_compact == Some(true) { least_domains } else { k + 2 * m };

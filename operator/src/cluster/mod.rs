@@ -9,7 +9,7 @@ pub(crate) mod workload;
 
 use std::sync::Arc;
 
-use kube::{ResourceExt, api::PostParams};
+use kube::ResourceExt;
 use varve_crds::{
     StorageCluster, StoragePool,
     cluster::{Phase, StorageClusterSpec, StorageClusterStatus},
@@ -28,7 +28,7 @@ use crate::{
 };
 
 pub(crate) use absences::Absences;
-pub(crate) use joining::{has_joined, least_domains, obstacle};
+pub(crate) use joining::{has_joined, least_domains, obstacle, shortfall};
 
 fn step(state: &str) -> Option<Step> {
     Some(Step { state: state.into(), deadline: None })
@@ -178,7 +178,9 @@ async fn run(
     let keys = if refusal.is_none() { configure_keys(cluster, link).await? } else { None };
 
     // Only slots that are on record count, so a restart cannot exceed the budget.
-    let nodes = context.caches.nodes.select(|node| node.spec.cluster_ref == name);
+    let nodes = context.caches.nodes.select(|node| {
+        node.spec.cluster_ref == name && node.present_status().phase != Some(varve_crds::node::Phase::Removed)
+    });
     let admitted = joining::admitted(cluster, &nodes, &overview, context);
     let update = match refusal {
         Some(refusal) => Some(refusal.to_string()),
@@ -217,8 +219,5 @@ async fn make_default_pool(cluster: &StorageCluster, context: &Context) -> Resul
     let spec = StoragePoolSpec { cluster_ref: cluster.name_any(), ..StoragePoolSpec::default() };
     let mut pool = StoragePool::new(&default_pool(&cluster.name_any()), spec);
     pool.metadata.owner_references = Owner::of(cluster).references();
-    match context.api().create(&PostParams::default(), &pool).await {
-        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-        outcome => Ok(outcome.map(drop)?),
-    }
+    context.create(&context.api(), &pool).await.map(drop)
 }

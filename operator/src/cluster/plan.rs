@@ -4,17 +4,17 @@ use kube::ResourceExt;
 use varve_crds::{
     StorageNode,
     cluster::{DeviceClass, StorageClusterSpec},
-    names::object_name,
+    names::{ADDED_DEVICES_ANNOTATION, object_name},
     worker_plan::{DeviceChoice, NodePlan},
 };
-use varve_proto::names::check_name;
+use varve_proto::{limits::MAX_DEVICES_PER_NODE, names::check_name};
 use varve_types::{NodeEntry, size};
 
 const USUAL_MEMORY_BYTES: u64 = 512 << 20;
 /// For each reactor.
 const LEAST_MEMORY_BYTES: u64 = 128 << 20;
 
-fn size_range(text: &str) -> Result<(u64, u64), String> {
+pub(crate) fn size_range(text: &str) -> Result<(u64, u64), String> {
     let (least, most) = text.split_once('-').ok_or("write two sizes with a hyphen between, as in 1T-4T")?;
     let range = (size::parse(least)?, size::parse(most)?);
     if range.0 <= range.1 { Ok(range) } else { Err("the smaller size comes first".into()) }
@@ -24,6 +24,16 @@ fn size_range(text: &str) -> Result<(u64, u64), String> {
 pub(crate) fn slots(cluster: &StorageClusterSpec) -> usize {
     let workload = cluster.workload();
     workload.sockets_to_use.map_or(1, |it| it.len().max(1)) * usize::from(workload.nodes_per_socket)
+}
+
+pub(crate) fn added_devices(node: &StorageNode) -> Vec<String> {
+    let names = node.annotations().get(ADDED_DEVICES_ANNOTATION).into_iter().flat_map(|list| list.split(','));
+    names
+        .map(str::trim)
+        .filter(|name| !name.is_empty() && !name.contains(".."))
+        .take(MAX_DEVICES_PER_NODE)
+        .map(Into::into)
+        .collect()
 }
 
 /// The error names the field.
@@ -49,6 +59,7 @@ pub(crate) fn for_node(node: &StorageNode, cluster: &StorageClusterSpec) -> Resu
         failure_domain: label.unwrap_or(worker),
         peer_port: port(cluster.rpc_base_port)?,
         nvme_port: port(cluster.nvmf_base_port)?,
+        monitor_port: Some(port(cluster.snode_api_port)?),
         memory_cap_bytes,
         reactors: reactors.clamp(1, NodeEntry::MAX_REACTORS),
         reserved_cores: config.reserved_system_cpu.clone().or(workload.reserved_system_cpu),
@@ -56,6 +67,7 @@ pub(crate) fn for_node(node: &StorageNode, cluster: &StorageClusterSpec) -> Resu
             .then(|| node.spec.socket_id.as_ref().unwrap_or(socket).clone()),
         devices: DeviceChoice {
             names: config.device_names.clone().unwrap_or_default(),
+            added: added_devices(node),
             may_erase: workload.enable_block_format == Some(true),
             nvme_only: cluster.device_class == DeviceClass::NVMe,
             allowed_addresses: config.pcie_allow_list.clone().unwrap_or_default(),

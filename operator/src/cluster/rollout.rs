@@ -2,25 +2,22 @@
 //!
 //! A node that is not online may only be cut off from the control plane, and still serve hosts and peers.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
     ResourceExt,
-    api::{DeleteParams, ListParams, Preconditions},
+    api::{DeleteParams, Preconditions},
     runtime::events::EventType,
 };
 use varve_crds::{
     StorageCluster,
     worker_plan::{NodePlan, WorkerPlan},
 };
-use varve_proto::{
-    admin::Admin,
-    v1::{self, DeviceState, Health},
-};
+use varve_proto::v1::{self, DeviceState, Health};
 
 use super::workload::{self, TEMPLATE_ANNOTATION, Wanted};
-use crate::{Result, backend::Link, children::WORKLOAD_LABEL, context::Context, pods::worker};
+use crate::{Result, backend::Link, context::Context, pods::worker};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum PodState {
@@ -167,13 +164,11 @@ pub(super) async fn advance(
         return Ok(Some(format!("updating: {left} worker(s) to go, waiting for {what}")));
     }
     // The copies may not show the last restart yet. The pods are read first, so the rest is no older than they are.
-    let api = context.api::<Pod>();
-    let pods = api.list(&ListParams::default().labels(&format!("{WORKLOAD_LABEL}={name}"))).await?;
+    let (api, _turn) = (context.api::<Pod>(), context.disruptions.lock().await);
+    let pods = context.fresh_pods_of(&name).await?;
     let pods: Vec<_> = pods.iter().collect();
     let status = link.client.get_status(v1::GetStatusRequest { cluster: cluster.name_any() }).await?;
-    let list =
-        |mut admin: Admin| async move { admin.list_nodes(v1::ListNodesRequest { cluster: cluster.name_any() }).await };
-    let nodes = link.client.call(Duration::ZERO, list).await?.nodes;
+    let nodes = link.client.list_nodes(v1::ListNodesRequest { cluster: cluster.name_any() }).await?.nodes;
     overdue = &overdue & &lacking(wanted, &pods, &nodes).collect();
     let workers = survey(wanted, &pods, &nodes, &overdue);
     for worker in choose(&workers, &status, limit(cluster, &status) as usize).unwrap_or_default() {

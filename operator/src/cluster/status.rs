@@ -28,7 +28,9 @@ pub(super) fn describe(
 ) -> StorageClusterStatus {
     let report = overview.status.clone().unwrap_or_default();
     let runs = |kind: &str| report.tasks.iter().any(|task| task.kind == kind);
+    let is_shut_down = overview.nodes.iter().all(|node| !node.online) && overview.nodes.iter().any(|node| node.stopped);
     let phase = match report.health() {
+        _ if is_shut_down => Phase::Suspended,
         v1::Health::Unavailable | v1::Health::Unspecified => Phase::Unavailable,
         _ if runs("drain") => Phase::Shrinking,
         _ if runs("rebalance") => Phase::Rebalancing,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use varve_crds::{
     StorageCluster, StorageNode,
     names::CONTROL_PLANE,
-    worker_plan::{WorkerPlan, file_name, trouble_in},
+    worker_plan::{MONITOR_TOKEN_FILE, WorkerPlan, file_name, trouble_in},
 };
 use varve_pki::{Holder, Identity};
 use varve_proto::v1;
@@ -17,10 +17,11 @@ use super::{has_joined, plan};
 use crate::{
     Result,
     backend::Link,
-    certificates::{Files, pair},
+    certificates::{Files, files, pair},
     children::{Kind, Owner, count, digest, pods, with},
     context::{Context, Custom},
-    pods::{self, arguments, container, from_field, secret_volume, unprivileged, worker},
+    monitoring,
+    pods::{self, arguments, from_field, secret_volume, unprivileged, worker},
 };
 
 /// Stands for all of a pod's template but the list of workers, whose change is no reason to restart the others.
@@ -47,6 +48,12 @@ fn plan_in(files: &Files, worker: &str) -> Option<WorkerPlan> {
     serde_json::from_str(files.get(&file_name(worker))?).ok()
 }
 
+/// As the worker's next pod would find it.
+pub(crate) fn plan_of(cluster: &StorageCluster, worker: &str, context: &Context) -> Option<WorkerPlan> {
+    let secret = context.caches.secrets.get(&name(cluster))?;
+    plan_in(&files(&secret), worker)
+}
+
 pub(super) async fn apply(
     cluster: &StorageCluster,
     nodes: &[Arc<StorageNode>],
@@ -66,8 +73,10 @@ pub(super) async fn apply(
     let running = context.pods_of(&name);
     let peer_interfaces =
         workload.data_interfaces.filter(|it| !it.is_empty()).unwrap_or(workload.mgmt_interface.into_iter().collect());
+    let token = monitoring::token(context).await?;
     let fill = |present: &Files| {
         let mut files = link.trust.files();
+        files.insert(MONITOR_TOKEN_FILE.into(), token.clone());
         for (&name, nodes) in &by_worker {
             let before = plan_in(present, name);
             // A node that runs goes on as it is, if its resource has been given something that cannot be done.
@@ -139,7 +148,7 @@ pub(super) async fn remove(cluster: &StorageCluster, context: &Context) -> Resul
 }
 
 /// By the last word of its kubelet, which may be away.
-pub(super) fn is_running(pod: &Pod) -> bool {
+pub(crate) fn is_running(pod: &Pod) -> bool {
     pods::container_status(pod, NODES).is_some_and(|it| it.ready)
 }
 
@@ -166,7 +175,7 @@ fn pod(cluster: &StorageCluster, context: &Context) -> Value {
     let image = images.into_iter().flatten().find(|image| !image.is_empty()).unwrap_or(context.config.image.clone());
     let line = "run worker --plans /etc/varve --work-dir /run/varve --name $(WORKER) --address $(ADDRESS)";
     let program = with(
-        container(NODES, &image, "varve", arguments(line)),
+        context.daemon(NODES, &image, arguments(line)),
         json!({
             "imagePullPolicy": workload.image_pull_policy,
             "env": [from_field("WORKER", "spec.nodeName"), from_field("ADDRESS", "status.hostIP")],
@@ -184,7 +193,7 @@ fn pod(cluster: &StorageCluster, context: &Context) -> Value {
     let small = json!({"cpu": "100m", "memory": "64Mi"});
     let line = "run worker-report --work-dir /run/varve --to /dev/termination-log";
     let reporter = with(
-        container(REPORTER, &image, "varve", arguments(line)),
+        context.daemon(REPORTER, &image, arguments(line)),
         json!({
             "imagePullPolicy": workload.image_pull_policy,
             "resources": {"requests": small, "limits": small},

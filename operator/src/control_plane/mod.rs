@@ -13,11 +13,16 @@ use varve_crds::{
     ControlPlane,
     common::{SecretRef, Step, Time, TlsProvider},
     control_plane::{ControlPlaneStatus, Managed, Phase},
+    names::CONTROL_PLANE,
 };
 use varve_pki::Authority;
-use varve_proto::{dial::CA_FILE, mirror::Contact};
+use varve_proto::{
+    dial::{CA_FILE, SERVER_NAME_FILE},
+    mirror::Contact,
+};
 
 use self::workloads::Installed;
+pub(crate) use self::workloads::{ETCD, REPLICAS};
 use crate::{
     Error, Result,
     admission::rules,
@@ -106,17 +111,7 @@ async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Instal
     rules::control_plane(plane, &context.config).require()?;
     let days = context.config.certificate_days;
     if let Some(managed) = &plane.spec.source.managed {
-        let name = &managed.credentials_secret_ref.clone().unwrap_or_default().name;
-        let authority = authority_in(name, &given(context, name)?)?;
-        let more = |SecretRef { name }: &SecretRef| {
-            given(context, name)?
-                .remove(CA_FILE)
-                .ok_or_else(|| Error::Waiting(format!("the Secret {name} lacks {CA_FILE}")))
-        };
-        let more = managed.ca_bundle_secret_ref.as_ref().map(more).transpose()?.unwrap_or_default();
-        let trust = Trust { authorities: format!("{}\n{more}", authority.certificate()), server_name: None };
-        context.backend.connect(managed_urls(plane, managed), authority, trust, days)?;
-        return Ok(None);
+        return connect_to_managed(plane, managed, context).map(|()| None);
     }
     let local = plane.spec.source.local.clone().unwrap_or_default();
     let authority = authority(context).await?;
@@ -127,6 +122,35 @@ async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Instal
     let installed = workloads::install(&local, (&authority, &trust), serving, context).await?;
     context.backend.connect(workloads::urls(&local, &context.config.namespace), authority, trust, days)?;
     Ok(Some(installed))
+}
+
+fn connect_to_managed(plane: &ControlPlane, managed: &Managed, context: &Context) -> Result<()> {
+    let name = &managed.credentials_secret_ref.clone().unwrap_or_default().name;
+    let authority = authority_in(name, &given(context, name)?)?;
+    let more = |SecretRef { name }: &SecretRef| {
+        given(context, name)?
+            .remove(CA_FILE)
+            .ok_or_else(|| Error::Waiting(format!("the Secret {name} lacks {CA_FILE}")))
+    };
+    let more = managed.ca_bundle_secret_ref.as_ref().map(more).transpose()?.unwrap_or_default();
+    let trust = Trust { authorities: format!("{}\n{more}", authority.certificate()), server_name: None };
+    context.backend.connect(managed_urls(plane, managed), authority, trust, context.config.certificate_days)
+}
+
+/// For a replica that does not lead, and so may write nothing: connects with what the leader has set up.
+pub(crate) fn connect_as_standby(context: &Context) -> Result<()> {
+    let plane = context.caches.control_planes.get(CONTROL_PLANE);
+    let plane = plane.ok_or_else(|| Error::Waiting(format!("there is no ControlPlane {CONTROL_PLANE}")))?;
+    rules::control_plane(&plane, &context.config).require()?;
+    let Some(local) = &plane.spec.source.local else {
+        return connect_to_managed(&plane, &plane.spec.source.managed.clone().unwrap_or_default(), context);
+    };
+    let name = if context.config.cluster_issuer.is_some() { ISSUED_AUTHORITY } else { AUTHORITY };
+    let (authority, mut admin) = (authority_in(name, &given(context, name)?)?, given(context, workloads::ADMIN)?);
+    let trust =
+        Trust { authorities: admin.remove(CA_FILE).unwrap_or_default(), server_name: admin.remove(SERVER_NAME_FILE) };
+    let urls = workloads::urls(local, &context.config.namespace);
+    context.backend.connect(urls, authority, trust, context.config.certificate_days)
 }
 
 fn given(context: &Context, name: &str) -> Result<Files> {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, Taint, Toleration};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, Toleration};
 use kube::{
     Api, ResourceExt,
     api::{ListParams, Patch, PatchParams, PostParams},
@@ -27,15 +27,6 @@ pub(super) fn claim(store: &Store) -> Value {
     json!({"metadata": {"name": CLAIM}, "spec": spec})
 }
 
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let fits = |own: &Option<String>, other: &str| own.as_deref().is_none_or(|own| own.is_empty() || own == other);
-    let values = [&toleration.value, &taint.value].map(|value| value.as_deref().unwrap_or(""));
-    fits(&toleration.key, &taint.key)
-        && fits(&toleration.effect, &taint.effect)
-        && (toleration.operator.as_deref() == Some("Exists") || values[0] == values[1])
-}
-
-/// A worker that is cordoned or not ready has a taint that says so.
 async fn fit_workers(
     context: &Context,
     selector: Option<&Labels>,
@@ -44,10 +35,7 @@ async fn fit_workers(
     let labels: Vec<_> = selector.into_iter().flatten().map(|(key, value)| format!("{key}={value}")).collect();
     let workers =
         Api::<Node>::all(context.client.clone()).list(&ListParams::default().labels(&labels.join(","))).await?;
-    let is_borne =
-        |taint: &Taint| taint.effect == "PreferNoSchedule" || tolerations.iter().any(|it| tolerates(it, taint));
-    let fit =
-        workers.iter().filter(|worker| worker.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).all(is_borne));
+    let fit = workers.iter().filter(|worker| crate::workers::admits(worker, tolerations));
     Ok(fit.filter_map(|worker| worker.labels().get(HOSTNAME).cloned()).collect())
 }
 

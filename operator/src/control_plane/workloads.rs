@@ -10,15 +10,16 @@ use crate::{
     certificates::{Files, Trust},
     children::{Kind, Owner, WORKLOAD_LABEL, count, digest, pods, with},
     context::Context,
+    monitoring,
     pods::{arguments, container, from_field, secret_volume, unprivileged},
 };
 
-pub(super) const REPLICAS: &str = "varve-control-plane";
+pub(crate) const REPLICAS: &str = "varve-control-plane";
 /// The Secret with which the `varve` command works in a replica's pod.
-const ADMIN: &str = "varve-admin";
+pub(super) const ADMIN: &str = "varve-admin";
 /// The Secret, if a user has made it, that says how to log in to Vault.
 const VAULT: &str = "varve-vault";
-const ETCD: &str = "varve-etcd";
+pub(crate) const ETCD: &str = "varve-etcd";
 const ETCD_CLIENT: &str = "varve-etcd-client";
 /// As the schema has it.
 const MAX_REPLICAS: u16 = 9;
@@ -67,7 +68,7 @@ pub(super) async fn install(
     context: &Context,
 ) -> Result<Installed> {
     let store = local.foundation_db.clone().unwrap_or(Store { replicas: 3, ..Store::default() });
-    let any = if context.config.webhook_listen.is_ipv6() { "[::]" } else { "0.0.0.0" };
+    let any = context.config.any_address();
     let installer = Installer { local, store, context, any };
     let for_replicas = |present: &Files| {
         let own =
@@ -86,6 +87,8 @@ pub(super) async fn install(
     };
     context.secret(ADMIN, Owner::NONE, for_commands).await?;
     let mut secrets = vec![("tls", REPLICAS.to_owned()), ("admin", ADMIN.to_owned()), ("vault", VAULT.to_owned())];
+    line += &format!(" {}", monitoring::flags(monitoring::PORT, context).await?);
+    secrets.push(("monitor", monitoring::SECRET.into()));
     let mut sets = Vec::new();
     if local.replicas == 1 {
         line += " --store-dir /var/lib/varve/store";
@@ -108,7 +111,7 @@ pub(super) async fn install(
         context.apply(Owner::NONE, Kind::Service, &name, spec).await?;
     }
     let program = with(
-        container("control-plane", &local.image, "varve", arguments(&line)),
+        context.daemon("control-plane", &local.image, arguments(&line)),
         json!({"resources": local.resources, "env": [{"name": "VARVE_CONFIG", "value": "/etc/varve/admin"}]}),
     );
     // A replica reads its certificates when it starts.

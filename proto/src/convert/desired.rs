@@ -1,6 +1,9 @@
 //! What a node is told to do. A state that converts is consistent: every id in it is in its map.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use varve_types::{
     Allowance, BLOCK_BYTES, ClusterId, ClusterMap, DataKey, DesiredState, DeviceEntry, DeviceId, Encoding, Epoch,
@@ -14,10 +17,18 @@ use crate::{
     v1::{self, volume_assignment},
 };
 
-impl From<&DesiredState> for v1::DesiredState {
-    fn from(desired: &DesiredState) -> Self {
+impl v1::DesiredState {
+    /// `before` is the map that was last sent on the stream.
+    pub fn new(desired: &DesiredState, before: Option<&ClusterMap>) -> Self {
+        let same_groups = before.is_some_and(|before| before.groups == desired.map.groups);
+        let map = match same_groups {
+            true => (&ClusterMap { groups: Arc::default(), ..desired.map.clone() }).into(),
+            false => (&desired.map).into(),
+        };
         Self {
+            same_groups,
             revision: desired.revision,
+            stopped: desired.is_stopped,
             cluster: desired.cluster.to_bytes().into(),
             node: desired.node.to_bytes().into(),
             peer_key: Some(v1::Secret { bytes: desired.peer_key.0.into() }),
@@ -28,7 +39,7 @@ impl From<&DesiredState> for v1::DesiredState {
                     share: Some(it.share.into()),
                 })
                 .collect(),
-            map: Some((&desired.map).into()),
+            map: Some(map),
             volumes: desired.volumes.iter().map(Into::into).collect(),
             tombstones: desired.tombstones.iter().map(|volume| volume.to_bytes().into()).collect(),
             scrubs: desired
@@ -38,31 +49,37 @@ impl From<&DesiredState> for v1::DesiredState {
                 .collect(),
         }
     }
-}
 
-impl TryFrom<v1::DesiredState> for DesiredState {
-    type Error = ConvertError;
-
-    fn try_from(desired: v1::DesiredState) -> Result<Self, ConvertError> {
-        let secret = desired.peer_key.ok_or(ConvertError::Missing("the peer key"))?;
+    /// `before` is the map that last came on the stream.
+    pub fn read(self, before: Option<&ClusterMap>) -> Result<DesiredState, ConvertError> {
+        let mut map: ClusterMap = required("the cluster map", self.map)?;
+        if self.same_groups {
+            let before = before.ok_or(ConvertError::Missing("the groups"))?;
+            if !before.devices.keys().all(|device| map.devices.contains_key(device)) {
+                return Err(ConvertError::Dangling("a group's device"));
+            }
+            map.groups = Arc::clone(&before.groups);
+        }
+        let secret = self.peer_key.ok_or(ConvertError::Missing("the peer key"))?;
         let allowance = |it: v1::Allowance| {
             let pool = id_from_wire("a pool id", &it.pool, PoolId::from_bytes)?;
             Ok((pool, Allowance { of_pool: ceilings(it.of_pool), share: ceilings(it.share) }))
         };
-        let tombstones = desired.tombstones.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
+        let tombstones = self.tombstones.iter().map(|id| id_from_wire("a volume id", id, VolumeId::from_bytes));
         let scrub = |order: &v1::ScrubOrder| {
             Ok((id_from_wire("a device id", &order.device, DeviceId::from_bytes)?, order.pass))
         };
-        let state = Self {
-            revision: desired.revision,
-            cluster: id_from_wire("the cluster id", &desired.cluster, ClusterId::from_bytes)?,
-            node: node_id(&desired.node)?,
+        let state = DesiredState {
+            revision: self.revision,
+            is_stopped: self.stopped,
+            cluster: id_from_wire("the cluster id", &self.cluster, ClusterId::from_bytes)?,
+            node: node_id(&self.node)?,
             peer_key: PeerKey(secret.open("the peer key")?),
-            allowances: desired.allowances.into_iter().map(allowance).collect::<Result<_, ConvertError>>()?,
-            map: required("the cluster map", desired.map)?,
-            volumes: desired.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            allowances: self.allowances.into_iter().map(allowance).collect::<Result<_, ConvertError>>()?,
+            map,
+            volumes: self.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             tombstones: tombstones.collect::<Result<_, _>>()?,
-            scrubs: desired.scrubs.iter().map(scrub).collect::<Result<_, ConvertError>>()?,
+            scrubs: self.scrubs.iter().map(scrub).collect::<Result<_, ConvertError>>()?,
         };
         let exporters = state.volumes.iter().flat_map(|volume| &volume.paths).map(|path| path.node);
         if !exporters.chain([state.node]).all(|node| state.map.nodes.contains_key(&node)) {
@@ -129,16 +146,17 @@ impl TryFrom<v1::ClusterMap> for ClusterMap {
                 return Err(ConvertError::Duplicate("a device"));
             }
         }
+        let mut groups = BTreeMap::new();
         for group in message.groups {
             let (id, group) = (GroupId(group.id), Group::try_from(group)?);
             if !group.holders().all(|device| map.devices.contains_key(&device)) {
                 return Err(ConvertError::Dangling("a group's device"));
             }
-            if map.groups.insert(id, group).is_some() {
+            if groups.insert(id, group).is_some() {
                 return Err(ConvertError::Duplicate("a group"));
             }
         }
-        Ok(map)
+        Ok(Self { groups: Arc::new(groups), ..map })
     }
 }
 

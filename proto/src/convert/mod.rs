@@ -12,7 +12,7 @@ use std::{net::SocketAddr, ops::RangeInclusive};
 
 pub use report::NodeHello;
 pub use services::chap_secret;
-use varve_types::{DeviceId, Layout, NodeEntry, Scheme, SchemeError, StripSize, VolumeStats};
+use varve_types::{DeviceId, Flow, Layout, NodeEntry, Pace, Scheme, SchemeError, StripSize, VolumeStats};
 
 use crate::{
     names::{NameError, excerpt},
@@ -131,6 +131,21 @@ impl TryFrom<v1::ControllerIdRange> for RangeInclusive<u16> {
     }
 }
 
+impl From<Flow> for v1::Flow {
+    fn from(Flow { bytes, micros, latencies, errors, pace }: Flow) -> Self {
+        let Pace { commands_per_second, bytes_per_second, mean_micros } = pace;
+        Self { bytes, micros, latencies: latencies.into(), errors, commands_per_second, bytes_per_second, mean_micros }
+    }
+}
+
+impl From<v1::Flow> for Flow {
+    fn from(flow: v1::Flow) -> Self {
+        let v1::Flow { bytes, micros, latencies, errors, commands_per_second, bytes_per_second, mean_micros } = flow;
+        let latencies = std::array::from_fn(|bucket| latencies.get(bucket).copied().unwrap_or(0));
+        Self { bytes, micros, latencies, errors, pace: Pace { commands_per_second, bytes_per_second, mean_micros } }
+    }
+}
+
 impl From<VolumeStats> for v1::VolumeStats {
     fn from(stats: VolumeStats) -> Self {
         Self {
@@ -143,6 +158,8 @@ impl From<VolumeStats> for v1::VolumeStats {
             open_micros: stats.open_micros,
             settled: stats.settled,
             size_bytes: stats.size_bytes,
+            reads: Some(stats.reads.into()),
+            writes: Some(stats.writes.into()),
         }
     }
 }
@@ -159,6 +176,8 @@ impl From<v1::VolumeStats> for VolumeStats {
             open_micros: stats.open_micros,
             settled: stats.settled,
             size_bytes: stats.size_bytes,
+            reads: stats.reads.unwrap_or_default().into(),
+            writes: stats.writes.unwrap_or_default().into(),
         }
     }
 }

@@ -28,6 +28,7 @@ fn desired() -> DesiredState {
     };
     DesiredState {
         revision: 7,
+        is_stopped: true,
         cluster: ClusterId::from_bytes([5; 16]),
         node: NODE,
         peer_key: PeerKey([201; 32]),
@@ -37,7 +38,9 @@ fn desired() -> DesiredState {
             devices: [DEVICES[0], DEVICES[1], DRAINED]
                 .map(|id| (id, DeviceEntry { node: NODE, size_bytes: 9, online: true, condemned: id == DRAINED }))
                 .into(),
-            groups: [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
+            groups: std::sync::Arc::new(
+                [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
+            ),
             peer_tls: true,
         },
         volumes: vec![VolumeAssignment {
@@ -75,26 +78,22 @@ fn desired() -> DesiredState {
 }
 
 /// `message` converts to `value`, and damage to any byte of it gives an error or a value, not a panic.
-fn check<M, T>(message: M, value: &T)
-where
-    M: Message + Default,
-    T: TryFrom<M, Error = ConvertError> + PartialEq + Debug,
-{
+fn check<M: Message + Default, T: PartialEq + Debug>(message: M, read: fn(M) -> Result<T, ConvertError>, value: &T) {
     let bytes = message.encode_to_vec();
-    assert_eq!(T::try_from(M::decode(&*bytes).unwrap()).as_ref(), Ok(value));
+    assert_eq!(read(M::decode(&*bytes).unwrap()).as_ref(), Ok(value));
     let mut refused = 0;
     for (at, flip) in (0..bytes.len()).flat_map(|at| [1, 8, 0x80, 0xff].map(|flip| (at, flip))) {
         let mut damaged = bytes.clone();
         damaged[at] ^= flip;
-        refused += usize::from(M::decode(&*damaged).is_ok_and(|message| T::try_from(message).is_err()));
+        refused += usize::from(M::decode(&*damaged).is_ok_and(|message| read(message).is_err()));
     }
     assert!(refused > 0);
 }
 
 #[test]
 fn desired_states_cross_the_wire() {
-    check(v1::DesiredState::from(&desired()), &desired());
-    assert!(!format!("{:?}", v1::DesiredState::from(&desired())).contains("201"), "a key is printed");
+    check(v1::DesiredState::new(&desired(), None), |message| message.read(None), &desired());
+    assert!(!format!("{:?}", v1::DesiredState::new(&desired(), None)).contains("201"), "a key is printed");
 }
 
 #[test]
@@ -109,6 +108,11 @@ fn reports_cross_the_wire() {
         open_micros: 6,
         settled: true,
         size_bytes: 8,
+        reads: varve_types::Flow { bytes: 9, micros: 10, latencies: [11; 20], errors: 12, ..Default::default() },
+        writes: varve_types::Flow {
+            pace: varve_types::Pace { commands_per_second: 13, bytes_per_second: 14, mean_micros: 15 },
+            ..Default::default()
+        },
     };
     let copy = |state| CopyReport { group: GroupId(1), since: Generation(2), total_bytes: 4, done_bytes: 3, state };
     let device = |id, state| DeviceReport {
@@ -168,7 +172,7 @@ fn reports_cross_the_wire() {
         demands: [(POOL, [1, 2, 3, 1000].into())].into(),
         keyed: [VOLUME].into(),
     };
-    check(v1::NodeReport::from(&report), &report);
+    check(v1::NodeReport::from(&report), TryInto::try_into, &report);
 }
 
 #[test]
@@ -179,7 +183,7 @@ fn grants_cross_the_wire_and_never_default_to_a_blank_volume() {
     for predecessor in [Predecessor::None, source, open, Predecessor::Closed { epoch: Epoch(2), root: vec![1, 2] }] {
         let grant = EpochGrant { epoch: Epoch(3), journal: journal.clone(), predecessor };
         let message = v1::GrantEpochResponse::from(grant.clone());
-        check(message.clone(), &grant);
+        check(message.clone(), TryInto::try_into, &grant);
         let unknown = v1::GrantEpochResponse { predecessor: None, ..message };
         assert_eq!(EpochGrant::try_from(unknown), Err(ConvertError::Missing("the predecessor")));
     }
@@ -195,4 +199,17 @@ fn inconsistent_maps_are_refused() {
     assert_eq!(error(|map| map.nodes.clear()), ConvertError::Dangling("a device's node"));
     assert_eq!(error(|map| map.devices.truncate(1)), ConvertError::Dangling("a group's device"));
     assert_eq!(error(|map| map.groups[0].slots.truncate(1)), ConvertError::Length("a group's list of slots"));
+}
+
+#[test]
+fn groups_are_sent_only_when_they_have_changed() {
+    let (state, other) = (desired(), ClusterMap::default());
+    let brief = v1::DesiredState::new(&state, Some(&state.map));
+    assert!(brief.map.as_ref().unwrap().groups.is_empty());
+    assert_eq!(brief.clone().read(Some(&state.map)), Ok(state.clone()));
+    assert_eq!(brief.clone().read(None), Err(ConvertError::Missing("the groups")));
+    let mut damaged = brief;
+    damaged.map.as_mut().unwrap().devices.truncate(1);
+    assert_eq!(damaged.read(Some(&state.map)), Err(ConvertError::Dangling("a group's device")));
+    assert_eq!(v1::DesiredState::new(&state, Some(&other)).read(Some(&other)), Ok(state));
 }

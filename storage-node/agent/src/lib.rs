@@ -88,6 +88,14 @@ impl Agent {
         self.report.send_if_modified(|last| replace_if_different(last, report));
     }
 
+    pub fn last_report(&self) -> Option<NodeReport> {
+        self.report.borrow().clone()
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.borrow().is_some()
+    }
+
     pub fn grant_epoch(
         &self,
         volume: VolumeId,

@@ -19,7 +19,7 @@ use varve_proto::{
     limits::MAX_RESPONSE_BYTES,
     v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
 };
-use varve_types::{DesiredState, NodeReport};
+use varve_types::{ClusterMap, DesiredState, NodeReport};
 
 use crate::replace_if_different;
 
@@ -99,7 +99,7 @@ impl Dialer {
             .map(|message| v1::FollowRequest { message: Some(message) });
         let greeting = async {
             let mut states = client.follow(requests).await?.into_inner();
-            next_state(&mut states).await.map(|first| (states, first))
+            next_state(&mut states, None).await.map(|first| (states, first))
         };
         let (states, first) = timeout(GREETING_DEADLINE, greeting).await.map_err(|_| Ended::Silent)??;
         info!("connected to the control plane at {}", endpoint.uri());
@@ -111,17 +111,13 @@ impl Dialer {
     }
 
     /// A session's first state is taken whatever its revision: the store may have been restored from a copy.
-    async fn follow(
-        &self,
-        mut states: Streaming<v1::DesiredState>,
-        mut state: DesiredState,
-    ) -> Result<Infallible, Ended> {
+    async fn follow(&self, mut states: Streaming<v1::DesiredState>, first: DesiredState) -> Result<Infallible, Ended> {
+        let mut state = Arc::new(first);
         loop {
             let newest = state.revision;
-            self.desired.send_if_modified(|last| replace_if_different(last, Arc::new(state)));
-            state = next_state(&mut states).await?;
+            self.desired.send_if_modified(|last| replace_if_different(last, Arc::clone(&state)));
             while state.revision <= newest {
-                state = next_state(&mut states).await?;
+                state = Arc::new(next_state(&mut states, Some(&state.map)).await?);
             }
         }
     }
@@ -141,8 +137,11 @@ impl Dialer {
     }
 }
 
-async fn next_state(states: &mut Streaming<v1::DesiredState>) -> Result<DesiredState, Ended> {
-    Ok(states.message().await?.ok_or(Ended::Closed)?.try_into()?)
+async fn next_state(
+    states: &mut Streaming<v1::DesiredState>,
+    before: Option<&ClusterMap>,
+) -> Result<DesiredState, Ended> {
+    Ok(states.message().await?.ok_or(Ended::Closed)?.read(before)?)
 }
 
 fn log_once(endpoint: &Endpoint, logged: &mut String, reason: &impl ToString) {

@@ -93,7 +93,7 @@ impl Peers {
                 self.suspect(*device, None);
             }
         }
-        for (id, group) in &map.groups {
+        for (id, group) in map.groups.iter() {
             let Some(old) = before.groups.get(id).filter(|old| old.generation != group.generation) else { continue };
             let ended = group.slots.iter().zip(&old.slots).filter(|(slot, old)| slot.handover.is_none() && slot != old);
             ended.for_each(|(slot, _)| mark_filled(slot.device));

@@ -34,6 +34,10 @@ impl Contents {
     pub fn is_recognised(&self) -> bool {
         matches!(self, Self::Foreign(name) if name != UNKNOWN)
     }
+
+    pub fn is_partition_table(&self) -> bool {
+        matches!(self, Self::Foreign(name) if name.ends_with("partition table"))
+    }
 }
 
 /// What decides whether a device is blank. Each range starts at a sector, and ends at one or at the device's end.

@@ -124,7 +124,7 @@ impl Keeper {
     fn due_copies(&self) -> Vec<GroupId> {
         let (map, mut copies) = (self.peers.map(), self.copies.borrow_mut());
         let mut before = std::mem::take(&mut *copies);
-        for (&id, group) in &map.groups {
+        for (&id, group) in map.groups.iter() {
             if let Some((_, since)) = self.handover_in(group) {
                 let fresh = CopyReport { group: id, since, total_bytes: 0, done_bytes: 0, state: CopyState::Running };
                 copies.insert(id, before.remove(&id).filter(|copy| copy.since == since).unwrap_or(fresh));

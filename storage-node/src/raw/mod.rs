@@ -49,6 +49,7 @@ pub fn run(Config { device: path, listen, nqn, hosts, is_read_only }: Config) ->
     target.set_export(export);
     target.set_device(&id, Some(Rc::new(RawDevice::new(reactor.disk(device.into_file(), size_bytes)))));
     target.set_ready();
+    let _shown = varve_monitor::show(());
     tracing::info!(?path, size_bytes, %address, nqn, "exporting");
     reactor.block_on(async { drop(select(pin!(target.serve(listener)), stop).await) });
     Ok(())

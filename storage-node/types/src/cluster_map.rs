@@ -1,6 +1,6 @@
 //! Where things are. The control plane owns the map and every node caches it.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use crate::{DeviceId, Generation, GroupId, Layout, NodeId};
 
@@ -9,8 +9,9 @@ use crate::{DeviceId, Generation, GroupId, Layout, NodeId};
 pub struct ClusterMap {
     pub nodes: BTreeMap<NodeId, NodeEntry>,
     pub devices: BTreeMap<DeviceId, DeviceEntry>,
-    /// Stored addresses name groups, so a group stays for as long as any segment may be in it.
-    pub groups: BTreeMap<GroupId, Group>,
+    /// Stored addresses name groups, so a group stays for as long as any segment may be in it. They are most of a
+    /// map and seldom change, so maps share them.
+    pub groups: Arc<BTreeMap<GroupId, Group>>,
     /// Whether nodes dial each other with TLS, and refuse connections without.
     pub peer_tls: bool,
 }

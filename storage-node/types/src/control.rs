@@ -27,6 +27,8 @@ pub struct DesiredState {
     pub scrubs: BTreeMap<DeviceId, u64>,
     /// For each pool that has ceilings and a head here.
     pub allowances: BTreeMap<PoolId, Allowance>,
+    /// It is to hand its volumes over, let go of its devices, and send no report for as long as this is set.
+    pub is_stopped: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

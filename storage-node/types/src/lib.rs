@@ -4,6 +4,7 @@
 
 mod cluster_map;
 mod control;
+mod flow;
 mod ids;
 mod inquiries;
 mod keys;
@@ -20,6 +21,7 @@ pub use control::{
     Activation, AuthorityError, DesiredState, EpochGrant, ExportPath, JournalSet, Predecessor, Role, VolumeAssignment,
     VolumeSpec,
 };
+pub use flow::{Flow, LATENCY_BUCKETS, Pace};
 pub use ids::{
     ClusterId, DeviceId, Epoch, Generation, GroupId, KeyId, NodeId, PoolId, SnapshotId, SubsystemId, VolumeId,
     WrapperId,

@@ -155,4 +155,7 @@ pub struct VolumeStats {
     pub settled: bool,
     /// The size at which it is served.
     pub size_bytes: u64,
+    /// These two run from when its node became its head.
+    pub reads: crate::Flow,
+    pub writes: crate::Flow,
 }

@@ -120,6 +120,7 @@ impl Volume {
             open_micros: self.open_time.as_micros().try_into().unwrap_or(u64::MAX),
             settled: head.is_settled(),
             size_bytes: head.size_bytes.get(),
+            ..VolumeStats::default()
         }
     }
 

@@ -129,7 +129,8 @@ impl Cluster {
                 DeviceEntry { node: node_id, size_bytes: device_bytes, online: true, condemned: false },
             );
             let slots = (node..node + width).map(|member| GroupSlot::new(device(member % count))).collect();
-            map.groups.insert(GroupId(group), Group { generation: Generation(1), layout, slots, retired: false });
+            std::sync::Arc::make_mut(&mut map.groups)
+                .insert(GroupId(group), Group { generation: Generation(1), layout, slots, retired: false });
         }
         let offered = JournalSet { members: Vec::new(), write_quorum: 0 };
         let epochs = Epochs { granted: Epoch(0), activated: Predecessor::None, offered };

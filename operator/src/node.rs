@@ -1,6 +1,4 @@
-//! The StorageNode: how far it has got, how it is doing, and draining it before it goes.
-
-mod removal;
+//! The StorageNode: how far it has got, how it is doing, and the operations that its state calls for.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -9,6 +7,7 @@ use varve_crds::{
     StorageCluster, StorageNode,
     common::{Step, Time},
     node::{Capacity, DeviceCount, Phase, Ports, Resources, StorageNodeStatus},
+    ops::node::Action,
 };
 use varve_proto::v1;
 use varve_types::size::human;
@@ -18,7 +17,9 @@ use crate::{
     backend::word,
     cluster::{self, plan, workload},
     context::{Context, Custom, is_past},
-    devices, pods,
+    devices,
+    ops::raised,
+    pods,
 };
 
 /// Long enough to pull an image over a slow link.
@@ -47,6 +48,12 @@ pub(crate) async fn reconcile(node: Arc<StorageNode>, context: Arc<Context>) -> 
     if !node.is_deleted() && !cluster.is_deleted() && context.adopt(&*node, &*cluster).await? {
         return Ok(());
     }
+    if before.phase == Some(Phase::Removed) {
+        return if node.is_deleted() { context.release(&*node).await } else { Ok(()) };
+    }
+    if before.uuid.is_some() {
+        raised::for_cordon(&node, &context).await?;
+    }
     let Some((link, overview)) = context.backend.overview(&cluster) else {
         return match before.phase {
             None | Some(Phase::Pending) if node.is_deleted() && cluster.present_status().uuid.is_none() => {
@@ -69,22 +76,27 @@ pub(crate) async fn reconcile(node: Arc<StorageNode>, context: Arc<Context>) -> 
         None => {
             // A namesake was removed earlier.
             if reported.is_some_and(|it| it.drained) {
-                link.client.resume_node(request(&node)).await?;
+                let (cluster, name) = (cluster.name_any(), node.name_any());
+                let start =
+                    v1::StartNodeRequest { cluster: cluster.clone(), name: name.clone(), reason: String::new() };
+                link.client.start_node(start).await?;
+                link.client.resume_node(v1::NodeRequest { cluster, name }).await?;
             }
             joining(&node, &cluster, before, &context).await
         }
     };
-    if let Some(reported) = reported.filter(|_| node.is_deleted()) {
-        let Some(why) = removal::drain(&node, &cluster, reported, &overview, &link, &context).await? else {
-            return context.release(&*node).await;
-        };
-        (status.phase, status.message) = (Some(Phase::Removing), Some(why));
+    if let Some(op) = status.active_ops_ref.as_ref().and_then(|name| context.caches.node_ops.get(name)) {
+        status.phase = if op.spec.action == Action::Remove { Some(Phase::Removing) } else { status.phase };
+        status.message = Some(raised::news_of(&op));
+    }
+    if node.is_deleted() {
+        status.phase = Some(Phase::Removing);
+        status.message = Some(match cluster.is_deleted() {
+            true => "it goes together with its cluster".into(),
+            false => raised::for_deletion(&node, &context).await?,
+        });
     }
     context.report(&*node, status).await
-}
-
-fn request(node: &StorageNode) -> v1::NodeRequest {
-    v1::NodeRequest { cluster: node.spec.cluster_ref.clone(), name: node.name_any() }
 }
 
 fn pod_trouble(node: &StorageNode, cluster: &StorageCluster, context: &Context) -> Option<String> {
@@ -131,13 +143,21 @@ fn describe(
     let (online, down): (Vec<&v1::Device>, Vec<_>) =
         devices.iter().partition(|it| it.state() == v1::DeviceState::Online);
     let (phase, message) = match down.first() {
+        _ if reported.stopped => (Phase::Offline, Some("it is stopped until a Restart".into())),
         _ if !reported.online => {
             (Phase::Offline, pod_trouble(node, cluster, context).or(Some("it does not reach the control plane".into())))
         }
         Some(device) => {
             (Phase::Degraded, Some(format!("device {} is {}", device.path, word(device.state().as_str_name()))))
         }
-        None => (Phase::Online, reported.drained.then(|| "it is drained".into())),
+        None if reported.drained => (Phase::Online, Some("it is drained".into())),
+        None => (Phase::Online, reported.suspended.then(|| "it is suspended".into())),
+    };
+    let state = match reported.online {
+        true if reported.suspended => "suspended",
+        true => "online",
+        false if reported.stopped_for.is_empty() => "unreachable",
+        false => "offline",
     };
     let total_bytes = devices.iter().fold(0, |sum: u64, it| sum.saturating_add(it.size_bytes));
     let used_bytes = devices.iter().try_fold(0, |sum: u64, it| sum.checked_add(it.used_bytes?));
@@ -152,7 +172,7 @@ fn describe(
         phase: Some(phase),
         step: None,
         uuid: Some(reported.id.clone()),
-        status: Some(if reported.online { "online" } else { "unreachable" }.into()),
+        status: Some(state.into()),
         health: Some(phase == Phase::Online),
         hostname: Some(node.spec.worker_node.clone()),
         resources: Some(Resources {
