@@ -317,13 +317,6 @@ fn devices_are_tested_emptied_and_replaced(stage: &mut Stage<'_>) {
             assert!(text(&status["message"]).ends_with("0 lost") && site.copied_bytes("scrub") > 0);
         },
     );
-    let lands_on_it =
-        |n: &u8| site.json(&format!("volume create bare-{n} --size 64M --scheme 1+0"))["head"] == "node-3";
-    let last = (0..16).find(lands_on_it).unwrap();
-    let held = stage.rehearsal.create("StorageDeviceOps", &spec("Fail"), "none");
-    lab.await_message(&held.to_string(), &format!("volume bare-{last} has no parity"));
-    lab.kubectl(&format!("delete {held}"));
-    (0..=last).for_each(|n| drop(site.json(&format!("volume delete bare-{n}"))));
     for (action, steps, phase) in
         [("Migrate", "Requesting Awaiting", "Migrated"), ("Fail", "Removing Failing! Awaiting!", "Removed")]
     {
@@ -346,6 +339,16 @@ fn devices_are_tested_emptied_and_replaced(stage: &mut Stage<'_>) {
     stage.rehearse(&script("Requesting Adding! Removing! Awaiting!"), swap_last, |_, _| {
         assert_ne!(site.device_id(3), id)
     });
+}
+
+fn the_only_copy_of_a_volume_is_not_given_up(Stage { lab, site, rehearsal, .. }: &mut Stage<'_>) {
+    let lands_on_it =
+        |n: &u8| site.json(&format!("volume create bare-{n} --size 64M --scheme 1+0"))["head"] == "node-1";
+    let (last, device) = ((0..16).find(lands_on_it).unwrap(), format!("node-1-{:.8}", site.device_id(1)));
+    // It shows that the operator's copy has the volume.
+    wait_until("each has a ShardGroup", || lab.list("shardgroups").len() == site.list("volume").len());
+    let held = rehearsal.create("StorageDeviceOps", &json!({"deviceRef": device, "action": "Fail"}), "none");
+    lab.await_message(&held.to_string(), &format!("volume bare-{last} has no parity"));
 }
 
 fn volumes_move(stage: &mut Stage<'_>) {
@@ -495,4 +498,5 @@ fn every_action_on_a_device_or_volume_outlasts_kills_aborts_and_deadlines() {
     volumes_move(&mut stage);
     a_group_is_restored(&rig.lab, &mut stage.rehearsal);
     devices_are_tested_emptied_and_replaced(&mut stage);
+    the_only_copy_of_a_volume_is_not_given_up(&mut stage);
 }
