@@ -100,6 +100,18 @@ fn the_shares_of_a_pool_follow_demand_and_add_up_to_its_ceiling() {
 }
 
 #[test]
+fn a_change_to_a_volume_concerns_all_nodes_only_if_its_pool_has_ceilings() {
+    let (mut model, _) = Model::with_nodes("2+1", 8);
+    model.create("a", None).unwrap();
+    let volume = model.publish("a");
+    let change = crate::model::Change::Put(crate::model::Record::Volume(volume.clone()));
+    let concerned = desired::concerned_by(model.cluster(), &change).unwrap();
+    assert!(!concerned.is_empty() && concerned.iter().all(|node| volume.is_exported_by(*node)));
+    model.set_pool(&PoolLimits { ceilings: [30_000, 0, 0, 0].into(), ..PoolLimits::default() }, Options::default());
+    assert_eq!(desired::concerned_by(model.cluster(), &change), None);
+}
+
+#[test]
 fn a_subsystem_is_shared_up_to_its_limit_and_no_two_nodes_share_a_controller_id() {
     let (mut model, _) = Model::with_nodes("2+1", 5);
     let [a, b, c] = ["a", "b", "c"].map(|name| model.make(name, |new| new.wishes.max_namespaces = Some(2)).unwrap());
