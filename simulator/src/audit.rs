@@ -61,6 +61,23 @@ impl Inventory {
         self.drive.disk.occupied_sectors().into_iter().filter(|offset| units.contains(&(offset / UNIT))).collect()
     }
 
+    /// Leaves each shard as if it had been sealed after a restart. The drive must not be in use.
+    #[cfg(test)]
+    pub(crate) fn forget_checksums(&self) {
+        let Self { drive: Drive { disk, .. }, superblock, .. } = self;
+        for number in 0..superblock.table_pages_used {
+            let offsets = [0, 1].map(|copy| superblock.table_page_offset(copy, number));
+            let mut page = TablePage::decode(&disk.peek(offsets[0], PAGE_BYTES), superblock.nonce, number).unwrap();
+            for entry in page.entries.iter_mut().flatten() {
+                let EntryBody::Shard(shard) = &mut entry.body else { continue };
+                shard.standing = varve_format::Standing::Doubtful;
+                let strip_crcs = vec![ShardHeader::UNKNOWN_CRC; shard.rows as usize];
+                disk.poke(u64::from(entry.units[0]) * UNIT, &ShardHeader { entry: entry.clone(), strip_crcs }.encode());
+            }
+            offsets.into_iter().for_each(|offset| disk.poke(offset, &page.encode(superblock.nonce, number)));
+        }
+    }
+
     /// Both copies of the superblock and of each table page.
     pub(crate) fn twin_sectors(&self) -> Vec<[u64; 2]> {
         let copies = |page| [0, 1].map(|copy| self.superblock.table_page_offset(copy, page));

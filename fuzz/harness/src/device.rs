@@ -205,6 +205,7 @@ fn life_of_a_shard() -> Vec<Request> {
         Request::FenceGroup { seat: Seat { generation: Generation(2), ..seat } },
         Request::ListSeat { seat: Seat { generation: Generation(2), ..seat }, from: ShardId::FIRST },
         Request::SuspectShard { id },
+        Request::VouchForShard { id, seat, strip_crcs: vec![0; 2] },
         Request::Probe,
         Request::DeleteShards { volume, numbers: vec![id.number] },
     ]

@@ -6,7 +6,9 @@ use varve_io::Issuer;
 use varve_types::VolumeStats;
 
 use super::{BLOCKS, MINUTE, SECOND, fill, holds, scenario};
-use crate::{Command, Damage, Event, Load, Outage, Pace, Shape, Snapshot, Volume, World, history::BLOCK};
+use crate::{
+    Command, Damage, Event, Inventory, Load, Outage, Pace, Place, Shape, Snapshot, Volume, World, history::BLOCK,
+};
 
 const BUSY: Pace = Pace { rest: Duration::from_millis(100), blocks: 24 };
 
@@ -197,4 +199,29 @@ fn a_busy_volume_and_its_snapshot_go_from_2_1_to_4_2_through_a_failover() {
         world.read_everything().await;
         world.read_snapshots().await;
     });
+}
+
+#[test]
+fn shards_that_disagree_under_a_clone_are_settled_in_place() {
+    for seed in 0..24 {
+        let scheme = ["1+1", "2+1", "4+2"][usize::try_from(seed % 3).unwrap()];
+        scenario(seed, Shape::plain(scheme, 7), async |world, volume| {
+            let clone = world.clone_volume(volume).unwrap();
+            world.read_all_of(&clone).await;
+            world.wait_for_rest().await;
+            let outage = Outage::PowerCut(world.machines()).begin(world);
+            let (mut rng, drives) = (Rng::with_seed(seed), world.machines().into_iter().flat_map(|it| it.drives()));
+            let drives: Vec<_> = drives.collect();
+            drives.iter().for_each(|drive| Inventory::of(drive).unwrap().forget_checksums());
+            for _ in 0..4 {
+                Damage::Rot(Place::Shards).inflict(&drives[0], &mut rng);
+            }
+            outage.end(world);
+            world.wait_for_nodes().await;
+            world.heal().await;
+            // With every shard right again, the scheme is good for the loss of another device.
+            Damage::Ruin.inflict(&drives[1], &mut rng);
+            world.read_everything().await;
+        });
+    }
 }

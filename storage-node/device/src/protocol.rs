@@ -194,6 +194,13 @@ pub enum Request {
     SuspectShard {
         id: ShardId,
     },
+    /// The segment's owner says what checksums the first rows of a sealed shard should have. The device then mends
+    /// the strips that have others.
+    VouchForShard {
+        id: ShardId,
+        seat: Seat,
+        strip_crcs: Vec<u32>,
+    },
 }
 
 impl Request {

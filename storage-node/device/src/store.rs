@@ -209,6 +209,7 @@ impl DeviceStore {
                 Ok(Response::Page(self.page(from, |group, slot| (group, slot) == (seat.group, seat.slot))))
             }
             Request::SuspectShard { id } => shards.suspect(id),
+            Request::VouchForShard { id, seat, strip_crcs } => Box::pin(shards.vouch(id, seat, &strip_crcs)).await,
             Request::CreateJournal { id, recovered, members, write_quorum } => {
                 Box::pin(self.create_journal(id, recovered, members, write_quorum)).await
             }

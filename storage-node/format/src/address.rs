@@ -132,6 +132,11 @@ impl BlockAddress {
         Self { segment: self.segment, offset: self.offset + blocks * BLOCK_BYTES }
     }
 
+    /// The number of its page in the segment.
+    pub const fn page(self) -> u32 {
+        self.offset / BLOCK_BYTES
+    }
+
     pub(crate) fn checked(segment: SegmentKey, offset: u32) -> Decoded<Self> {
         require(offset <= Self::MAX_OFFSET, "segment offset").map(|()| Self { segment, offset })
     }
@@ -250,6 +255,6 @@ impl StoredBlock {
 
     /// The numbers of its pages in the segment: one or two.
     pub fn pages(&self) -> std::ops::Range<u32> {
-        self.address.offset / BLOCK_BYTES..self.end().offset.div_ceil(BLOCK_BYTES)
+        self.address.page()..self.end().offset.div_ceil(BLOCK_BYTES)
     }
 }

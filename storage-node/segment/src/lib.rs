@@ -7,6 +7,7 @@
 mod coder;
 mod placement;
 mod read;
+mod vouch;
 mod write;
 
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};

@@ -381,6 +381,27 @@ impl Ledger {
         self.state.borrow().doubted.contains(&key)
     }
 
+    /// Only among the filed ones.
+    pub(crate) fn find_doubted(&self, condition: impl Fn(SegmentKey) -> bool) -> Option<SegmentKey> {
+        let state = self.state.borrow();
+        state.doubted.iter().copied().find(|key| state.entries.get(key).is_some() && condition(*key))
+    }
+
+    pub(crate) fn clear_doubt(&self, key: SegmentKey) {
+        self.change(|state| _ = state.doubted.remove(&key));
+    }
+
+    /// The segment whose summary is in `holder`. It searches the whole table.
+    pub(crate) fn summarized_in(&self, holder: SegmentKey) -> Option<(SegmentKey, SegmentEntry)> {
+        let is_it = |entry: &SegmentEntry| matches!(entry.usage, SegmentUse::Blocks { summary, .. } if summary.address.segment == holder);
+        let state = self.state.borrow();
+        state
+            .entries
+            .iter_from(SegmentKey::default())
+            .find(|(_, entry)| is_it(entry))
+            .map(|(key, entry)| (*key, *entry))
+    }
+
     /// The kinds of the filed segments that are doubted.
     pub(crate) fn doubted_kinds(&self) -> Vec<Kind> {
         let state = self.state.borrow();

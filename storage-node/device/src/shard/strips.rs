@@ -1,10 +1,10 @@
-//! Reading whole strips with their checksums, for repair and scrub.
+//! Reading whole strips with their checksums, for repair and scrub, and taking checksums from a segment's owner.
 
 use bytes::Bytes;
 use varve_format::{SHARD_HEADER_BYTES, ShardHeader, Standing};
 
 use super::Shards;
-use crate::{DeviceError, MAX_READ_BYTES, Seat, ShardId, StripCheck, index::Stored, protocol::require};
+use crate::{DeviceError, MAX_READ_BYTES, Response, Seat, ShardId, StripCheck, index::Stored, protocol::require};
 
 pub(crate) struct Strips {
     pub(crate) checks: Vec<StripCheck>,
@@ -43,6 +43,31 @@ impl Shards {
                 return Ok(Strips { checks, sealed_rows: stored.shard.sealed.then_some(stored.shard.rows), data });
             }
         }
+    }
+
+    /// Copies the shard with `vouched` as its checksums, since a header is never rewritten in place. It stays doubtful,
+    /// so it is checked against them even if the process stops first.
+    pub(crate) async fn vouch(&self, id: ShardId, seat: Seat, vouched: &[u32]) -> Result<Response, DeviceError> {
+        self.locate(id, seat, 0)?;
+        let stored = self.stored(id)?;
+        let (shard, mut crcs) = (stored.shard, self.strip_crcs(id, &stored).await);
+        require(shard.sealed && vouched.len() <= shard.rows as usize, "the shard is open, or has fewer rows")?;
+        if !shard.is_doubtful() || crcs.iter().copied().take(vouched.len()).eq(vouched.iter().copied().map(Some)) {
+            return self.suspect(id);
+        }
+        crcs.resize(shard.rows as usize, None);
+        crcs.iter_mut().zip(vouched).for_each(|(crc, vouched)| *crc = Some(*vouched));
+
+        let (mut draft, strip) = (self.draft(id, shard).await?, shard.layout.strip.bytes());
+        let step = MAX_READ_BYTES / strip;
+        for (crcs, first_row) in crcs.chunks(step as usize).zip((0..).step_by(step as usize)) {
+            let strips = self.read_strips(id, seat, first_row, step).await?;
+            if self.stored(id)? != stored {
+                return Err(DeviceError::Closed);
+            }
+            draft.append(vec![strips.data], crcs).await?;
+        }
+        draft.install(shard.standing).await.map(|()| Response::Done)
     }
 
     /// Empty if the header is damaged, or is not this shard's.

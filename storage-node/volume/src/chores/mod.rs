@@ -10,6 +10,7 @@ mod orders;
 mod policy;
 mod relocate;
 mod sweep;
+mod vouch;
 
 use std::{
     cell::{Cell, RefCell},
@@ -42,10 +43,11 @@ pub(crate) enum Chore {
     Delete,
     Sweep,
     Answer,
+    Vouch,
 }
 
 impl Chore {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Checkpoint,
         Self::Tidy,
         Self::MinorMerge,
@@ -54,6 +56,7 @@ impl Chore {
         Self::Delete,
         Self::Sweep,
         Self::Answer,
+        Self::Vouch,
     ];
 
     /// Nothing waits for a sweep.
@@ -85,6 +88,8 @@ pub(crate) struct ChoreState {
     unreadable: RefCell<BTreeSet<SegmentKey>>,
     /// Segments in which the cleaner has found blocks that clones read. They stay too, until the loans change.
     lent: RefCell<BTreeSet<SegmentKey>>,
+    /// Doubted segments of which a row has fewer than k right strips.
+    beyond_vouching: RefCell<BTreeSet<SegmentKey>>,
 }
 
 impl ChoreState {
@@ -201,6 +206,7 @@ impl Head {
                     || self.wants_flattening()
             }
             Chore::Answer => self.agenda.open_inquiry().is_some(),
+            Chore::Vouch => self.next_to_vouch_for().is_some(),
             Chore::DropLayer => self.droppable_layer().is_some(),
             Chore::MinorMerge => self.minor_merge().is_some(),
             Chore::MajorMerge => self.major_merge().is_some(),
@@ -218,6 +224,7 @@ impl Head {
             Chore::Delete => self.delete_dead().await,
             Chore::Sweep => self.sweep().await,
             Chore::Answer => self.answer().await,
+            Chore::Vouch => self.vouch().await,
         }
     }
 

@@ -96,6 +96,10 @@ impl Tree {
         self.layers.own.iter().find(|layer| layer.snapshot == Some(id))
     }
 
+    pub(crate) fn lends(&self) -> bool {
+        !self.fixed.is_empty()
+    }
+
     /// `None` unless it is lent.
     pub(crate) fn image(&self, id: SnapshotId) -> Option<Image> {
         self.snapshot(id).filter(|layer| layer.is_lent).map(|layer| Image(self.shown_by(Some(layer.id))))
