@@ -32,7 +32,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 const ROTATE_AGAIN_AFTER: Duration = Duration::from_secs(600);
 /// How often the key store is asked whether it still has the current key.
 const CHECK_INTERVAL: Duration = Duration::from_secs(600);
-/// A look goes through every volume, and changes come in bursts.
+/// A look goes through every volume, and changes come in bursts. It rests this long for each thousand volumes begun.
 const REST: Duration = Duration::from_millis(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -115,7 +115,8 @@ impl Keeper {
             if trouble.is_some() {
                 sleep(RETRY_AFTER).await;
             } else {
-                sleep(REST).await;
+                let thousands = self.plane.read(cluster, |cluster| cluster.volumes.len() / 1000 + 1);
+                sleep(REST * thousands.try_into().expect("a cluster has few volumes")).await;
                 _ = timeout(self.until_rotation(cluster).min(CHECK_INTERVAL), changes.changed()).await;
             }
         }

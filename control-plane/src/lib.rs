@@ -11,6 +11,7 @@ pub mod model;
 mod plane;
 mod port;
 mod replica;
+mod runtimes;
 mod server;
 mod service;
 mod showing;

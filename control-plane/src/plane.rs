@@ -75,17 +75,19 @@ struct Writer {
 pub(crate) struct Current {
     pub(crate) state: State,
     pub(crate) revision: u64,
-    /// The last revisions that concerned all nodes, and that concerned each in particular.
-    for_all: u64,
-    for_each: BTreeMap<NodeId, u64>,
+    /// For each node that has had a session. It fires whenever its desired state may differ.
+    sessions: BTreeMap<NodeId, watch::Sender<()>>,
     /// Until then, a node that is offline may well be about to dial in.
     settled_at: Instant,
 }
 
 impl Current {
-    /// Whether the node's desired state may differ from what it was at `revision`.
-    pub(crate) fn has_news_for(&self, node: NodeId, revision: u64) -> bool {
-        self.for_all > revision || self.for_each.get(&node).is_some_and(|last| *last > revision)
+    pub(crate) fn watch_node(&mut self, node: NodeId) -> watch::Receiver<()> {
+        self.sessions.entry(node).or_default().subscribe()
+    }
+
+    fn wake_session(&self, node: NodeId) {
+        self.sessions.get(&node).inspect(|session| session.send_replace(()));
     }
 
     pub(crate) fn note_arrival(&mut self) {
@@ -95,13 +97,8 @@ impl Current {
 
 impl Plane {
     pub(crate) async fn open(store: Arc<dyn Store>) -> Result<Arc<Self>, PlaneError> {
-        let current = Current {
-            state: State::default(),
-            revision: 0,
-            for_all: 0,
-            for_each: BTreeMap::new(),
-            settled_at: Instant::now(),
-        };
+        let current =
+            Current { state: State::default(), revision: 0, sessions: BTreeMap::new(), settled_at: Instant::now() };
         let plane = Arc::new(Self {
             store,
             writer: Arc::default(),
@@ -141,10 +138,9 @@ impl Plane {
         let (reach, result) = update(&mut current);
         if !matches!(reach, Reach::Waiters) {
             current.revision += 1;
-            let revision = current.revision;
             match reach {
-                Reach::Only(nodes) => current.for_each.extend(nodes.into_iter().map(|node| (node, revision))),
-                _ => current.for_all = revision,
+                Reach::Only(nodes) => nodes.into_iter().for_each(|node| current.wake_session(node)),
+                _ => current.sessions.values().for_each(|session| session.send_replace(())),
             }
             self.nodes.send_replace(());
         }
@@ -152,7 +148,7 @@ impl Plane {
         result
     }
 
-    /// Fires whenever a session may have something to send.
+    /// Fires whenever the revision rises.
     pub(crate) fn watch_desired(&self) -> watch::Receiver<()> {
         self.nodes.subscribe()
     }
@@ -167,7 +163,7 @@ impl Plane {
         let mut current = self.current();
         let revision = current.revision;
         current.state.cluster_mut(cluster).presence_mut(node).wanted_revision = revision;
-        self.nodes.send_replace(());
+        current.wake_session(node);
         revision
     }
 

@@ -1,4 +1,7 @@
 //! The listening socket, with its TLS and its keep-alives.
+//!
+//! Connections have threads of their own, which never wait for the state. So however long a call or a decision takes,
+//! pings are answered, and no node is taken for dead because the control plane was busy.
 
 use std::{
     convert::Infallible,
@@ -8,15 +11,17 @@ use std::{
 };
 
 use socket2::{Domain, Socket, Type};
+use tokio::{runtime::Handle, task::JoinSet};
 use tonic::{
     Request, Status,
     service::{InterceptorLayer, Routes},
     transport::server::TcpIncoming,
 };
+use tower::{layer::layer_fn, util::MapFuture};
 use varve_pki::{Identity, identity_in};
 use varve_proto::dial::{Credentials, DialError, SERVER_PINGS, root_cause};
 
-use crate::ServerError;
+use crate::{ServerError, runtimes::stint};
 
 /// Calls in flight on one connection. More wait at the caller.
 const MAX_STREAMS: u32 = 256;
@@ -57,18 +62,39 @@ impl Port {
         self.address
     }
 
-    /// Every call has to get past `admit`. Connections last until the runtime is dropped.
+    /// Every call has to get past `admit`, and runs on the caller's runtime. Connections last as long as this future.
     pub(crate) async fn serve(
         &self,
         routes: Routes,
         admit: impl Fn() -> Result<(), Status> + Clone + Send + Sync + 'static,
     ) -> Result<Infallible, ServerError> {
-        let listen_error = |cause| ServerError::Listen { address: self.address, cause };
-        let listener = self.listener.try_clone().and_then(tokio::net::TcpListener::from_std).map_err(listen_error)?;
+        let (address, workers) = (self.address, Handle::current());
         let gate = InterceptorLayer::new(move |request: Request<()>| admit().map(|()| request));
-        let router = self.builder.clone().layer(gate).add_routes(routes);
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-        router.serve_with_incoming(incoming).await.map_err(ServerError::Serve)?;
-        Err(listen_error(io::Error::other("the socket has closed")))
+        let elsewhere = layer_fn(move |routes: Routes| {
+            let workers = workers.clone();
+            MapFuture::new(routes, move |call| run_on(workers.clone(), call))
+        });
+        let (router, listener) =
+            (self.builder.clone().layer(gate).layer(elsewhere).add_routes(routes), self.listener.try_clone());
+        stint(async move {
+            let listen_error = |cause| ServerError::Listen { address, cause };
+            let listener = listener.and_then(tokio::net::TcpListener::from_std).map_err(listen_error)?;
+            let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+            router.serve_with_incoming(incoming).await.map_err(ServerError::Serve)?;
+            Err(listen_error(io::Error::other("the socket has closed")))
+        })
+        .await
+    }
+}
+
+/// Dropping the future ends the call.
+async fn run_on<T: Send + 'static>(workers: Handle, call: impl Future<Output = T> + Send + 'static) -> T {
+    let mut task = JoinSet::new();
+    task.spawn_on(call, &workers);
+    match task.join_next().await {
+        Some(Ok(answer)) => answer,
+        Some(Err(failure)) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
+        // The workers are gone, and the connection is about to follow.
+        _ => std::future::pending().await,
     }
 }

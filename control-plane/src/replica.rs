@@ -7,7 +7,7 @@
 
 use std::{convert::Infallible, fs, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use tokio::{runtime::Runtime, sync::watch, time::sleep};
+use tokio::{sync::watch, time::sleep};
 use tonic::{Status, service::Routes};
 use tracing::{info, warn};
 use varve_key_store::KeyStores;
@@ -16,7 +16,8 @@ use crate::{
     PlaneError, ServerError,
     plane::Plane,
     port::Port,
-    server::{routes, runtime},
+    runtimes::stint,
+    server::routes,
     store::{Etcd, EtcdConfig, StoreError, Term},
 };
 
@@ -108,21 +109,4 @@ impl Replica {
         })
         .await
     }
-}
-
-/// Runs `work` on a new runtime, which goes with all its tasks when this future does.
-async fn stint<T: Send + 'static>(
-    work: impl Future<Output = Result<T, ServerError>> + Send + 'static,
-) -> Result<T, ServerError> {
-    struct Disposable(Option<Runtime>);
-    impl Drop for Disposable {
-        fn drop(&mut self) {
-            // A plain drop blocks, which tokio forbids here.
-            self.0.take().into_iter().for_each(Runtime::shutdown_background);
-        }
-    }
-    let runtime = runtime()?;
-    let task = runtime.spawn(work);
-    let _runtime = Disposable(Some(runtime));
-    task.await.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
 }

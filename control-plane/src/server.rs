@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use tokio::{
-    runtime::{Builder, Runtime},
+    runtime::Builder,
     signal::unix::{SignalKind, signal},
 };
 use tonic::{Request, Response, Status, service::Routes};
@@ -25,6 +25,7 @@ use crate::{
     keeper::Keeper,
     plane::Plane,
     port::Port,
+    runtimes::runtime,
     service::{AdminApi, NodeApi},
     showing, steering,
     store::{EtcdConfigError, RocksStore},
@@ -104,10 +105,6 @@ impl ReplicaService for Leading {
     async fn probe(&self, _: Request<v1::ProbeRequest>) -> Result<Response<v1::ProbeResponse>, Status> {
         Ok(Response::new(v1::ProbeResponse {}))
     }
-}
-
-pub(crate) fn runtime() -> Result<Runtime, ServerError> {
-    Builder::new_multi_thread().worker_threads(2).enable_all().build().map_err(ServerError::Runtime)
 }
 
 /// Blocks until SIGTERM or SIGINT. Call it with no tokio runtime running.

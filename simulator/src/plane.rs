@@ -114,6 +114,7 @@ impl ControlPlane {
         runtime.spawn(async move {
             loop {
                 steering.repeat(steer::next);
+                debug_assert!(steering.update(steer::overlooks_nothing), "steering passes over a volume in need");
                 let deadline = steering.cluster().deadline().unwrap_or(Duration::MAX);
                 steering.is_stirred.set(false);
                 steering.dally(LONGEST_REST).await;

@@ -75,7 +75,7 @@ pub fn discard_failed(cluster: &Cluster, id: VolumeId) -> Decision<()> {
 }
 
 pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
-    for volume in cluster.volumes.values() {
+    for volume in cluster.restless() {
         let Some(origin) = cluster.origin_of(volume).filter(|_| !batch.is_full()) else { continue };
         // Its source may have been formatted between the request and the cut.
         if volume.format < origin.format {

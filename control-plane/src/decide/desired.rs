@@ -34,10 +34,20 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
 
 /// The only nodes whose desired states the change could alter. `None` stands for all.
 pub fn concerned_by(cluster: &Cluster, change: &Change) -> Option<Vec<NodeId>> {
-    let Change::Put(Record::Volume(new)) = change else { return None };
-    let versions = || cluster.volumes.get(&new.id).into_iter().chain([new]);
-    let exporters = versions().flat_map(|volume| &volume.exports).map(|export| export.node);
-    (!versions().any(|volume| allowances::is_shared(cluster, volume))).then(|| exporters.collect())
+    match change {
+        Change::Put(Record::Volume(new)) => {
+            let old = cluster.volumes.get(&new.id);
+            let versions = || old.into_iter().chain([new]);
+            let differs =
+                |node: &NodeId| old.and_then(|old| assignment(cluster, old, *node)) != assignment(cluster, new, *node);
+            let part = |volume: &Volume| allowances::is_shared(cluster, volume).then_some(volume.head);
+            let exporters = versions().flat_map(|volume| &volume.exports).map(|export| export.node);
+            (old.and_then(part) == part(new)).then(|| exporters.filter(differs).collect())
+        }
+        // A head is told the cues of its snapshots.
+        Change::Put(Record::Snapshot(new)) => Some(vec![cluster.volumes.get(&new.volume)?.head]),
+        _ => None,
+    }
 }
 
 fn map(cluster: &Cluster) -> ClusterMap {

@@ -10,7 +10,6 @@ use varve_types::{NodeId, Scheme};
 use super::{Refusal, batch::Batch, migrate};
 use crate::model::{Cluster, Domain, Export, Load, Record, Volume};
 
-const STANDBYS: usize = 2;
 /// Controller ids per export. Fifteen such ranges, from 1, stay below the ids that NVMe reserves.
 const RANGE_IDS: u16 = 4096;
 const RANGES: u16 = 15;
@@ -119,7 +118,7 @@ impl<'a> Placer<'a> {
     fn missing_standby(&self, volume: &Volume) -> Option<NodeId> {
         let covered = self.covered_domains(volume);
         if volume.layout.scheme.parity() == 0
-            || covered.len() > STANDBYS
+            || covered.len() > Volume::STANDBYS
             || volume.exports.len() >= MAX_EXPORTS
             || self.ready_domains.is_subset(&covered)
         {
@@ -162,7 +161,7 @@ impl<'a> Placer<'a> {
         if let Some(drained) = volume.standbys().filter(|node| cluster.drained.contains(node)).find(spare) {
             return Some(drained);
         }
-        if volume.standbys().count() <= STANDBYS {
+        if volume.standbys().count() <= Volume::STANDBYS {
             return None;
         }
         // Hosts that reach no export yet may know none but the old ones.
@@ -183,7 +182,7 @@ impl<'a> Placer<'a> {
 /// Gives volumes the standbys that they lack, and drops those that are drained, replaced or left over from a move.
 pub(super) fn tend(cluster: &Cluster, batch: &mut Batch) {
     let (mut placer, migrating) = (Placer::new(cluster), migrate::running(cluster));
-    for volume in cluster.volumes.values() {
+    for volume in cluster.restless() {
         if batch.is_full() {
             return;
         }

@@ -45,11 +45,7 @@ impl Additions {
 
 /// Adds groups that are lacking. Repeat it until it asks for no change.
 pub fn extend(cluster: &Cluster) -> Decision<()> {
-    let mut in_use = BTreeMap::new();
-    for volume in cluster.volumes.values() {
-        let copies = in_use.entry(volume.layout).or_insert(volume.min_copies);
-        *copies = volume.min_copies.min(*copies);
-    }
+    let mut in_use = cluster.layouts_in_use();
     let mut layouts: BTreeSet<_> = in_use.keys().copied().chain([cluster.spec.layout]).collect();
     // Groups that lack a device are about to get another, so new ones in their place would only be more of the same.
     let repair_is_near = is_repair_near(cluster);

@@ -11,7 +11,7 @@ use std::{
 use varve_types::{CopyState, DeviceId, Generation, Handover as Bounds};
 
 use super::{batch::Batch, survey::Survey};
-use crate::model::{Cluster, Counts, Duty, Group, Handover, Record, Tally, Task, TaskId};
+use crate::model::{Cluster, Counts, Duty, Group, Handover, Record, Tally, Task, TaskId, Volume};
 
 /// A device that is merely offline may be about to dial in to a control plane that has just started.
 pub(super) const ARRIVAL_TIME: Duration = Duration::from_secs(5);
@@ -162,6 +162,21 @@ fn is_gone_for_good(cluster: &Cluster, device: DeviceId) -> bool {
     cluster.duty(device) == Duty::Condemned
 }
 
+/// A group without parity may have no device left that could list its segments, so the new one counts a loss to be safe.
+/// The records show when no volume can have written there.
+fn is_known_empty(cluster: &Cluster, group: &Group) -> bool {
+    let may_have_written = |volume: &Volume| {
+        let is_near = |device| {
+            cluster.devices[&device].node == volume.head
+                || cluster.device_report(device).is_some_and(|report| report.volumes.contains(&volume.id))
+        };
+        volume.granted.is_some()
+            && (volume.min_copies == 1 || volume.agenda.former_scheme.is_some())
+            && (volume.layout.scheme.parity() > 0 || group.holders().any(is_near))
+    };
+    group.layout.scheme.parity() == 0 && !cluster.volumes.values().any(may_have_written)
+}
+
 /// What the handover achieved if it can end now, or else what it waits for, unless it is simply at work.
 pub(super) fn review(cluster: &Cluster, group: &Group, slot: usize) -> Result<Tally, Option<String>> {
     let device = group.slots[slot];
@@ -173,6 +188,7 @@ pub(super) fn review(cluster: &Cluster, group: &Group, slot: usize) -> Result<Ta
         CopyState::Running => Err(None),
         CopyState::Waiting { ref reason, .. } => Err(Some(format!("group {}: {reason}", group.id.0))),
         CopyState::Done { lost, heard_all } => {
+            let lost = if lost > 0 && is_known_empty(cluster, group) { 0 } else { lost };
             let hope = group.handovers[&slot].from.iter().find(|holder| !is_gone_for_good(cluster, **holder));
             match hope.filter(|_| lost > 0 && !heard_all) {
                 None => Ok(Tally { bytes: copy.done_bytes, repaired: 0, lost }),

@@ -40,7 +40,7 @@ struct Judge<'a> {
 pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
     let online_domains = cluster.online_domain_count();
     let mut judge = Judge { cluster, placer: Placer::new(cluster), assessor: None, online_domains };
-    for volume in cluster.volumes.values().filter(|volume| volume.layout.scheme.parity() > 0) {
+    for volume in cluster.restless().filter(|volume| volume.layout.scheme.parity() > 0) {
         if batch.is_full() {
             return;
         }

@@ -76,7 +76,7 @@ pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {
         online_domains: cluster.online_domain_count(),
         nodes: ready().map(|device| cluster.devices[&device].node).collect(),
     };
-    for volume in cluster.volumes.values() {
+    for volume in cluster.restless() {
         if batch.is_full() {
             return;
         }

@@ -3,10 +3,7 @@
 //! - A snapshot is lent before a clone of it opens, and is recalled or deleted only once no clone reads it.
 //! - A deleted volume stays, hidden, for as long as it has snapshots. Only then does it get its tombstone.
 
-use std::{
-    cell::LazyCell,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::{cell::LazyCell, collections::BTreeSet};
 
 use varve_proto::limits::MAX_ORDERS;
 use varve_types::{Action, CopyState, HeadState, Order, OrderNumber, Outcome, Plan, Progress, VolumeId};
@@ -34,7 +31,7 @@ pub(super) fn plan(cluster: &Cluster, volume: &Volume) -> Plan {
 
 /// Strikes off the orders that heads have carried out.
 pub(super) fn collect(cluster: &Cluster, batch: &mut Batch) {
-    for volume in cluster.volumes.values() {
+    for volume in cluster.restless() {
         let Some(progress) = cluster.progress_of(volume) else { continue };
         let mut collected = 0;
         for (number, action) in volume.agenda.orders.iter().take_while(|(number, _)| *number <= progress.orders_done) {
@@ -97,28 +94,28 @@ fn concluded(snapshot: &Snapshot, volume: &Volume, action: Action, outcome: &Out
 
 /// Lends, recalls and deletes snapshots as their clones come and go, and buries hidden volumes that have none left.
 pub(super) fn issue(cluster: &Cluster, batch: &mut Batch) {
-    let (clones, mut by_volume) = (cluster.clone_counts(), BTreeMap::<VolumeId, Vec<&Snapshot>>::new());
-    cluster.snapshots.values().for_each(|snapshot| by_volume.entry(snapshot.volume).or_default().push(snapshot));
-    for stored in cluster.volumes.values() {
+    let has_clones = |snapshot: &Snapshot| cluster.clone_count(snapshot.id) > 0;
+    for stored in cluster.restless() {
         if batch.is_full() {
             return;
         }
-        let Some(snapshots) = by_volume.get(&stored.id) else {
+        let snapshots: Vec<_> = cluster.snapshots_of(stored.id).collect();
+        if snapshots.is_empty() {
             if stored.is_hidden {
                 batch.push(Change::RemoveVolume(stored.id));
                 batch.put(Record::Tombstone(stored.id));
             }
             continue;
-        };
+        }
         let mut agenda = stored.agenda.clone();
         // The whole of a hidden volume goes with its last snapshot, whether or not its head can be reached.
-        let is_last = stored.is_hidden && snapshots.iter().all(|it| it.name.is_none() && !clones.contains_key(&it.id));
-        for &snapshot in snapshots {
+        let is_last = stored.is_hidden && snapshots.iter().all(|it| it.name.is_none() && !has_clones(it));
+        for snapshot in snapshots {
             if batch.is_full() || agenda.orders.len() >= MAX_ORDERS && !is_last {
                 break;
             }
             let with_loan = |loan| Record::Snapshot(Snapshot { loan, ..snapshot.clone() });
-            match (clones.contains_key(&snapshot.id), &snapshot.loan) {
+            match (has_clones(snapshot), &snapshot.loan) {
                 (true, Loan::None) if snapshot.state == SnapshotState::Ready => {
                     batch.put(with_loan(Loan::Asked(agenda.push(Action::Lend(snapshot.id)))));
                 }
@@ -164,11 +161,10 @@ pub(super) fn tidy(cluster: &Cluster, batch: &mut Batch) {
     let awaited = awaited(cluster);
     let occasions = [false, true].map(|is_awaited| LazyCell::new(move || occasion(cluster, is_awaited)));
     let is_idle_work = |volume: &&Volume| volume.agenda.is_tidying && volume.hosts.is_empty();
-    let mut tidying = cluster.volumes.values().filter(is_idle_work).count();
-    let may_be_due = |volume: &&Volume| {
-        volume.is_hidden || awaited.contains(&volume.id) || cluster.inquiries.contains_key(&volume.id)
-    };
-    for volume in cluster.volumes.values().filter(|volume| volume.agenda.is_tidying || may_be_due(volume)) {
+    let mut tidying = cluster.restless().filter(is_idle_work).count();
+    let own_accord = cluster.restless().filter(|it| it.agenda.is_tidying || it.is_hidden).map(|volume| &volume.id);
+    let may_be_due: BTreeSet<_> = own_accord.chain(&awaited).chain(cluster.inquiries.keys()).collect();
+    for volume in may_be_due.into_iter().filter_map(|id| cluster.volumes.get(id)) {
         if batch.is_full() {
             return;
         }

@@ -26,8 +26,7 @@ fn start(cluster: &Cluster, volume: Volume, work: Work, subject: String) -> Star
     if cluster.awaited_origin(&volume).is_some() {
         return Err(unfit(&volume, "is still being cloned"));
     }
-    let clones = cluster.clone_counts();
-    if cluster.snapshots_of(volume.id).any(|snapshot| clones.contains_key(&snapshot.id)) {
+    if cluster.snapshots_of(volume.id).any(|snapshot| cluster.clone_count(snapshot.id) > 0) {
         return Err(unfit(&volume, "has clones that read its blocks in place: flatten or delete those first"));
     }
     check_room("running tasks", cluster.running_tasks().count(), MAX_RUNNING_TASKS)?;

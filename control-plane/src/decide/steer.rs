@@ -45,3 +45,10 @@ pub fn next(cluster: &Cluster) -> Decision<()> {
     }
     groups::extend(cluster)
 }
+
+/// Whether passing over the volumes that are at ease has changed nothing. For tests, once [`next`] asks for no change.
+pub fn overlooks_nothing(cluster: &mut Cluster) -> bool {
+    let deadline = cluster.deadline();
+    cluster.is_attentive()
+        && cluster.with_all_restless(|all| next(all).changes.is_empty() && all.deadline() == deadline)
+}

@@ -16,7 +16,7 @@ pub(super) struct Survey {
 
 impl Survey {
     pub(super) fn new(cluster: &Cluster) -> Self {
-        let layouts_in_use: BTreeSet<_> = cluster.volumes.values().map(|volume| volume.layout).collect();
+        let layouts_in_use: BTreeSet<_> = cluster.layouts_in_use().into_keys().collect();
         let mut filled = BTreeMap::new();
         for group in cluster.groups.values() {
             let reports = |device| cluster.device_report(device).filter(|report| report.state == DeviceState::Online);

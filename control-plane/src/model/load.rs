@@ -15,7 +15,7 @@ impl<K> Default for Counts<K> {
     }
 }
 
-impl<K: Ord> Counts<K> {
+impl<K: Ord + Copy> Counts<K> {
     pub fn of(&self, key: K) -> usize {
         self.0.get(&key).copied().unwrap_or(0)
     }
@@ -23,6 +23,14 @@ impl<K: Ord> Counts<K> {
     pub fn add(&mut self, key: K, step: isize) {
         let count = self.0.entry(key).or_default();
         *count = count.saturating_add_signed(step);
+        if *count == 0 {
+            self.0.remove(&key);
+        }
+    }
+
+    /// Those above 0.
+    pub fn keys(&self) -> impl DoubleEndedIterator<Item = &K> {
+        self.0.keys()
     }
 }
 

@@ -3,8 +3,10 @@
 //! - Stored state changes only through [`State::apply`].
 //! - Every id in a record names another record of the same cluster. Nodes, devices and groups are never removed.
 
+mod attention;
 mod devices;
 mod events;
+mod index;
 mod keys;
 mod load;
 mod options;
@@ -71,8 +73,6 @@ pub struct Cluster {
     pub volumes: BTreeMap<VolumeId, Volume>,
     /// Without the hidden ones.
     pub volume_names: BTreeMap<String, VolumeId>,
-    /// The volumes that each node exports.
-    pub exported: BTreeMap<NodeId, BTreeSet<VolumeId>>,
     pub snapshots: BTreeMap<SnapshotId, Snapshot>,
     pub snapshot_names: BTreeMap<String, SnapshotId>,
     pub tombstones: BTreeSet<VolumeId>,
@@ -82,6 +82,8 @@ pub struct Cluster {
     pub scrubbed_at: Option<Duration>,
     pub keyring: Keyring,
     pub load: Load,
+    index: index::Index,
+    attention: attention::Attention,
     pub unwrapped: Unwrapped,
     /// One for each caller that waits for an answer. No volume has an empty list.
     pub inquiries: BTreeMap<VolumeId, BTreeMap<InquiryId, Inquiry>>,
@@ -117,7 +119,6 @@ impl Cluster {
             mapped_groups: OnceCell::new(),
             volumes: BTreeMap::new(),
             volume_names: BTreeMap::new(),
-            exported: BTreeMap::new(),
             snapshots: BTreeMap::new(),
             snapshot_names: BTreeMap::new(),
             tombstones: BTreeSet::new(),
@@ -127,6 +128,8 @@ impl Cluster {
             scrubbed_at: None,
             keyring: Keyring::default(),
             load: Load::default(),
+            index: index::Index::default(),
+            attention: attention::Attention::default(),
             unwrapped: Unwrapped::default(),
             inquiries: BTreeMap::new(),
             presence: BTreeMap::new(),
@@ -139,9 +142,11 @@ impl Cluster {
     pub fn inherit(&mut self, old: Self) {
         (self.presence, self.watch, self.now) = (old.presence, old.watch, old.now);
         (self.unwrapped, self.inquiries) = (old.unwrapped, old.inquiries);
+        self.watch.volumes.retain(|id, _| self.volumes.contains_key(id));
     }
 
     fn apply(&mut self, change: Change) {
+        self.attend_to(&change);
         if matches!(change, Change::Put(Record::Group(_) | Record::Device(_) | Record::Node(_))) {
             self.mapped_groups.take();
         }
@@ -155,14 +160,13 @@ impl Cluster {
                 self.remove_volume(volume.id);
                 self.volume_names.extend((!volume.is_hidden).then(|| (volume.name.clone(), volume.id)));
                 self.load.replace(None, Some(&volume));
-                for export in &volume.exports {
-                    self.exported.entry(export.node).or_default().insert(volume.id);
-                }
+                self.index.add_volume(&volume);
                 self.volumes.insert(volume.id, volume);
             }
             Change::Put(Record::Snapshot(snapshot)) => {
                 self.remove_snapshot(snapshot.id);
                 self.snapshot_names.extend(snapshot.name.clone().map(|name| (name, snapshot.id)));
+                self.index.add_snapshot(&snapshot);
                 self.snapshots.insert(snapshot.id, snapshot);
             }
             Change::Put(Record::Tombstone(volume)) => _ = self.tombstones.insert(volume),
@@ -185,13 +189,13 @@ impl Cluster {
             self.volume_names.remove(&volume.name);
         }
         self.load.replace(Some(&volume), None);
-        for export in &volume.exports {
-            self.exported.entry(export.node).or_default().remove(&id);
-        }
+        self.index.remove_volume(&volume);
     }
 
     fn remove_snapshot(&mut self, id: SnapshotId) {
-        if let Some(name) = self.snapshots.remove(&id).and_then(|snapshot| snapshot.name) {
+        let Some(snapshot) = self.snapshots.remove(&id) else { return };
+        self.index.remove_snapshot(&snapshot);
+        if let Some(name) = snapshot.name {
             self.snapshot_names.remove(&name);
         }
     }
@@ -244,10 +248,6 @@ impl Cluster {
     pub fn volume_named(&self, name: &str) -> Option<&Volume> {
         let id = self.volume_names.get(name).copied().or_else(|| name.parse().ok())?;
         self.volumes.get(&id).filter(|volume| !volume.is_hidden)
-    }
-
-    pub fn exported_by(&self, node: NodeId) -> impl Iterator<Item = &Volume> {
-        self.exported.get(&node).into_iter().flatten().map(|id| &self.volumes[id])
     }
 
     pub fn presence_mut(&mut self, node: NodeId) -> &mut Presence {

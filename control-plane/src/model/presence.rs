@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::{EitherOrBoth, Itertools};
 use varve_types::{Demand, DeviceId, DeviceReport, HeadReport, NodeReport, PoolId, VolumeId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +43,8 @@ pub struct Presence {
     pub connected_hosts: BTreeMap<VolumeId, BTreeSet<String>>,
     pub demands: BTreeMap<PoolId, Demand>,
     pub keyed: BTreeSet<VolumeId>,
+    /// The volumes whose heads or hosts have changed since the last observation.
+    pub stirred: BTreeSet<VolumeId>,
     pub stopping: bool,
     /// How many reports have come, in all its sessions.
     pub reports: u64,
@@ -59,6 +62,7 @@ impl Presence {
     pub fn leave(&mut self) {
         self.stage = Stage::Gone;
         self.applied_revision = 0;
+        self.stirred.extend(self.heads.keys().chain(self.connected_hosts.keys()));
         self.heads.clear();
         self.connected_hosts.clear();
         self.demands.clear();
@@ -89,10 +93,20 @@ impl Presence {
         if !self.is_reporting() {
             self.stage = Stage::Reported;
         }
+        self.stirred.extend(differing(&self.heads, &heads, |a, b| a.state == b.state && a.progress == b.progress));
+        self.stirred.extend(differing(&self.connected_hosts, &report.connected_hosts, |a, b| a == b));
         (self.applied_revision, self.devices, self.heads) = (report.applied_revision, devices, heads);
         (self.connected_hosts, self.demands, self.stopping) = (report.connected_hosts, report.demands, report.stopping);
         self.keyed = report.keyed;
         self.reports += 1;
         news
     }
+}
+
+fn differing<T>(old: &BTreeMap<VolumeId, T>, new: &BTreeMap<VolumeId, T>, same: fn(&T, &T) -> bool) -> Vec<VolumeId> {
+    let differs = |pair: EitherOrBoth<(&VolumeId, &T), (&VolumeId, &T)>| match pair {
+        EitherOrBoth::Both((_, old), (_, new)) if same(old, new) => None,
+        other => Some(*other.into_left().0),
+    };
+    old.iter().merge_join_by(new, |a, b| a.0.cmp(b.0)).filter_map(differs).collect()
 }

@@ -239,6 +239,9 @@ impl Group {
 }
 
 impl Volume {
+    /// How many it should have, if it has parity.
+    pub const STANDBYS: usize = 2;
+
     pub fn standbys(&self) -> impl Iterator<Item = NodeId> {
         self.exports.iter().map(|export| export.node).filter(|node| *node != self.head)
     }

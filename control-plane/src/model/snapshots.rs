@@ -1,6 +1,6 @@
 //! Snapshots, and the work that volumes' heads owe, as they are stored. The order of fields and variants is the format.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use varve_types::{Action, Cue, OrderNumber, Progress, Scheme, SnapshotId, VolumeId};
@@ -116,21 +116,9 @@ impl Cluster {
         self.snapshots.get(&id).filter(|snapshot| snapshot.name.is_some())
     }
 
-    /// Those without a name too.
-    pub fn snapshots_of(&self, volume: VolumeId) -> impl Iterator<Item = &Snapshot> {
-        self.snapshots.values().filter(move |snapshot| snapshot.volume == volume)
-    }
-
     pub fn snapshot_group<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Snapshot> {
         let is_member = move |snapshot: &&Snapshot| snapshot.group.as_ref().is_some_and(|group| group.name == name);
         self.snapshots.values().filter(is_member)
-    }
-
-    /// For each snapshot that has any.
-    pub fn clone_counts(&self) -> BTreeMap<SnapshotId, u64> {
-        let mut counts = BTreeMap::new();
-        self.volumes.values().filter_map(|volume| volume.origin).for_each(|id| *counts.entry(id).or_default() += 1);
-        counts
     }
 
     pub fn origin_of(&self, volume: &Volume) -> Option<&Snapshot> {

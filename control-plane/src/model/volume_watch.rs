@@ -64,6 +64,12 @@ impl VolumeWatch {
         }
     }
 
+    /// Whether no time is being counted.
+    pub(super) fn is_blank(&self) -> bool {
+        [self.leaving_since, self.stuck_since, self.outreached_since] == [None; 3]
+            && [self.moves.tries, self.rejournals.tries] == [0; 2]
+    }
+
     /// Returns the old head, if it has changed.
     pub(super) fn observe(&mut self, cluster: &Cluster, volume: &Volume, online_domains: usize) -> Option<NodeId> {
         let now = cluster.now;

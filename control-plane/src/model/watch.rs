@@ -1,11 +1,16 @@
 //! Since when things have been as they are. It is in memory only, so every wait starts again with the control plane.
 
-use std::{cell::Cell, collections::BTreeMap, mem, time::Duration};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::Duration,
+};
 
 use varve_types::{DeviceId, NodeId, VolumeId};
 
 use super::{
-    Cluster, DeviceStatus, Fullness, Outcome, Stage, TaskId, VolumeWatch,
+    Cluster, DeviceStatus, Fullness, Outcome, Stage, TaskId, Volume, VolumeWatch,
     events::{Events, Severity},
 };
 
@@ -73,7 +78,9 @@ impl Cluster {
         }
         watch.observe_nodes(self, was_deaf);
         watch.observe_devices(self, was_deaf);
-        watch.observe_volumes(self);
+        let mut restless = self.take_restless();
+        watch.observe_volumes(self, &mut restless);
+        self.keep_restless(restless);
         watch.observe_tasks(self);
         watch.observe_fullness(self);
         self.watch = watch;
@@ -189,15 +196,24 @@ impl Watch {
         }
     }
 
-    fn observe_volumes(&mut self, cluster: &Cluster) {
-        self.volumes.retain(|id, _| cluster.volumes.contains_key(id));
+    /// Leaves in `restless` those that are not at ease.
+    fn observe_volumes(&mut self, cluster: &Cluster, restless: &mut BTreeSet<VolumeId>) {
         let online_domains = cluster.online_domain_count();
-        for volume in cluster.volumes.values() {
-            if volume.successor.is_some() && cluster.has_resigned(volume) {
-                self.nodes.entry(volume.head).and_modify(|head| head.resigned = cluster.now);
+        restless.retain(|id| match cluster.volumes.get(id) {
+            Some(volume) => !cluster.is_at_ease(volume, self.observe_volume(cluster, volume, online_domains)),
+            None => {
+                self.volumes.remove(id);
+                false
             }
-            let seen = self.volumes.entry(volume.id).or_insert_with(|| VolumeWatch::new(volume));
-            let Some(old) = seen.observe(cluster, volume, online_domains) else { continue };
+        });
+    }
+
+    fn observe_volume(&mut self, cluster: &Cluster, volume: &Volume, online_domains: usize) -> &VolumeWatch {
+        if volume.successor.is_some() && cluster.has_resigned(volume) {
+            self.nodes.entry(volume.head).and_modify(|head| head.resigned = cluster.now);
+        }
+        let seen = self.volumes.entry(volume.id).or_insert_with(|| VolumeWatch::new(volume));
+        if let Some(old) = seen.observe(cluster, volume, online_domains) {
             let (severity, kind, verb) = match cluster.is_node_online(old) {
                 true => (Severity::Info, "head_moved", "moved"),
                 false => (Severity::Warning, "failover", "failed over"),
@@ -205,6 +221,7 @@ impl Watch {
             let [old, new] = [old, volume.head].map(|node| &cluster.nodes[&node].name);
             self.events.push(cluster.now, severity, kind, format!("volume {} {verb} from {old} to {new}", volume.name));
         }
+        seen
     }
 
     fn observe_tasks(&mut self, cluster: &Cluster) {

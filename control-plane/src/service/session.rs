@@ -108,24 +108,22 @@ impl Session {
     }
 
     async fn send_states(&self, outbox: &Outbox) -> Result<Infallible, Status> {
-        let mut changes = self.plane.watch_desired();
-        let (mut sent, mut looked_at) = (None::<DesiredState>, 0);
+        let mut changes = self.plane.current().watch_node(self.node.id);
+        let mut sent = None::<DesiredState>;
         loop {
             // Room comes first, so that a slow node skips states and no queue grows.
             let room = outbox.reserve().await.map_err(|_| Status::cancelled("the node hung up"))?;
             changes.mark_unchanged();
-            let (state, is_owed) = {
+            let (mut state, is_owed, revision) = {
                 let mut current = self.plane.current();
                 let sent_revision = sent.as_ref().map_or(0, |sent| sent.revision);
-                let is_owed = sent_revision < self.presence(&mut current)?.wanted_revision || sent.is_none();
-                let may_differ = is_owed || current.has_news_for(self.node.id, looked_at);
-                looked_at = current.revision;
+                let is_owed = sent_revision < self.presence(&mut current)?.wanted_revision;
                 let cluster = &current.state.clusters[&self.cluster];
-                (may_differ.then(|| desired::for_node(cluster, self.node.id, sent_revision)), is_owed)
+                (desired::for_node(cluster, self.node.id, sent_revision), is_owed, current.revision)
             };
-            if let Some(mut state) = state.filter(|state| is_owed || sent.as_ref() != Some(state)) {
-                state.revision = looked_at;
-                room.send(Ok(v1::DesiredState::new(&state, sent.as_ref().map(|sent| &sent.map))));
+            if is_owed || sent.as_ref() != Some(&state) {
+                state.revision = revision;
+                room.send(Ok(v1::DesiredState::new(&state, sent.as_ref())));
                 sent = Some(state);
             } else {
                 drop(room);

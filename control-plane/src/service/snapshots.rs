@@ -159,7 +159,6 @@ pub(super) fn list(cluster: &Cluster, request: &v1::ListSnapshotsRequest) -> v1:
 }
 
 pub(super) fn described<'a>(cluster: &Cluster, snapshots: impl Iterator<Item = &'a Snapshot>) -> Vec<v1::Snapshot> {
-    let clones = cluster.clone_counts();
     let describe = |snapshot: &Snapshot| {
         let volume = &cluster.volumes[&snapshot.volume];
         let (state, failure) = match &snapshot.state {
@@ -178,7 +177,7 @@ pub(super) fn described<'a>(cluster: &Cluster, snapshots: impl Iterator<Item = &
             size_bytes: snapshot.size_bytes,
             created_unix_seconds: snapshot.created.as_secs(),
             group: snapshot.group.as_ref().map(|group| group.name.clone()),
-            clones: clones.get(&snapshot.id).copied().unwrap_or(0),
+            clones: cluster.clone_count(snapshot.id) as u64,
             cluster_id: cluster.spec.id.to_string(),
             pool_id: volume.pool.to_string(),
             options: Some(describe::options(volume.options)),

@@ -25,7 +25,7 @@ fn open(model: &mut Model, name: &str) -> EpochGrant {
         stats: Default::default(),
         progress: None,
     };
-    model.cluster_mut().presence_mut(volume.head).heads.insert(volume.id, report);
+    model.report_head(&volume, report);
     grant
 }
 

@@ -346,3 +346,24 @@ fn a_pool_with_a_lower_minimum_writes_on_with_fewer_copies() {
         assert_eq!(world.volume("v").head != volume.head, min_copies.is_some());
     }
 }
+
+#[test]
+fn steering_looks_only_at_the_volumes_that_a_failure_touches() {
+    let mut world = World::new("2+1", 12);
+    let volumes: Vec<_> = (0..24).map(|number| world.serve(&format!("v{number}"))).collect();
+    let restless = |world: &World| world.cluster().restless().map(|volume| volume.id).collect::<BTreeSet<_>>();
+    assert_eq!(restless(&world), BTreeSet::new());
+    let node = world.nodes[0];
+    let leans_on_it = |volume: &&Volume| {
+        let members = &volume.open_tenure().unwrap().journal.members;
+        volume.is_exported_by(node) || members.iter().any(|member| world.cluster().devices[member].node == node)
+    };
+    let touched: BTreeSet<_> = volumes.iter().filter(leans_on_it).map(|volume| volume.id).collect();
+    assert!((2..volumes.len() / 2).contains(&touched.len()));
+    world.kill(node);
+    assert_eq!(restless(&world), touched);
+    world.run(secs(10));
+    world.start(node);
+    world.run(secs(10));
+    assert_eq!(restless(&world), BTreeSet::new());
+}

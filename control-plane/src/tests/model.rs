@@ -82,7 +82,7 @@ impl Model {
         let bystanders = |cluster: &Cluster| {
             let concerned = desired::concerned_by(cluster, &change)?;
             let others = cluster.nodes.keys().filter(|node| !concerned.contains(node));
-            Some(others.take(3).map(|node| desired::for_node(cluster, *node, 0)).collect::<Vec<_>>())
+            Some(others.take(8).map(|node| desired::for_node(cluster, *node, 0)).collect::<Vec<_>>())
         };
         let before = self.state.clusters.get(&id).and_then(bystanders).unwrap_or_default();
         self.state.apply(id, change);
@@ -107,6 +107,7 @@ impl Model {
             self.observe();
             let decision = steer::next(self.cluster());
             if decision.changes.is_empty() {
+                assert!(steer::overlooks_nothing(self.cluster_mut()));
                 return;
             }
             self.apply(decision);
@@ -151,6 +152,13 @@ impl Model {
         presence.take_report(NodeReport { devices, ..NodeReport::default() });
         presence.stage = Stage::Online;
         self.reconcile();
+    }
+
+    /// As if the volume's head had said this of it, and all else as before.
+    pub(super) fn report_head(&mut self, volume: &Volume, report: HeadReport) {
+        let presence = self.cluster_mut().presence_mut(volume.head);
+        presence.heads.insert(volume.id, report);
+        presence.stirred.insert(volume.id);
     }
 
     pub(super) fn disconnect(&mut self, node: NodeId) {

@@ -6,7 +6,7 @@ use varve_proto::limits::{MAX_EVENTS, MAX_FINISHED_TASKS};
 use varve_types::*;
 
 use super::{
-    model::{GIB, HOST},
+    model::{self, GIB, HOST},
     world::{World, event_kinds, millis, secs},
 };
 use crate::{
@@ -15,8 +15,9 @@ use crate::{
         health::{self, Health},
         rebalance, scrub,
         tasks::{self, Progress},
+        volumes,
     },
-    model::{Duty, Fullness, Outcome, Task, Work},
+    model::{Duty, Fullness, Group, Outcome, Task, Work},
 };
 
 const MIB: u64 = 1 << 20;
@@ -397,5 +398,31 @@ fn any_run_of_faults_and_commands_ends_healthy() {
         let running = tasks::progress(cluster, cluster.running_tasks());
         assert!(running.is_empty(), "seed {seed}: {running:?}");
         assert_eq!(health::problems(cluster), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_device_that_only_groups_without_parity_name_is_a_loss_only_if_such_a_volume_was_on_it() {
+    for (lost_node, deletes, is_loss) in [(0, false, true), (0, true, false), (1, false, false)] {
+        let mut world = World::new("2+1", 4);
+        world.create("bare", Some("1+0")).unwrap();
+        assert_eq!(world.publish("bare").head, world.nodes[0]);
+        world.run(secs(1));
+        if deletes {
+            world.decide(|cluster| volumes::delete(cluster, "bare", None, true)).unwrap();
+        }
+        let lost = device(&world, lost_node);
+        let is_bare = |group: &&Group| group.layout.scheme.parity() == 0 && group.slots == [lost];
+        let group = world.cluster().groups.values().find(is_bare).unwrap().id;
+        world.decide(|cluster| duties::fail_device(cluster, lost)).unwrap();
+        let spare = model::device(DeviceId::from_bytes([9; 16]), GIB);
+        let node = world.nodes[lost_node];
+        world.puppet(node).devices.push(spare);
+        world.unlisted.insert(group);
+        world.run(secs(60));
+        let group = &world.cluster().groups[&group];
+        assert!(group.holders().all(|holder| holder != lost), "{group:?}");
+        let reported = health::problems(world.cluster()).iter().any(|it| it.text.contains("beyond repair"));
+        assert_eq!(reported, is_loss, "node {lost_node}, deleted: {deletes}");
     }
 }

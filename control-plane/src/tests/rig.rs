@@ -9,7 +9,7 @@ use std::{
 };
 
 use tempfile::TempDir;
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 use tonic::{Status, transport::Channel};
 use varve_agent::{Agent, AgentConfig};
 use varve_key_store::{KeyStores, Own};
@@ -44,7 +44,7 @@ pub(super) async fn within_patience<T>(work: impl Future<Output = T>) -> T {
 pub(super) struct Rig {
     authority: Authority,
     pub(super) config: Config,
-    running: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
+    running: Option<(oneshot::Sender<()>, thread::JoinHandle<()>, Handle)>,
     pub(super) dir: TempDir,
 }
 
@@ -70,20 +70,25 @@ impl Rig {
         let thread = thread::spawn(move || {
             tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
                 let server = Server::bind(&config).await.unwrap();
-                bound.send(server.address()).unwrap();
+                bound.send((server.address(), Handle::current())).unwrap();
                 tokio::select! {
                     result = server.serve() => panic!("the server ended: {result:?}"),
                     _ = stopped => {}
                 }
             });
         });
-        self.config.listen = address.await.unwrap();
-        self.running = Some((stop, thread));
+        let (address, workers) = address.await.unwrap();
+        (self.config.listen, self.running) = (address, Some((stop, thread, workers)));
+    }
+
+    /// Keeps the one thread busy that takes calls and makes decisions.
+    pub(super) async fn stall(&self, span: Duration) {
+        self.running.as_ref().unwrap().2.spawn(async move { thread::sleep(span) }).await.unwrap();
     }
 
     /// Drops every connection and task where it stands.
     pub(super) fn stop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
+        if let Some((stop, thread, _)) = self.running.take() {
             drop(stop);
             thread.join().unwrap();
         }

@@ -100,15 +100,18 @@ fn the_shares_of_a_pool_follow_demand_and_add_up_to_its_ceiling() {
 }
 
 #[test]
-fn a_change_to_a_volume_concerns_all_nodes_only_if_its_pool_has_ceilings() {
+fn a_volume_that_gains_or_loses_its_hosts_concerns_all_nodes_only_if_its_pool_has_ceilings() {
     let (mut model, _) = Model::with_nodes("2+1", 8);
-    model.create("a", None).unwrap();
-    let volume = model.publish("a");
-    let change = crate::model::Change::Put(crate::model::Record::Volume(volume.clone()));
-    let concerned = desired::concerned_by(model.cluster(), &change).unwrap();
-    assert!(!concerned.is_empty() && concerned.iter().all(|node| volume.is_exported_by(*node)));
+    let unpublished = model.create("a", None).unwrap();
+    let published = model.publish("a");
+    let concerned = |model: &Model, volume: &crate::model::Volume| {
+        let change = crate::model::Change::Put(crate::model::Record::Volume(volume.clone()));
+        desired::concerned_by(model.cluster(), &change).map(std::collections::BTreeSet::from_iter)
+    };
+    assert_eq!(concerned(&model, &unpublished), Some(published.exports.iter().map(|export| export.node).collect()));
     model.set_pool(&PoolLimits { ceilings: [30_000, 0, 0, 0].into(), ..PoolLimits::default() }, Options::default());
-    assert_eq!(desired::concerned_by(model.cluster(), &change), None);
+    assert_eq!(concerned(&model, &unpublished), None);
+    assert_eq!(concerned(&model, &published), Some([].into()));
 }
 
 #[test]

@@ -210,3 +210,13 @@ async fn both_ends_notice_a_silent_link() {
     eventually("the agent redials", async || redialled.is_finished()).await;
     redialled.await.unwrap();
 }
+
+#[tokio::test]
+async fn a_control_plane_that_is_busy_for_seconds_keeps_its_sessions() {
+    let rig = Rig::new().await;
+    let mut states = follow(&rig, vec![hello("127.0.0.1:2")]).await.unwrap();
+    states.message().await.unwrap();
+    rig.stall(std::time::Duration::from_secs(4)).await;
+    let _other = rig.node("main", "other").await;
+    assert_eq!(states.message().await.unwrap().unwrap().map.unwrap().nodes.len(), 2);
+}

@@ -21,7 +21,7 @@ impl Model {
     fn tell(&mut self, volume: &Volume, progress: Progress) {
         let (state, stats) = (HeadState::Serving { epoch: progress.epoch }, VolumeStats::default());
         let report = HeadReport { volume: volume.id, state, stats, progress: Some(progress) };
-        self.cluster_mut().presence_mut(volume.head).heads.insert(volume.id, report);
+        self.report_head(volume, report);
         self.reconcile();
     }
 

@@ -53,6 +53,8 @@ pub(super) struct World {
     pub(super) reach_percent: u64,
     /// What a finished copy reports.
     pub(super) copy_ends_as: CopyState,
+    /// Groups of which no device is left to list the segments, so that a copy counts one as lost.
+    pub(super) unlisted: BTreeSet<GroupId>,
     /// Each slot that was ever handed over, and to which device.
     pub(super) moves: BTreeSet<(GroupId, Generation, DeviceId)>,
 }
@@ -81,6 +83,7 @@ impl World {
             data: BTreeMap::new(),
             reach_percent: 100,
             copy_ends_as: CopyState::Done { lost: 0, heard_all: true },
+            unlisted: BTreeSet::new(),
             moves: BTreeSet::new(),
         };
         (0..nodes).for_each(|_| _ = world.join(None, &[GIB]));
@@ -247,7 +250,11 @@ impl World {
             let mut bytes = self.data.get(&id).copied().unwrap_or(0);
             if let Some(&Handover { since, .. }) = slot.handover.as_ref().filter(|_| slot.device == device.id) {
                 self.moves.insert((id, since, device.id));
-                let state = if finished || bytes == 0 { self.copy_ends_as.clone() } else { CopyState::Running };
+                let state = match finished || bytes == 0 {
+                    _ if self.unlisted.contains(&id) => CopyState::Done { lost: 1, heard_all: true },
+                    true => self.copy_ends_as.clone(),
+                    false => CopyState::Running,
+                };
                 device.copies.push(CopyReport { group: id, since, total_bytes: bytes, done_bytes: part(bytes), state });
                 bytes = part(bytes);
             }

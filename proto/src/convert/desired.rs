@@ -18,9 +18,12 @@ use crate::{
 };
 
 impl v1::DesiredState {
-    /// `before` is the map that was last sent on the stream.
-    pub fn new(desired: &DesiredState, before: Option<&ClusterMap>) -> Self {
-        let same_groups = before.is_some_and(|before| before.groups == desired.map.groups);
+    /// `before` is the state that was last sent on the stream.
+    pub fn new(desired: &DesiredState, before: Option<&DesiredState>) -> Self {
+        let same_groups = before.is_some_and(|before| before.map.groups == desired.map.groups);
+        let mut known = volumes_of(before);
+        let changed = desired.volumes.iter().filter(|volume| known.remove(&volume.spec.id) != Some(volume));
+        let volumes = changed.map(Into::into).collect();
         let map = match same_groups {
             true => (&ClusterMap { groups: Arc::default(), ..desired.map.clone() }).into(),
             false => (&desired.map).into(),
@@ -40,7 +43,9 @@ impl v1::DesiredState {
                 })
                 .collect(),
             map: Some(map),
-            volumes: desired.volumes.iter().map(Into::into).collect(),
+            volumes,
+            only_changed_volumes: before.is_some(),
+            dropped_volumes: known.into_keys().map(|volume| volume.to_bytes().into()).collect(),
             tombstones: desired.tombstones.iter().map(|volume| volume.to_bytes().into()).collect(),
             scrubs: desired
                 .scrubs
@@ -50,16 +55,26 @@ impl v1::DesiredState {
         }
     }
 
-    /// `before` is the map that last came on the stream.
-    pub fn read(self, before: Option<&ClusterMap>) -> Result<DesiredState, ConvertError> {
+    /// `before` is the state that last came on the stream. The volumes come out in the order of their ids.
+    pub fn read(self, before: Option<&DesiredState>) -> Result<DesiredState, ConvertError> {
         let mut map: ClusterMap = required("the cluster map", self.map)?;
         if self.same_groups {
-            let before = before.ok_or(ConvertError::Missing("the groups"))?;
+            let before = &before.ok_or(ConvertError::Missing("the groups"))?.map;
             if !before.devices.keys().all(|device| map.devices.contains_key(device)) {
                 return Err(ConvertError::Dangling("a group's device"));
             }
             map.groups = Arc::clone(&before.groups);
         }
+        let changed: Vec<VolumeAssignment> =
+            self.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
+        let mut volumes = match self.only_changed_volumes {
+            true => volumes_of(Some(before.ok_or(ConvertError::Missing("the unchanged volumes"))?)),
+            false => BTreeMap::new(),
+        };
+        for id in &self.dropped_volumes {
+            volumes.remove(&id_from_wire("a volume id", id, VolumeId::from_bytes)?);
+        }
+        volumes.extend(changed.iter().map(|volume| (volume.spec.id, volume)));
         let secret = self.peer_key.ok_or(ConvertError::Missing("the peer key"))?;
         let allowance = |it: v1::Allowance| {
             let pool = id_from_wire("a pool id", &it.pool, PoolId::from_bytes)?;
@@ -77,7 +92,7 @@ impl v1::DesiredState {
             peer_key: PeerKey(secret.open("the peer key")?),
             allowances: self.allowances.into_iter().map(allowance).collect::<Result<_, ConvertError>>()?,
             map,
-            volumes: self.volumes.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            volumes: volumes.into_values().cloned().collect(),
             tombstones: tombstones.collect::<Result<_, _>>()?,
             scrubs: self.scrubs.iter().map(scrub).collect::<Result<_, ConvertError>>()?,
         };
@@ -87,6 +102,10 @@ impl v1::DesiredState {
         }
         Ok(state)
     }
+}
+
+fn volumes_of(state: Option<&DesiredState>) -> BTreeMap<VolumeId, &VolumeAssignment> {
+    state.into_iter().flat_map(|state| &state.volumes).map(|volume| (volume.spec.id, volume)).collect()
 }
 
 fn node_id(bytes: &[u8]) -> Result<NodeId, ConvertError> {

@@ -203,13 +203,33 @@ fn inconsistent_maps_are_refused() {
 
 #[test]
 fn groups_are_sent_only_when_they_have_changed() {
-    let (state, other) = (desired(), ClusterMap::default());
-    let brief = v1::DesiredState::new(&state, Some(&state.map));
+    let (state, other) = (desired(), DesiredState { map: ClusterMap::default(), ..desired() });
+    let brief = v1::DesiredState::new(&state, Some(&state));
     assert!(brief.map.as_ref().unwrap().groups.is_empty());
-    assert_eq!(brief.clone().read(Some(&state.map)), Ok(state.clone()));
+    assert_eq!(brief.clone().read(Some(&state)), Ok(state.clone()));
     assert_eq!(brief.clone().read(None), Err(ConvertError::Missing("the groups")));
     let mut damaged = brief;
     damaged.map.as_mut().unwrap().devices.truncate(1);
-    assert_eq!(damaged.read(Some(&state.map)), Err(ConvertError::Dangling("a group's device")));
+    assert_eq!(damaged.read(Some(&state)), Err(ConvertError::Dangling("a group's device")));
     assert_eq!(v1::DesiredState::new(&state, Some(&other)).read(Some(&other)), Ok(state));
+}
+
+#[test]
+fn volumes_are_sent_only_when_they_have_changed() {
+    let with = |volumes: &[(u8, &str)]| {
+        let model = desired().volumes.remove(0);
+        let volume = |&(id, name): &(u8, &str)| VolumeAssignment {
+            spec: VolumeSpec { id: VolumeId::from_bytes([id; 16]), ..model.spec },
+            name: name.into(),
+            ..model.clone()
+        };
+        DesiredState { volumes: volumes.iter().map(volume).collect(), ..desired() }
+    };
+    let before = with(&[(2, "same"), (3, "old"), (4, "gone")]);
+    let after = with(&[(1, "added"), (2, "same"), (3, "new")]);
+    let brief = v1::DesiredState::new(&after, Some(&before));
+    assert_eq!(brief.volumes.iter().map(|volume| &volume.name).collect::<Vec<_>>(), ["added", "new"]);
+    assert_eq!(brief.clone().read(Some(&before)), Ok(after));
+    let alone = v1::DesiredState { same_groups: false, ..brief };
+    assert_eq!(alone.read(None), Err(ConvertError::Missing("the unchanged volumes")));
 }

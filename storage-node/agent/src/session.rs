@@ -19,7 +19,7 @@ use varve_proto::{
     limits::MAX_RESPONSE_BYTES,
     v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
 };
-use varve_types::{ClusterMap, DesiredState, NodeReport};
+use varve_types::{DesiredState, NodeReport};
 
 use crate::replace_if_different;
 
@@ -117,7 +117,7 @@ impl Dialer {
             let newest = state.revision;
             self.desired.send_if_modified(|last| replace_if_different(last, Arc::clone(&state)));
             while state.revision <= newest {
-                state = Arc::new(next_state(&mut states, Some(&state.map)).await?);
+                state = Arc::new(next_state(&mut states, Some(&state)).await?);
             }
         }
     }
@@ -139,7 +139,7 @@ impl Dialer {
 
 async fn next_state(
     states: &mut Streaming<v1::DesiredState>,
-    before: Option<&ClusterMap>,
+    before: Option<&DesiredState>,
 ) -> Result<DesiredState, Ended> {
     Ok(states.message().await?.ok_or(Ended::Closed)?.read(before)?)
 }
