@@ -16,12 +16,14 @@ use crate::{ReadError, SegmentStore, decode, pages_per_row, read::Check};
 /// Read from each device at a time, unless one strip is more.
 const STEP_BYTES: u32 = 128 << 10;
 
-#[derive(Clone)]
+/// How many choices of k strips are tried for one row. That is all of them up to 8+3.
+const MAX_BASES: usize = 192;
+
 struct Strip {
     slot: usize,
     bytes: Bytes,
-    /// It matches a checksum that its device has.
-    is_vouched: bool,
+    /// The checksum that its device has for it.
+    stored_crc: Option<u32>,
 }
 
 impl SegmentStore {
@@ -56,6 +58,7 @@ impl SegmentStore {
                 let first_page = (row * pages_per_row(layout)) as usize;
                 let right = right_crcs(layout, &strips, &|nth, page| check(first_page + nth, page));
                 crcs.push(right.ok_or(ReadError::Lost(key.number))?);
+                self.peers.runtime().give_way().await;
             }
             first_row += step;
         }
@@ -93,11 +96,8 @@ impl SegmentStore {
             {
                 let strip = |check| {
                     let bytes = reply.payload.split_to(strip_bytes);
-                    Strip {
-                        slot: seat.slot.into(),
-                        is_vouched: check == StripCheck::Crc(crc32fast::hash(&bytes)),
-                        bytes,
-                    }
+                    let stored_crc = if let StripCheck::Crc(crc) = check { Some(crc) } else { None };
+                    Strip { slot: seat.slot.into(), bytes, stored_crc }
                 };
                 Ok(Some((sealed_rows, checks.into_iter().map(strip).collect())))
             }
@@ -108,27 +108,46 @@ impl SegmentStore {
 
 /// A checksum for each slot of one row. `check` is given the number of a page in the row.
 ///
-/// Where a page that is not in use has rotted, several answers pass `check`. Strips that have a checksum already must
-/// all keep it, or a repair would later decode from a mixture of two answers.
+/// Where a page that is not in use has rotted, several answers pass `check`, and a repair must never decode from a mixture
+/// of two. So a strip that matches its checksum keeps it, and an answer that one more slot bears out is preferred.
 fn right_crcs(layout: Layout, strips: &[&Strip], check: Check<'_>) -> Option<Vec<u32>> {
     let (k, strip_bytes) = (usize::from(layout.scheme.data()), layout.strip.bytes() as usize);
-    let bases = strips.iter().combinations(k).filter(|basis| basis.iter().map(|strip| strip.slot).all_unique());
-    bases.into_iter().find_map(|basis| {
+    let passes = |slot: usize, bytes: &[u8]| {
+        slot >= k
+            || (slot * strip_bytes / PAGE_BYTES..).zip(bytes.chunks(PAGE_BYTES)).all(|(nth, page)| check(nth, page))
+    };
+    let own_crcs: Vec<_> = strips.iter().map(|strip| crc32fast::hash(&strip.bytes)).collect();
+    // With the number of slots that bear it out.
+    let answer = |basis: Vec<&Strip>| {
         let known: Vec<_> = basis.iter().map(|strip| (strip.slot, &strip.bytes[..])).collect();
-        let strip_of = |slot| match basis.iter().find(|strip| strip.slot == slot) {
-            Some(strip) => strip.bytes.clone(),
+        let crc_of = |slot| match basis.iter().find(|strip| strip.slot == slot) {
+            Some(strip) => Some(crc32fast::hash(&strip.bytes)),
             None => {
                 let mut bytes = vec![0; strip_bytes];
                 decode(&known, slot, &mut bytes);
-                bytes.into()
+                passes(slot, &bytes).then(|| crc32fast::hash(&bytes))
             }
         };
-        let row: Vec<Bytes> = (0..layout.scheme.width().into()).map(strip_of).collect();
-        let mut pages = row[..k].iter().flat_map(|strip| strip.chunks(PAGE_BYTES)).enumerate();
-        let is_right = pages.all(|(nth, page)| check(nth, page))
-            && strips.iter().all(|strip| !strip.is_vouched || strip.bytes == row[strip.slot]);
-        is_right.then(|| row.iter().map(|strip| crc32fast::hash(strip)).collect())
-    })
+        let crcs: Vec<u32> = (0..layout.scheme.width().into()).map(crc_of).collect::<Option<_>>()?;
+        let all = || strips.iter().zip(own_crcs.iter().copied());
+        let overrules = all().any(|(strip, own)| strip.stored_crc == Some(own) && own != crcs[strip.slot]);
+        let agreeing = all().filter(|(strip, own)| [Some(*own), strip.stored_crc].contains(&Some(crcs[strip.slot])));
+        let support = agreeing.unique_by(|(strip, _)| strip.slot).count();
+        (!overrules).then_some((support, crcs))
+    };
+
+    let fit: Vec<_> = strips.iter().copied().filter(|strip| passes(strip.slot, &strip.bytes)).collect();
+    // Leaving out each in turn finds a single wrong one soonest.
+    let likely = fit.iter().copied().take(k + 1).combinations(k);
+    let bases = likely.chain(fit.iter().copied().combinations(k)).take(MAX_BASES);
+    let mut best = None;
+    for (support, crcs) in bases.filter(|basis| basis.iter().map(|strip| strip.slot).all_unique()).filter_map(answer) {
+        if support > k {
+            return Some(crcs);
+        }
+        best.get_or_insert(crcs);
+    }
+    best
 }
 
 #[cfg(test)]
@@ -137,7 +156,8 @@ mod tests {
 
     use super::*;
 
-    /// One letter for each slot of 2+1: vouched, unknown, wrong or gone. Gives the slots whose checksums differ from
+    /// One letter for each slot of 2+1: vouched, unknown, wrong, damaged under its checksum, or gone.
+    /// Gives the slots whose checksums differ from
     /// those of what was written.
     fn differing(slots: &str, used_pages: &[usize]) -> Option<Vec<usize>> {
         let layout = Layout { scheme: "2+1".parse().unwrap(), strip: StripSize::new(4096).unwrap() };
@@ -146,8 +166,9 @@ mod tests {
         decode(&[(0, &data[0][..]), (1, &data[1][..])], 2, &mut parity[0]);
         let strip = |(slot, letter): (usize, char)| {
             let mut bytes = written[slot].clone();
-            bytes[slot] ^= u8::from(letter == 'w');
-            (letter != '-').then(|| Strip { slot, bytes: bytes.into(), is_vouched: letter == 'v' })
+            let stored_crc = matches!(letter, 'v' | 'd').then(|| crc32fast::hash(&bytes));
+            bytes[slot] ^= u8::from(matches!(letter, 'w' | 'd'));
+            (letter != '-').then(|| Strip { slot, bytes: bytes.into(), stored_crc })
         };
         let strips: Vec<_> = slots.chars().enumerate().filter_map(strip).collect();
         let check = |nth, page: &[u8]| !used_pages.contains(&nth) || page == written[nth];
@@ -164,6 +185,8 @@ mod tests {
             assert_eq!(differing(slots, &[0, 1]), None, "{slots}");
         }
         assert_eq!(differing("uwu", &[0]), Some(vec![1, 2]), "an unused page may be anything");
-        assert_eq!(differing("uwv", &[0]), Some(vec![]));
+        for slots in ["uwv", "udu"] {
+            assert_eq!(differing(slots, &[0]), Some(vec![]), "{slots}");
+        }
     }
 }

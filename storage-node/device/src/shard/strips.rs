@@ -65,6 +65,10 @@ impl Shards {
             if self.stored(id)? != stored {
                 return Err(DeviceError::Closed);
             }
+            // The sectors may be readable again one day, and zeros in their place never will.
+            if strips.checks.contains(&StripCheck::Unreadable) {
+                return self.suspect(id);
+            }
             draft.append(vec![strips.data], crcs).await?;
         }
         draft.install(shard.standing).await.map(|()| Response::Done)
