@@ -6,12 +6,16 @@ use nix::unistd::{Pid, SysconfVar, sysconf};
 
 use crate::harness::{Cluster, number};
 
-/// With the kernel's io_uring workers, which are threads of the process.
-pub(crate) fn cpu_seconds(pid: Pid) -> f64 {
+/// In user space and in the kernel. They count the kernel's io_uring workers, which are threads of the process.
+pub(crate) fn split_cpu_seconds(pid: Pid) -> [f64; 2] {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-    let ticks =
-        stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|field| field.parse::<f64>().unwrap());
-    ticks.sum::<f64>() / sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as f64
+    let fields: Vec<_> = stat.rsplit_once(") ").unwrap().1.split(' ').collect();
+    let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as f64;
+    [11, 12].map(|nth| fields[nth].parse::<f64>().unwrap() / ticks_per_second)
+}
+
+pub(crate) fn cpu_seconds(pid: Pid) -> f64 {
+    split_cpu_seconds(pid).iter().sum()
 }
 
 impl Cluster {

@@ -154,8 +154,9 @@ pub(super) struct Varve(Cluster);
 impl Varve {
     const VOLUMES: [&str; 2] = ["sequential", "random"];
 
-    pub(super) fn start(dir: &Path) -> Self {
+    pub(super) fn start(dir: &Path, node_affinity: bool) -> Self {
         let varve = Self(Cluster::start(dir, None, "--device-size 1Gi"));
+        varve.0.json(&format!("cluster set --node-affinity={node_affinity}"));
         for (volume, work) in Self::VOLUMES.into_iter().zip([Work::LONG_WRITE, Work::WRITE]) {
             varve.0.volume(volume, &VOLUME_BYTES.to_string());
             let (address, nqn) = varve.head(work);

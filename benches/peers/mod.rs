@@ -22,12 +22,12 @@ use crate::{
     cores::as_server,
     harness::RawExport,
     report::{Bound, Budgets, median, table},
-    usage::cpu_seconds,
+    usage::split_cpu_seconds,
 };
 
 const FIO: &str = "fio on the file";
 const RAW: &str = "Varve, raw export";
-const CODED: &str = "Varve 2+1";
+const CODED: [&str; 2] = ["Varve 2+1", "Varve 2+1, affinity"];
 const CEPH: [&str; 2] = ["Ceph 2+1", "Ceph, 3 copies"];
 const SPDK: [(&str, &str); 2] = [("SPDK aio", "aio"), ("SPDK uring", "uring")];
 
@@ -51,20 +51,25 @@ struct Turn {
     who: &'static str,
     work: Work,
     speed: Speed,
-    /// These two count the warm-up.
+    /// These three count the warm-up.
     cpu_us_per_io: f64,
+    kernel_us_per_io: f64,
     amplification: f64,
 }
 
 fn take_turn(who: &'static str, contender: &dyn Contender, work: Work, stint: Stint) -> Turn {
-    let spent = || (contender.pids().into_iter().map(cpu_seconds).sum::<f64>(), contender.device_bytes());
+    let spent = || {
+        let add = |sum: [f64; 2], more: [f64; 2]| [sum[0] + more[0], sum[1] + more[1]];
+        (contender.pids().into_iter().map(split_cpu_seconds).fold([0.0; 2], add), contender.device_bytes())
+    };
     contender.prepare(work);
     let (cpu_before, bytes_before) = spent();
     let speed = contender.run(work, stint);
     let ((cpu, bytes), commands) = (spent(), speed.iops * f64::from(WARM_UP_SECONDS + stint.seconds));
     contender.rest();
     let amplification = (bytes - bytes_before) as f64 / (commands * f64::from(work.kib << 10));
-    Turn { who, work, speed, cpu_us_per_io: (cpu - cpu_before) * 1e6 / commands, amplification }
+    let [user_us, kernel_us_per_io] = [0, 1].map(|mode| (cpu[mode] - cpu_before[mode]) * 1e6 / commands);
+    Turn { who, work, speed, cpu_us_per_io: user_us + kernel_us_per_io, kernel_us_per_io, amplification }
 }
 
 struct Results(Vec<Turn>);
@@ -79,7 +84,17 @@ impl Results {
     }
 
     fn table(&self, names: &[&str], work: Work) -> Table {
-        let header = ["IOPS", "Spread", "MiB/s", "Mean µs", "p99 µs", "p99.9 µs", "CPU µs per I/O", "Device bytes"];
+        let header = [
+            "IOPS",
+            "Spread",
+            "MiB/s",
+            "Mean µs",
+            "p99 µs",
+            "p99.9 µs",
+            "CPU µs per I/O",
+            "In the kernel",
+            "Device bytes",
+        ];
         let (name, mut rows) = (work.name(), Vec::new());
         for who in names {
             let (all, of) = (self.figures(who, work, |turn| turn.speed.iops), |it| median(self.figures(who, work, it)));
@@ -96,6 +111,7 @@ impl Results {
                 format!("{:.0}", of(|turn| turn.speed.p99_us)),
                 format!("{:.0}", of(|turn| turn.speed.p999_us)),
                 known(cpu, cpu > 0.0),
+                known(of(|turn| turn.kernel_us_per_io), cpu > 0.0),
                 known(amplification, work.writes() && amplification > 0.5),
             ]);
         }
@@ -117,24 +133,31 @@ impl Results {
         let mut budgets = Budgets::new();
         let spdk = |work| SPDK.iter().filter_map(|(who, _)| self.iops(who, work)).reduce(f64::max);
         let ceph = |work| self.iops(CEPH[0], work);
-        let against_spdk =
-            [(RAW, Work::READ, 1.0), (RAW, Work::WRITE, 1.0), (CODED, Work::READ, 0.5), (CODED, Work::WRITE, 0.4)];
-        let against_ceph = [(Work::READ, 25.0), (Work::WRITE, 100.0), (Work::LONG_READ, 4.0), (Work::LONG_WRITE, 4.0)];
-        let rates = against_spdk.map(|(who, work, least)| (who, work, "SPDK", spdk(work), least)).into_iter();
-        for (who, work, peer, theirs, least) in
-            rates.chain(against_ceph.map(|(work, least)| (CODED, work, CEPH[0], ceph(work), least)))
-        {
+        let mut rate = |who, work: Work, peer, theirs: Option<f64>, least| {
             if let Some((ours, theirs)) = self.iops(who, work).zip(theirs) {
                 budgets.add(&format!("{who} over {peer}: {}", work.name()), ours / theirs, Bound::AtLeast(least));
             }
+        };
+        [Work::READ, Work::WRITE].into_iter().for_each(|work| rate(RAW, work, "SPDK", spdk(work), 1.0));
+        for who in CODED {
+            for (work, least) in [(Work::READ, 0.5), (Work::WRITE, 0.4)] {
+                rate(who, work, "SPDK", spdk(work), least);
+            }
+            for (work, least) in
+                [(Work::READ, 25.0), (Work::WRITE, 100.0), (Work::LONG_READ, 4.0), (Work::LONG_WRITE, 4.0)]
+            {
+                rate(who, work, CEPH[0], ceph(work), least);
+            }
         }
-        for (work, most) in [(Work::ONE_READ, 3.0), (Work::ONE_WRITE, 4.0)] {
-            if let Some((ours, theirs)) = self.iops(CODED, work).zip(spdk(work)) {
-                budgets.add(
-                    &format!("{CODED}'s latency over SPDK's: {}", work.name()),
-                    theirs / ours,
-                    Bound::AtMost(most),
-                );
+        for who in CODED {
+            for (work, most) in [(Work::ONE_READ, 3.0), (Work::ONE_WRITE, 4.0)] {
+                if let Some((ours, theirs)) = self.iops(who, work).zip(spdk(work)) {
+                    budgets.add(
+                        &format!("{who}, latency over SPDK's: {}", work.name()),
+                        theirs / ours,
+                        Bound::AtMost(most),
+                    );
+                }
             }
         }
         budgets
@@ -153,7 +176,9 @@ fn compare(dir: &Path, &Plan { rounds, seconds, .. }: &Plan) -> (Vec<&'static st
         }
     }
     contenders.push((RAW, Box::new(RawExport::start(&file, "127.0.0.1", &[]))));
-    contenders.push((CODED, Box::new(Varve::start(dir))));
+    for (who, node_affinity) in CODED.into_iter().zip([false, true]) {
+        contenders.push((who, Box::new(Varve::start(dir, node_affinity))));
+    }
     match Ceph::start(dir) {
         Some(images) => contenders.extend(CEPH.into_iter().zip(images.map(|image| Box::new(image) as _))),
         None => eprintln!("left out Ceph: it is not installed"),

@@ -117,7 +117,7 @@ spec:
                 description: Every node has to name its failure domain. Otherwise each worker is one.
                 type: boolean
               enableNodeAffinity:
-                description: Keeps a copy for reads on the node that serves a volume.
+                description: Puts as much of a volume as its scheme allows on the node that serves it, for faster reads.
                 type: boolean
               enablePeerTLS:
                 description: The storage nodes use TLS with each other.

@@ -53,7 +53,7 @@ parts! {
         pub snode_api_port: u16,
         /// Every node has to name its failure domain. Otherwise each worker is one.
         pub enable_failure_domains: Option<bool>,
-        /// Keeps a copy for reads on the node that serves a volume.
+        /// Puts as much of a volume as its scheme allows on the node that serves it, for faster reads.
         pub enable_node_affinity: Option<bool>,
         /// Checksums are validated whatever this says.
         #[serde(default)]

@@ -49,7 +49,10 @@ fn bad_manifests_are_refused_by_field(lab: &Lab) {
         (cluster("storageNodes: {tolerations: [{key: a, operator: exists}]}"), "tolerations[0].operator"),
         (cluster("storageNodes: {tolerations: [{key: a, effect: noschedule}]}"), "tolerations[0].effect"),
         (cluster("kms: {vault: {endpoint: 'http://vault'}}"), "spec.kms.vault.endpoint: keys would cross"),
-        (cluster("enableNodeAffinity: true"), "spec.enableNodeAffinity: this release of Varve cannot do that"),
+        (
+            cluster("storageNodes: {enableJournalDevice: true}"),
+            "enableJournalDevice: this release of Varve cannot do that",
+        ),
         (
             manifest("StoragePool", "clusterRef: main, volumeDefaults: {priorityClass: gold}"),
             "priorityClass: write low",

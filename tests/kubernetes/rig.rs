@@ -72,9 +72,10 @@ impl Rig {
         self.lab.kubectl(&format!("create secret generic authority --from-file {certificate} --from-file {key}"));
         let endpoint = format!("https://{}", control_plane_address());
         let source = json!({"managed": {"endpoint": endpoint, "credentialsSecretRef": {"name": "authority"}}});
-        for (kind, name, spec) in
-            [("ControlPlane", "simplyblock", json!({"source": source})), ("StorageCluster", "main", json!({}))]
-        {
+        for (kind, name, spec) in [
+            ("ControlPlane", "simplyblock", json!({"source": source})),
+            ("StorageCluster", "main", json!({"enableNodeAffinity": true})),
+        ] {
             self.lab.apply(&resource(kind, name, &spec).to_string());
         }
         self.lab.await_phase("storagepools/main-default", "Ready");

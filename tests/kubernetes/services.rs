@@ -187,6 +187,7 @@ fn a_pool_keeps_its_volumes_to_its_workers(rig: &Rig, csi: &Csi) {
 
 fn a_cluster_gets_its_rotation_and_tls(rig: &Rig) {
     let configure = |spec: Value| rig.lab.patch("storageclusters/main", &json!({"spec": spec}));
+    wait_until("the cluster has node affinity", || rig.site.json("cluster list")[0]["node_affinity"] == true);
     configure(json!({"keyRotation": {"enabled": true, "schedule": "at night"}}));
     rig.lab.await_message("storageclusters/main", "spec.keyRotation: the schedule is not a cron expression");
     for (kms, vault) in [

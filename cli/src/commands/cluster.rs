@@ -54,19 +54,22 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     peer_tls: Option<bool>,
+    /// Put as much of a volume as its scheme allows on the node that serves it [at first: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    node_affinity: Option<bool>,
 }
 
 impl From<Settings> for v1::ClusterSettings {
-    fn from(
-        Settings { repair_grace, scrub_interval, warning_percent, critical_percent, max_volumes_per_node, peer_tls }: Settings,
-    ) -> Self {
+    fn from(settings: Settings) -> Self {
         Self {
-            repair_grace_seconds: repair_grace,
-            scrub_interval_seconds: scrub_interval,
-            warning_percent,
-            critical_percent,
-            max_volumes_per_node,
-            peer_tls,
+            repair_grace_seconds: settings.repair_grace,
+            scrub_interval_seconds: settings.scrub_interval,
+            warning_percent: settings.warning_percent,
+            critical_percent: settings.critical_percent,
+            max_volumes_per_node: settings.max_volumes_per_node,
+            peer_tls: settings.peer_tls,
+            node_affinity: settings.node_affinity,
         }
     }
 }
@@ -142,5 +145,6 @@ fn to_json(cluster: &v1::Cluster) -> Value {
         "critical_percent": settings.critical_percent,
         "max_volumes_per_node": settings.max_volumes_per_node,
         "peer_tls": settings.peer_tls,
+        "node_affinity": settings.node_affinity,
     })
 }

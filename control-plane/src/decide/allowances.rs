@@ -12,7 +12,8 @@ pub(super) fn is_shared(cluster: &Cluster, volume: &Volume) -> bool {
 }
 
 pub(super) fn for_node(cluster: &Cluster, node: NodeId) -> BTreeMap<PoolId, Allowance> {
-    if !cluster.exported_by(node).any(|volume| volume.head == node && is_shared(cluster, volume)) {
+    let has_ceilings = cluster.pools.values().any(|pool| pool.limits.ceilings != Ceilings::default());
+    if !has_ceilings || !cluster.exported_by(node).any(|volume| volume.head == node && is_shared(cluster, volume)) {
         return BTreeMap::new();
     }
     let mut heads = BTreeMap::<PoolId, BTreeSet<NodeId>>::new();

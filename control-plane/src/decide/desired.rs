@@ -1,19 +1,24 @@
 //! What one node should be doing.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use varve_types::{
     ClusterMap, DesiredState, DeviceEntry, Encoding, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Plan,
-    Quality, Role, VolumeAssignment, VolumeSpec,
+    Quality, Role, VolumeAssignment, VolumeId, VolumeSpec,
 };
 
 use super::{allowances, orders};
 use crate::model::{Change, Cluster, Duty, Record, Volume};
 
-pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
+/// Only a positive record kills: a volume that is merely unknown is left alone.
+pub fn tombstones(cluster: &Cluster, node: NodeId) -> BTreeSet<VolumeId> {
     let held = cluster.presence.get(&node).into_iter().flat_map(|presence| {
         presence.devices.values().flat_map(|device| &device.volumes).chain(presence.heads.keys()).copied()
     });
+    held.filter(|volume| cluster.tombstones.contains(volume)).collect()
+}
+
+pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
     DesiredState {
         revision,
         cluster: cluster.spec.id,
@@ -21,8 +26,7 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
         peer_key: cluster.spec.peer_key.clone(),
         map: map(cluster),
         volumes: cluster.exported_by(node).filter_map(|volume| assignment(cluster, volume, node)).collect(),
-        // Only a positive record kills: a volume that is merely unknown is left alone.
-        tombstones: held.filter(|volume| cluster.tombstones.contains(volume)).collect(),
+        tombstones: tombstones(cluster, node),
         scrubs: (cluster.running_scrub().into_iter())
             .flat_map(|(task, owing)| owing.iter().map(|device| (*device, task.id.0)))
             .filter(|(device, _)| cluster.devices[device].node == node)
@@ -78,6 +82,7 @@ fn map(cluster: &Cluster) -> ClusterMap {
         devices: devices.collect(),
         groups: Arc::clone(cluster.mapped_groups.get_or_init(|| Arc::new(groups.collect()))),
         peer_tls: cluster.spec.settings.peer_tls,
+        node_affinity: cluster.spec.settings.node_affinity,
     }
 }
 

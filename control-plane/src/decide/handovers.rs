@@ -166,10 +166,7 @@ fn is_gone_for_good(cluster: &Cluster, device: DeviceId) -> bool {
 /// The records show when no volume can have written there.
 fn is_known_empty(cluster: &Cluster, group: &Group) -> bool {
     let may_have_written = |volume: &Volume| {
-        let is_near = |device| {
-            cluster.devices[&device].node == volume.head
-                || cluster.device_report(device).is_some_and(|report| report.volumes.contains(&volume.id))
-        };
+        let is_near = |device| cluster.devices[&device].node == volume.head || cluster.devices[&device].has_moved;
         volume.granted.is_some()
             && (volume.min_copies == 1 || volume.agenda.former_scheme.is_some())
             && (volume.layout.scheme.parity() > 0 || group.holders().any(is_near))
@@ -188,9 +185,9 @@ pub(super) fn review(cluster: &Cluster, group: &Group, slot: usize) -> Result<Ta
         CopyState::Running => Err(None),
         CopyState::Waiting { ref reason, .. } => Err(Some(format!("group {}: {reason}", group.id.0))),
         CopyState::Done { lost, heard_all } => {
-            let lost = if lost > 0 && is_known_empty(cluster, group) { 0 } else { lost };
             let hope = group.handovers[&slot].from.iter().find(|holder| !is_gone_for_good(cluster, **holder));
             match hope.filter(|_| lost > 0 && !heard_all) {
+                None if lost > 0 && is_known_empty(cluster, group) => Ok(Tally::default()),
                 None => Ok(Tally { bytes: copy.done_bytes, repaired: 0, lost }),
                 Some(holder) => Err(Some(format!(
                     "{lost} shard(s) of group {} cannot be rebuilt without {}: bring it back, or give them up with \

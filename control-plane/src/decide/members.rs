@@ -55,6 +55,7 @@ pub fn adopt_devices(cluster: &Cluster) -> Decision<()> {
             duty,
             removed,
             fresh,
+            has_moved: known.is_some_and(|known| known.has_moved || known.node != node),
         };
         let wanted = match known {
             Some(known) => *known != seen && (known.node == node || !still_held(known)),

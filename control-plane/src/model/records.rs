@@ -84,6 +84,8 @@ pub struct Device {
     pub removed: bool,
     /// It may not have its share of the data yet.
     pub fresh: bool,
+    /// It was once on another node, and may hold that node's volumes without parity.
+    pub has_moved: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -17,6 +17,7 @@ pub struct Settings {
     /// A node that heads this many volumes is given no new one. Failovers may exceed it.
     pub max_volumes_per_node: usize,
     pub peer_tls: bool,
+    pub node_affinity: bool,
 }
 
 impl Default for Settings {
@@ -29,6 +30,7 @@ impl Default for Settings {
             critical_percent: 90,
             max_volumes_per_node: MAX_VOLUMES_PER_HEAD,
             peer_tls: false,
+            node_affinity: false,
         }
     }
 }

@@ -44,6 +44,7 @@ pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
         critical_percent: Some(spec.settings.critical_percent.into()),
         max_volumes_per_node: spec.settings.max_volumes_per_node.try_into().ok(),
         peer_tls: Some(spec.settings.peer_tls),
+        node_affinity: Some(spec.settings.node_affinity),
     });
     v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()), settings }
 }

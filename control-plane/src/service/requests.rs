@@ -32,6 +32,7 @@ pub(super) fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) ->
         critical_percent: percent(asked.critical_percent, base.critical_percent),
         max_volumes_per_node: asked.max_volumes_per_node.map_or(base.max_volumes_per_node, |count| count as usize),
         peer_tls: asked.peer_tls.unwrap_or(base.peer_tls),
+        node_affinity: asked.node_affinity.unwrap_or(base.node_affinity),
     }
 }
 

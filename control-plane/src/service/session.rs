@@ -86,8 +86,10 @@ impl Session {
             if report.applied_revision > current.revision {
                 report.applied_revision = 0;
             }
+            let tombstones = |it: &Current| desired::tombstones(&it.state.clusters[&self.cluster], self.node.id);
+            let before = tombstones(current);
             match self.presence(current).map(|presence| presence.take_report(report)) {
-                news @ Ok(News::Holdings) => (Reach::Only(vec![self.node.id]), news),
+                news @ Ok(News::Holdings) if tombstones(current) != before => (Reach::Only(vec![self.node.id]), news),
                 news @ Ok(News::Demands | News::Devices) => (Reach::Nodes, news),
                 news => (Reach::Waiters, news),
             }

@@ -73,6 +73,7 @@ fn records() -> Vec<Record> {
             duty: Duty::Drained,
             removed: true,
             fresh: false,
+            has_moved: true,
         }),
         Record::Drained(node),
         Record::Group(Group {

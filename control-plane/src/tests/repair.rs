@@ -403,13 +403,21 @@ fn any_run_of_faults_and_commands_ends_healthy() {
 
 #[test]
 fn a_device_that_only_groups_without_parity_name_is_a_loss_only_if_such_a_volume_was_on_it() {
-    for (lost_node, deletes, is_loss) in [(0, false, true), (0, true, false), (1, false, false)] {
+    for (lost_node, deletes, moves, is_loss) in
+        [(0, false, false, true), (0, true, false, false), (1, false, false, false), (1, false, true, true)]
+    {
         let mut world = World::new("2+1", 4);
         world.create("bare", Some("1+0")).unwrap();
         assert_eq!(world.publish("bare").head, world.nodes[0]);
         world.run(secs(1));
         if deletes {
             world.decide(|cluster| volumes::delete(cluster, "bare", None, true)).unwrap();
+        }
+        if moves {
+            let [from, to] = [0, 1].map(|node| world.nodes[node]);
+            let drive = world.puppet(from).devices.remove(0);
+            world.puppet(to).devices.insert(0, drive);
+            world.run(secs(1));
         }
         let lost = device(&world, lost_node);
         let is_bare = |group: &&Group| group.layout.scheme.parity() == 0 && group.slots == [lost];
@@ -418,11 +426,12 @@ fn a_device_that_only_groups_without_parity_name_is_a_loss_only_if_such_a_volume
         let spare = model::device(DeviceId::from_bytes([9; 16]), GIB);
         let node = world.nodes[lost_node];
         world.puppet(node).devices.push(spare);
+        world.puppet(node).devices.remove(0);
         world.unlisted.insert(group);
         world.run(secs(60));
         let group = &world.cluster().groups[&group];
         assert!(group.holders().all(|holder| holder != lost), "{group:?}");
         let reported = health::problems(world.cluster()).iter().any(|it| it.text.contains("beyond repair"));
-        assert_eq!(reported, is_loss, "node {lost_node}, deleted: {deletes}");
+        assert_eq!(reported, is_loss, "node {lost_node}, deleted: {deletes}, moved: {moves}");
     }
 }

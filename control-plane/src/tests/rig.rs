@@ -1,11 +1,11 @@
 //! A real control plane on loopback, and nodes that are the real agent with made-up reports.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     path::PathBuf,
     sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tempfile::TempDir;
@@ -21,7 +21,7 @@ use varve_proto::{
 use varve_types::*;
 
 use super::model::{GIB, HOST, device};
-use crate::{Config, Server};
+use crate::{Config, Server, store::RocksStore};
 
 pub(super) type Admin = AdminServiceClient<Channel>;
 
@@ -91,6 +91,14 @@ impl Rig {
         if let Some((stop, thread, _)) = self.running.take() {
             drop(stop);
             thread.join().unwrap();
+            // The threads of its connections let go of the port and the store in their own time.
+            let is_free =
+                || TcpListener::bind(self.config.listen).is_ok() && RocksStore::open(&self.config.store_dir).is_ok();
+            let deadline = Instant::now() + PATIENCE;
+            while !is_free() {
+                assert!(Instant::now() < deadline, "the control plane keeps its port or its store");
+                thread::sleep(Duration::from_millis(2));
+            }
         }
     }
 

@@ -140,7 +140,7 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
         .extend(check_distinct_name("cluster", &cluster.name_any()).err().map(|it| format!("metadata.name: {it}")));
     review.images(&["storageNodes.image"], config);
     review.tcp_only("fabricType");
-    review.unsupported(&["enableNodeAffinity", "backup", "storageNodes.enableJournalDevice"]);
+    review.unsupported(&["backup", "storageNodes.enableJournalDevice"]);
     review.findings.refusals.extend(crate::placement::Settings::of(spec).err());
     let jobs = ["volumeAutoPlacement.enableLatencyBenchmark", "volumeMigrationSettings.rebalancerImage"];
     review.meaningless(&jobs, "latency is that of hosts' own commands, and no job measures it");

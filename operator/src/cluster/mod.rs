@@ -43,6 +43,7 @@ fn settings(spec: &StorageClusterSpec) -> v1::ClusterSettings {
         critical_percent: Some(critical),
         max_volumes_per_node: spec.max_subsystem_count.map(u32::from).or(MAX_VOLUMES_PER_HEAD.try_into().ok()),
         peer_tls: spec.enable_peer_tls.or(Some(false)),
+        node_affinity: spec.enable_node_affinity.or(Some(false)),
         ..Default::default()
     }
 }

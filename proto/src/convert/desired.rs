@@ -134,7 +134,13 @@ impl From<&ClusterMap> for v1::ClusterMap {
             slots: group.slots.iter().map(Into::into).collect(),
             retired: group.retired,
         });
-        Self { nodes: nodes.collect(), devices: devices.collect(), groups: groups.collect(), peer_tls: map.peer_tls }
+        Self {
+            nodes: nodes.collect(),
+            devices: devices.collect(),
+            groups: groups.collect(),
+            peer_tls: map.peer_tls,
+            node_affinity: map.node_affinity,
+        }
     }
 }
 
@@ -142,7 +148,7 @@ impl TryFrom<v1::ClusterMap> for ClusterMap {
     type Error = ConvertError;
 
     fn try_from(message: v1::ClusterMap) -> Result<Self, ConvertError> {
-        let mut map = Self { peer_tls: message.peer_tls, ..Self::default() };
+        let mut map = Self { peer_tls: message.peer_tls, node_affinity: message.node_affinity, ..Self::default() };
         for node in message.nodes {
             check_name("node", &node.name)?;
             let peer_address = advertised_address("peer address", &node.peer_address)?;

@@ -42,6 +42,7 @@ fn desired() -> DesiredState {
                 [(GroupId(1), Group { generation: Generation(2), layout, slots, retired: true })].into(),
             ),
             peer_tls: true,
+            node_affinity: true,
         },
         volumes: vec![VolumeAssignment {
             spec: VolumeSpec {

@@ -3,7 +3,7 @@ use std::rc::Rc;
 use varve_io::BlockError;
 
 use super::{BLOCKS, MINUTE, fill, scenario};
-use crate::{Command, Outage, Shape, Volume, World};
+use crate::{Command, Inventory, Outage, Shape, Volume, World};
 
 const STEP: usize = 32;
 
@@ -62,4 +62,29 @@ fn a_full_cluster_refuses_writes_and_goes_on_with_reads_failovers_discards_and_d
             fill(world, volume).await;
         });
     }
+}
+
+#[test]
+fn with_node_affinity_the_head_holds_data_of_every_segment_until_its_drive_is_much_the_fullest() {
+    let mut shape = Shape { room_units: Some(120), ..Shape::plain("1+1", 6) };
+    shape.settings.node_affinity = true;
+    scenario(3, shape, async |world, volume| {
+        let head = world.head(volume).unwrap().drives()[0].id;
+        let data_shards = || {
+            let inventories = world.inventories().unwrap();
+            let count =
+                |it: &Inventory| it.shards().filter(|(own, shard)| own.volume == volume.id && shard.slot == 0).count();
+            let here = inventories.iter().filter(|it| it.drive.id == head).map(count).sum::<usize>();
+            (here, inventories.iter().map(count).sum::<usize>() - here)
+        };
+        world.wait_for_rest().await;
+        assert!(matches!(data_shards(), (4.., 0)), "{:?}", data_shards());
+        // More than that one drive holds.
+        world.grow(volume, 10_240);
+        fill(world, volume).await;
+        world.wait_for_rest().await;
+        let (here, elsewhere) = data_shards();
+        let fullest = world.inventories().unwrap().iter().map(Inventory::units).max().unwrap();
+        assert!(here * 3 > elsewhere && elsewhere > 0 && fullest < 110, "{here}, {elsewhere}, {fullest} units");
+    });
 }

@@ -92,6 +92,20 @@ impl SegmentStore {
         self.try_changes(ask.into_iter().map(|device| (device, Request::Room))).await;
     }
 
+    /// Keeps the groups in which this node has a data slot, if there are any with at least half the room of the best.
+    /// So one busy node cannot fill its devices while others stay empty.
+    fn keep_near(&self, map: &ClusterMap, groups: &mut Vec<(GroupId, &Group)>, priority: Priority) {
+        let room = |group: &Group| self.rooms_in(map, group, priority).min().unwrap_or(0);
+        let most = groups.iter().map(|(_, group)| room(group)).max().unwrap_or(0);
+        let is_near = |(_, group): &(GroupId, &Group)| {
+            let mut data = devices(group).take(group.layout.scheme.data().into());
+            data.any(|device| self.peers.is_on_this_node(device)) && room(group) >= most / 2
+        };
+        if groups.iter().any(is_near) {
+            groups.retain(is_near);
+        }
+    }
+
     pub(crate) async fn choose_group(&self, plan: &SegmentPlan) -> Result<(GroupId, Group), CreateError> {
         let map = self.peers.map();
         let mut groups = self.candidates(&map, &plan.volume);
@@ -111,6 +125,9 @@ impl SegmentStore {
             return Err(CreateError::NoGroup(plan.volume.layout.scheme));
         }
         groups.retain(fits);
+        if map.node_affinity {
+            self.keep_near(&map, &mut groups, plan.priority);
+        }
 
         // The better of two draws evens devices out, where a single weighted draw lets them drift apart.
         let total_room =
