@@ -117,7 +117,9 @@ spec:
                 description: Every node has to name its failure domain. Otherwise each worker is one.
                 type: boolean
               enableNodeAffinity:
-                description: Puts as much of a volume as its scheme allows on the node that serves it, for faster reads.
+                description: >-
+                  Puts as much of a volume as its scheme allows on the node that serves it, for
+                  faster reads.
                 type: boolean
               enablePeerTLS:
                 description: The storage nodes use TLS with each other.
