@@ -13,7 +13,7 @@ elif ! command -v cargo >/dev/null && [[ -x ${CARGO_HOME:-$HOME/.cargo}/bin/carg
 fi
 
 # Likewise what only tests need, and etcd for `varve dev up --control-planes`.
-for varve_tool in etcd prometheus vault vdo; do
+for varve_tool in etcd minio prometheus vault vdo; do
     [[ ! -d $VARVE_CACHE/$varve_tool/bin ]] || export PATH=$PATH:$VARVE_CACHE/$varve_tool/bin
 done
 unset varve_tool

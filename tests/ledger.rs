@@ -1,9 +1,10 @@
 //! A volume together with the version that each of its blocks must hold, and a load that keeps checking it.
 
 use std::{
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     pin::pin,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     thread::{self, ScopedJoinHandle},
     time::Duration,
 };
@@ -22,9 +23,13 @@ const BLOCKS_PER_MIB: usize = 256;
 const WORKERS: usize = 4;
 /// Between a worker's commands, which leaves the processor to the cluster.
 const PACE: Duration = Duration::from_millis(5);
+/// The version of a block that reads as zeros.
+const DISCARDED: u32 = 1 << 31;
+
+static NEXT_VERSION: AtomicU32 = AtomicU32::new(1 << 20);
 
 fn contents(block: u64, version: u32) -> Vec<u8> {
-    noise(block << 32 | u64::from(version), BLOCK_BYTES)
+    if version == DISCARDED { vec![0; 4096] } else { noise(block << 32 | u64::from(version), BLOCK_BYTES) }
 }
 
 fn run_of(first_block: u64, versions: &[u32]) -> Vec<u8> {
@@ -49,6 +54,21 @@ impl Ledger {
     /// For a volume whose paths have changed, or for its clone.
     pub(crate) fn follow(&mut self, publication: Value) {
         self.publication = publication;
+    }
+
+    pub(crate) fn rewrite(&mut self, blocks: impl IntoIterator<Item = usize>) {
+        let host = connect(&self.publication);
+        for block in blocks {
+            // Two ledgers that part ways must not come to the same contents.
+            self.versions[block] = NEXT_VERSION.fetch_add(1 << 10, Relaxed);
+            host.write(block as u64 * BLOCK_BYTES, &contents(block as u64, self.versions[block])).unwrap();
+        }
+    }
+
+    pub(crate) fn discard(&mut self, bytes: Range<u64>) {
+        let [start, end] = [bytes.start, bytes.end].map(|offset| usize::try_from(offset / BLOCK_BYTES).unwrap());
+        self.versions[start..end].fill(DISCARDED);
+        connect(&self.publication).deallocate(bytes);
     }
 
     /// What the volume must hold, by offset.

@@ -16,6 +16,7 @@ mod loop_device;
 mod machine;
 mod monitor;
 mod outages;
+mod protection;
 mod raw;
 mod reactors;
 mod replicas;

@@ -62,6 +62,10 @@ impl Client {
         self.call(Admin::get_status, v1::GetStatusRequest { cluster: self.cluster() })
     }
 
+    pub(crate) fn protection(&self) -> Result<v1::Protection> {
+        self.call(Admin::get_protection, v1::GetProtectionRequest { cluster: self.cluster() })
+    }
+
     pub(crate) fn nodes(&self) -> Result<Vec<v1::Node>> {
         Ok(self.call(Admin::list_nodes, v1::ListNodesRequest { cluster: self.cluster() })?.nodes)
     }

@@ -19,7 +19,10 @@ use clap::{Args, Parser, Subcommand, error::ErrorKind};
 use varve_types::size;
 
 use crate::{
-    commands::{cert, cluster, doctor, inventory, key, parse, pool, replica, run, snapshot, task, top, volume},
+    commands::{
+        backup, cert, cluster, doctor, inventory, key, pair, parse, pool, recover, replica, replication, run, snapshot,
+        task, top, volume,
+    },
     output::Format,
 };
 
@@ -67,6 +70,17 @@ enum Command {
     /// Take, list and delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Back volumes up to S3 or a folder, and restore them
+    #[command(subcommand)]
+    Backup(backup::Command),
+    /// Replicate volumes to another cluster, and fail over and back
+    #[command(subcommand)]
+    Replication(replication::Command),
+    /// Manage the clusters that this one replicates with
+    #[command(subcommand)]
+    Pair(pair::Command),
+    /// Rebuild a cluster's records from its devices, and print the manifests that bind its claims again
+    Recover(recover::Args),
     /// Measure a volume's speed, and verify its data
     Bench(bench::Args),
     /// Manage pools, which give volumes their scheme and limits
@@ -122,6 +136,10 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args, &globals),
         Command::Volume(command) => volume::run(command, &globals),
         Command::Snapshot(command) => snapshot::run(command, &globals),
+        Command::Backup(command) => backup::run(command, &globals),
+        Command::Replication(command) => replication::run(command, &globals),
+        Command::Pair(command) => pair::run(command, &globals),
+        Command::Recover(args) => recover::run(args, &globals),
         Command::Bench(args) => bench::run(&args, &globals),
         Command::Pool(command) => pool::run(command, &globals),
         Command::Key(command) => key::run(command, &globals),

@@ -41,6 +41,9 @@ pub(crate) fn operation(cluster: ClusterId, change: &Change) -> Operation {
         Change::RemoveDrained(id) => Operation::Delete { key: child_key(cluster, "drained", id) },
         Change::RemoveSnapshot(id) => Operation::Delete { key: child_key(cluster, "snapshot", id) },
         Change::RemoveTask(id) => Operation::Delete { key: child_key(cluster, "task", id) },
+        Change::RemoveBackupPolicy(name) => Operation::Delete { key: child_key(cluster, "policy", name) },
+        Change::RemovePair(name) => Operation::Delete { key: child_key(cluster, "pair", name) },
+        Change::RemoveReplicationPolicy(name) => Operation::Delete { key: child_key(cluster, "replication", name) },
     }
 }
 
@@ -90,6 +93,11 @@ fn key(cluster: ClusterId, record: &Record) -> String {
         Record::Standing(standing) => child_key(cluster, "standing", &standing.node),
         Record::Task(task) => child_key(cluster, "task", &task.id),
         Record::Keyring(_) => child_key(cluster, "keyring", &"data"),
+        Record::BackupStore(_) => child_key(cluster, "backups", &"store"),
+        Record::BackupPolicy(policy) => child_key(cluster, "policy", &policy.name),
+        Record::Pair(pair) => child_key(cluster, "pair", &pair.name),
+        Record::ReplicationPolicy(policy) => child_key(cluster, "replication", &policy.name),
+        Record::Recovery(_) => child_key(cluster, "recovery", &"state"),
         Record::ScrubbedAt(_) => child_key(cluster, "schedule", &"scrub"),
     }
 }

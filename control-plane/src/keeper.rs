@@ -59,7 +59,7 @@ impl From<KeyError> for Status {
 
 type Result<T> = std::result::Result<T, KeyError>;
 
-fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+pub(crate) fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes).map(|()| bytes).map_err(KeyError::Entropy)
 }
@@ -129,6 +129,10 @@ impl Keeper {
 
     /// Gives the first thing that went wrong.
     async fn round(&self, cluster: ClusterId, memory: &mut Memory) -> Option<String> {
+        // Its records may be out of date, and are about to be written over.
+        if self.plane.read(cluster, Cluster::is_recovering) {
+            return None;
+        }
         let unlocked = self.unlock(cluster).await;
         let is_due = self.until_rotation(cluster).is_zero();
         memory.failed_rotation.take_if(|(at, _)| !is_due || at.elapsed() >= ROTATE_AGAIN_AFTER);
@@ -166,7 +170,7 @@ impl Keeper {
 
     async fn fetch(&self, cluster: ClusterId, wrapper: WrapperId) -> Result<WrappingKey> {
         let vault = self.plane.read(cluster, |cluster| cluster.keyring.vault.clone());
-        Ok(self.stores.get(KeyName { vault: vault.as_deref(), cluster, wrapper }).await?)
+        self.find(vault.as_deref(), cluster, wrapper).await
     }
 
     /// Those that it could open, and the first failure. One that is missing does not hold up the others.
@@ -224,13 +228,41 @@ impl Keeper {
         self.plane.read(cluster, |cluster| cluster.keyring.current).map(|current| current.id)
     }
 
-    /// A key for a new volume.
-    pub(crate) async fn mint(&self, cluster: ClusterId) -> Result<WrappedKey> {
+    /// The present wrapping key, which is made if there is none yet.
+    pub(crate) async fn wrapping_key(&self, cluster: ClusterId) -> Result<WrappingKey> {
         let making = self.making.lock().await;
         let wrapper =
             if let Some(wrapper) = self.current(cluster) { wrapper } else { self.make_wrapper(cluster).await? };
         drop(making);
-        Ok(WrappedKey::new(&DataKey(random()?), (wrapper, &self.fetch(cluster, wrapper).await?), random()?))
+        self.fetch(cluster, wrapper).await
+    }
+
+    /// The key of a new volume: `key`, or else a new one.
+    pub(crate) async fn wrap(&self, cluster: ClusterId, key: Option<&DataKey>) -> Result<WrappedKey> {
+        let (key, with) = (key.cloned().map_or_else(|| random().map(DataKey), Ok)?, self.wrapping_key(cluster).await?);
+        Ok(WrappedKey::new(&key, (with.id(), &with), random()?))
+    }
+
+    /// A key that `maker` has wrapped. Its wrapping key is in this cluster's key store, under either cluster's name.
+    pub(crate) async fn unwrap(&self, cluster: ClusterId, maker: ClusterId, key: &WrappedKey) -> Result<DataKey> {
+        let vault = self.plane.read(cluster, |cluster| cluster.keyring.vault.clone());
+        let with = match self.find(vault.as_deref(), maker, key.wrapper).await {
+            Err(KeyError::Store(KeyStoreError::Missing(_))) if maker != cluster => {
+                self.fetch(cluster, key.wrapper).await
+            }
+            found => found,
+        };
+        key.open(&with?).ok_or(KeyError::Changed(key.wrapper))
+    }
+
+    /// For a cluster that need not be on record.
+    pub(crate) async fn find(
+        &self,
+        vault: Option<&str>,
+        cluster: ClusterId,
+        wrapper: WrapperId,
+    ) -> Result<WrappingKey> {
+        Ok(self.stores.get(KeyName { vault, cluster, wrapper }).await?)
     }
 
     pub(crate) async fn rotate(&self, cluster: ClusterId) -> Result<()> {

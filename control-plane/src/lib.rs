@@ -4,12 +4,14 @@
 //! - [`store`] makes changes durable. Nothing is acted on or answered before it is stored.
 //! - Liveness and usage are in memory only. Nodes report them again after any restart.
 
+mod catalogue;
 mod codec;
 pub mod decide;
 mod keeper;
 pub mod model;
 mod plane;
 mod port;
+mod protect;
 mod replica;
 mod runtimes;
 mod server;

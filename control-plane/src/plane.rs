@@ -19,7 +19,7 @@ use varve_types::{ClusterId, NodeId};
 use crate::{
     codec::{self, GUARD_KEY, Guard},
     decide::{Decision, MAX_CHANGES, Refusal, desired, groups, members},
-    model::{Cluster, State},
+    model::{Cluster, Memo, State},
     service::EpochQueue,
     store::{Condition, MAX_OPERATIONS, Operation, Revision, Store, StoreError, Transaction},
 };
@@ -214,6 +214,28 @@ impl Plane {
         decide: impl Fn(&Cluster) -> Result<Decision<T>, Refusal> + Send + Sync + 'static,
     ) -> Result<T, PlaneError> {
         self.change_state(move |state| decide(&state.clusters[&cluster])).await
+    }
+
+    /// Like [`Plane::change`], for a decision that notes the time, or that is asked often and seldom changes anything.
+    pub(crate) async fn change_if_due<T: Send + 'static>(
+        self: &Arc<Self>,
+        cluster: ClusterId,
+        decide: impl Fn(&Cluster) -> Result<Decision<T>, Refusal> + Send + Sync + 'static,
+    ) -> Result<T, PlaneError> {
+        let first = {
+            let mut current = self.current();
+            let cluster = current.state.cluster_mut(cluster);
+            cluster.now = cluster.now.max(crate::steering::now());
+            decide(cluster)?
+        };
+        if first.changes.is_empty() { Ok(first.outcome) } else { self.change(cluster, decide).await }
+    }
+
+    /// Changes what is not stored, and wakes those who wait if that made a difference.
+    pub(crate) fn note(&self, cluster: ClusterId, note: impl FnOnce(&mut Memo) -> bool) {
+        if note(&mut self.current().state.cluster_mut(cluster).memo) {
+            self.waiters.send_replace(());
+        }
     }
 
     /// Records the devices that nodes report, then makes the groups that are lacking.

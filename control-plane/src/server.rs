@@ -16,6 +16,7 @@ use varve_proto::{
         self,
         admin_service_server::AdminServiceServer,
         node_service_server::NodeServiceServer,
+        partner_service_server::PartnerServiceServer,
         replica_service_server::{ReplicaService, ReplicaServiceServer},
     },
 };
@@ -25,8 +26,9 @@ use crate::{
     keeper::Keeper,
     plane::Plane,
     port::Port,
+    protect::Protector,
     runtimes::runtime,
-    service::{AdminApi, NodeApi},
+    service::{AdminApi, NodeApi, partner::PartnerApi},
     showing, steering,
     store::{EtcdConfigError, RocksStore},
 };
@@ -85,15 +87,19 @@ impl Server {
     }
 }
 
-/// Also starts to steer, to keep keys and to show its state, for as long as the runtime lasts.
+/// Also starts to steer, to keep keys, to back up, to replicate and to show its state, for as long as the runtime lasts.
 pub(crate) fn routes(plane: Arc<Plane>, key_stores: KeyStores) -> Routes {
     tokio::spawn(steering::run(Arc::clone(&plane)));
     tokio::spawn(showing::run(Arc::clone(&plane)));
     let keeper = Keeper::new(Arc::clone(&plane), key_stores);
     tokio::spawn(Arc::clone(&keeper).run());
-    let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane), keeper });
+    let protector = Protector::new(Arc::clone(&plane), Arc::clone(&keeper));
+    tokio::spawn(Arc::clone(&protector).run());
+    let partner = PartnerServiceServer::new(PartnerApi(Arc::clone(&protector)));
+    let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane), keeper, protector });
     Routes::new(admin.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
         .add_service(NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES))
+        .add_service(partner.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
         .add_service(ReplicaServiceServer::new(Leading).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
 }
 

@@ -4,6 +4,7 @@
 
 #![expect(unreachable_pub, reason = "kube derives a private copy of each kind that has a rule on its name")]
 
+pub mod claim;
 pub mod cluster;
 pub mod common;
 pub mod control_plane;

@@ -13,7 +13,7 @@ use varve_types::{ClusterId, PoolId, VolumeId};
 
 use crate::required;
 
-/// A volume's id in CSI.
+/// A volume's id in CSI. It goes on naming the volume when a replica, in whatever cluster, has taken its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Handle {
     pub cluster: ClusterId,
@@ -35,12 +35,18 @@ impl Handle {
     }
 
     pub(crate) fn of(volume: &v1::Volume) -> Result<Self, Status> {
-        Self::parse(&format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.id))
+        Self::parse(&format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.identity))
     }
 
+    /// For `LocateVolume`.
     pub(crate) fn request(self) -> v1::GetVolumeRequest {
         v1::GetVolumeRequest { cluster: self.cluster.to_string(), name: self.volume.to_string() }
     }
+}
+
+/// For the calls that follow `LocateVolume`.
+pub(crate) fn request_for(copy: &v1::Volume) -> v1::GetVolumeRequest {
+    v1::GetVolumeRequest { cluster: copy.cluster_id.clone(), name: copy.id.clone() }
 }
 
 impl fmt::Display for Handle {

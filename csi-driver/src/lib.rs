@@ -1,6 +1,7 @@
 //! The CSI driver. Its controller plugin keeps its records in VolumeStates. Its node plugin keeps none: all that it
 //! needs to know is in the kernel and the control plane, so it can be replaced at any moment.
 
+pub mod addons;
 mod attributes;
 mod capability;
 mod controller;
@@ -94,12 +95,17 @@ pub fn run(config: Config) -> Result<(), DriverError> {
 async fn serve(Config { socket, driver_name, control_plane, controller, node }: Config) -> Result<(), DriverError> {
     let client = Client::new(control_plane)?;
     let kubernetes = kube::Client::try_default().await.map_err(|error| DriverError::Kubernetes(error.into()))?;
-    let mut routes = Routes::new(IdentityServer::new(identity::Identity { driver_name }));
+    let mut routes = Routes::new(IdentityServer::new(identity::Identity { driver_name: driver_name.clone() }));
     if let Some(namespace) = controller {
         let plugin = Arc::new(controller::Plugin::start(client.clone(), kubernetes.clone(), &namespace));
         routes = routes.add_service(ControllerServer::from_arc(plugin.clone()));
         routes = routes.add_service(SnapshotMetadataServer::from_arc(plugin.clone()));
         routes = routes.add_service(GroupControllerServer::from_arc(plugin));
+        routes = routes
+            .add_service(addons::identity::identity_server::IdentityServer::new(identity::Identity { driver_name }));
+        routes = routes.add_service(addons::replication::controller_server::ControllerServer::new(addons::Replicator(
+            client.clone(),
+        )));
     }
     if let Some(worker) = node {
         let plugin = node::Plugin::start(client, kubernetes, worker).map_err(DriverError::Worker)?;

@@ -42,10 +42,6 @@ pub(crate) fn switch(value: &str) -> Result<bool, String> {
     value.to_ascii_lowercase().parse().map_err(|_| "write true or false".into())
 }
 
-pub(crate) fn unsupported(is_asked_for: bool) -> Result<(), String> {
-    if is_asked_for { Err("this release of Varve cannot do that".into()) } else { Ok(()) }
-}
-
 impl Parameters {
     pub(crate) fn parse(given: &HashMap<String, String>) -> Result<Self, String> {
         let (mut parsed, mut chunks) = (Self { pool: "default".into(), ..Self::default() }, [None; 2]);
@@ -96,7 +92,8 @@ impl Parameters {
             },
             "fabric" if value.is_empty() || value.eq_ignore_ascii_case("tcp") => {}
             "fabric" => return Err("Varve serves tcp only".into()),
-            "replicate" => unsupported(switch(value)?)?,
+            // The operator acts on it.
+            "replicate" => _ = switch(value)?,
             _ => self.services.take(key, value)?,
         }
         Ok(())
@@ -192,7 +189,7 @@ mod tests {
     fn a_bad_parameter_is_named() {
         for pair in [
             ("pool-name", "p"),
-            ("replicate", "True"),
+            ("replicate", "always"),
             ("max-iops", ""),
             ("compression", "yes"),
             ("sector_size", "1024"),

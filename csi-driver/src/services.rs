@@ -5,7 +5,7 @@ use varve_proto::v1::{Priority, VolumeOptions};
 use varve_types::{PriorityClass, SectorSize, size};
 
 use crate::{
-    parameters::{number, switch, unsupported},
+    parameters::{number, switch},
     reduction::Reduction,
 };
 
@@ -90,14 +90,10 @@ impl Services {
     /// Those that a claim's annotations ask for.
     fn of_claim(annotations: &Labels) -> Result<Self, String> {
         let mut services = Self::default();
-        for key in CEILINGS.map(|(key, _)| key).into_iter().chain(["replication_policy"]) {
+        for key in CEILINGS.map(|(key, _)| key) {
             let annotation = format!("{CLAIM_PREFIX}{}", key.replace('_', "-"));
             let Some(value) = annotations.get(&annotation).map(|value| value.trim()) else { continue };
-            let outcome = match key {
-                "replication_policy" => unsupported(!["", "0"].contains(&value)),
-                key => services.take(key, value),
-            };
-            outcome.map_err(|why| format!("annotation {annotation} is {value:.100?}: {why}"))?;
+            services.take(key, value).map_err(|why| format!("annotation {annotation} is {value:.100?}: {why}"))?;
         }
         Ok(services)
     }

@@ -26,6 +26,11 @@ pub enum Identity {
     Host {
         name: String,
     },
+    /// Another cluster's control plane, which replicates with this cluster through this one of its pairs.
+    Partner {
+        cluster: String,
+        pair: String,
+    },
 }
 
 /// Of a certificate that another authority has issued.
@@ -47,6 +52,7 @@ impl Identity {
         let identity = match path.split('/').collect::<Vec<_>>()[..] {
             ["control-plane"] => Self::ControlPlane,
             ["node", cluster, name] => Self::Node { cluster: cluster.into(), name: name.into() },
+            ["partner", cluster, pair] => Self::Partner { cluster: cluster.into(), pair: pair.into() },
             ["admin", name] => Self::Admin { name: name.into() },
             ["read-only", name] => Self::ReadOnly { name: name.into() },
             ["host", name] => Self::Host { name: name.into() },
@@ -59,6 +65,7 @@ impl Identity {
         match self {
             Self::ControlPlane => Ok(()),
             Self::Node { cluster, name } => check_name("cluster", cluster).and(check_name("node", name)),
+            Self::Partner { cluster, pair } => check_name("cluster", cluster).and(check_name("pair", pair)),
             Self::Admin { name } | Self::ReadOnly { name } | Self::Host { name } => check_name("user", name),
         }
     }
@@ -70,6 +77,7 @@ impl fmt::Display for Identity {
         match self {
             Self::ControlPlane => write!(f, "{URI_SCHEME}control-plane"),
             Self::Node { cluster, name } => write!(f, "{URI_SCHEME}node/{cluster}/{name}"),
+            Self::Partner { cluster, pair } => write!(f, "{URI_SCHEME}partner/{cluster}/{pair}"),
             Self::Admin { name } => write!(f, "{URI_SCHEME}admin/{name}"),
             Self::ReadOnly { name } => write!(f, "{URI_SCHEME}read-only/{name}"),
             Self::Host { name } => write!(f, "{URI_SCHEME}host/{name}"),

@@ -37,7 +37,11 @@ pub struct Client {
 }
 
 /// All calls that need the leader at one time share one search, and its outcome.
-type Search = Arc<OnceCell<Result<Admin, String>>>;
+type Search = Arc<OnceCell<Result<Channel, String>>>;
+
+fn admin(channel: Channel) -> Admin {
+    Admin::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES)
+}
 
 impl Client {
     /// Checks the configuration. It connects at the first call.
@@ -52,10 +56,10 @@ impl Client {
 
     pub async fn connect(&self) -> Result<Admin, Status> {
         let search = self.leader().clone();
-        self.outcome_of(&search).await
+        self.outcome_of(&search).await.map(admin)
     }
 
-    async fn outcome_of(&self, search: &Search) -> Result<Admin, Status> {
+    async fn outcome_of(&self, search: &Search) -> Result<Channel, Status> {
         let outcome = search.get_or_init(|| self.find_leader()).await.clone();
         outcome.map_err(Status::unavailable).inspect_err(|_| self.forget(search))
     }
@@ -69,7 +73,7 @@ impl Client {
     }
 
     /// Gives up once every replica has failed, unless one has spoken up as a follower: then an election may be under way.
-    async fn find_leader(&self) -> Result<Admin, String> {
+    async fn find_leader(&self) -> Result<Channel, String> {
         let replicas = self.directory.endpoints().map_err(|error| error.to_string())?;
         let (began, mut misses, mut has_follower) = (Instant::now(), vec![None; replicas.len()], false);
         let found = leader::find(&replicas, |index, miss| {
@@ -81,7 +85,7 @@ impl Client {
             let misses: Vec<_> = misses.iter().flatten().map(String::as_str).collect();
             ControlFlow::Break(format!("cannot reach the control plane at {}", misses.join("; nor at ")))
         });
-        Ok(Admin::new(found.await?.1).max_decoding_message_size(MAX_RESPONSE_BYTES))
+        Ok(found.await?.1)
     }
 
     /// `wait` is how long the call itself may wait for a head.
@@ -89,14 +93,22 @@ impl Client {
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {
+        self.call_any(wait, |channel| send(admin(channel))).await
+    }
+
+    /// Likewise, to any of the leader's services.
+    pub async fn call_any<R, F>(&self, wait: Duration, send: impl Fn(Channel) -> F) -> Result<R, Status>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
         let mut failure = String::new();
         for _ in 0..=REPEATS {
             let search = self.leader().clone();
-            let admin = self.outcome_of(&search).await.map_err(|status| match failure.as_str() {
+            let channel = self.outcome_of(&search).await.map_err(|status| match failure.as_str() {
                 "" => status,
                 failure => Status::unavailable(format!("{failure}: {}", status.message())),
             })?;
-            failure = match timeout(wait + CALL_DEADLINE, send(admin)).await {
+            failure = match timeout(wait + CALL_DEADLINE, send(channel)).await {
                 Ok(Ok(response)) => return Ok(response.into_inner()),
                 Ok(Err(status)) if status.source().is_some() => {
                     format!("the connection to the control plane broke ({})", explain(&status))
@@ -192,4 +204,23 @@ calls! {
     get_task(GetTaskRequest) -> v1::Task;
     list_tasks(ListTasksRequest) -> v1::ListTasksResponse;
     cancel_task(CancelTaskRequest) -> v1::TaskResponse;
+    locate_volume(GetVolumeRequest) -> v1::Volume;
+    get_protection(GetProtectionRequest) -> v1::Protection;
+    set_backup_store(SetBackupStoreRequest) -> v1::Protection;
+    put_backup_policy(PutBackupPolicyRequest) -> v1::BackupPolicy;
+    delete_backup_policy(NameRequest) -> v1::DeletedResponse;
+    attach_backup_policy(AttachBackupPolicyRequest) -> v1::Volume;
+    list_backups(ListBackupsRequest) -> v1::ListBackupsResponse;
+    restore_backup(RestoreBackupRequest) -> v1::TaskResponse;
+    put_pair(PutPairRequest) -> v1::Pair;
+    check_pair(NameRequest) -> v1::CheckPairResponse;
+    delete_pair(NameRequest) -> v1::DeletedResponse;
+    put_replication_policy(PutReplicationPolicyRequest) -> v1::ReplicationPolicy;
+    delete_replication_policy(NameRequest) -> v1::DeletedResponse;
+    enable_replication(EnableReplicationRequest) -> v1::Volume;
+    disable_replication(DisableReplicationRequest) -> v1::DeletedResponse;
+    steer_replication(SteerReplicationRequest) -> v1::SteerReplicationResponse;
+    back_up_catalogue(BackUpCatalogueRequest) -> v1::BackUpCatalogueResponse;
+    begin_recovery(BeginRecoveryRequest) -> v1::Cluster;
+    finish_recovery(FinishRecoveryRequest) -> v1::RecoveryReport;
 }

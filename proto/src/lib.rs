@@ -10,7 +10,9 @@ pub mod limits;
 pub mod mirror;
 pub mod names;
 
-pub use convert::{ConvertError, NodeHello, advertised_address, chap_secret, device_ids_from_wire, id_from_wire};
+pub use convert::{
+    ConvertError, NodeHello, advertised_address, chap_secret, device_ids_from_wire, id_from_wire, link_key,
+};
 
 /// Generated from `varve/v1/*.proto`.
 pub mod v1 {

@@ -36,6 +36,15 @@ pub const MAX_RUNNING_TASKS: usize = 1024;
 pub const MAX_FINISHED_TASKS: usize = 100;
 pub const MAX_EVENTS: usize = 1000;
 
+/// Of each kind: backup policies, pairs and replication policies.
+pub const MAX_POLICIES: usize = 256;
+pub const MAX_POLICIES_PER_VOLUME: usize = 8;
+/// Rounds that a replica keeps.
+pub const MAX_RETENTION: u32 = 32;
+pub const MAX_LABELS: usize = 16;
+/// Of a volume's keys and values together.
+pub const MAX_LABEL_BYTES: usize = 4096;
+
 /// Volumes, snapshots or groups in one page of a list.
 pub const PAGE_ITEMS: usize = 500;
 

@@ -40,6 +40,16 @@ pub fn volume_nqn(volume: VolumeId) -> String {
     format!("nqn.2026-01.io.varve:{volume}")
 }
 
+/// It differs from the original's, or a host would take the two for paths to one volume.
+pub fn replica_nqn(original: VolumeId, replica: VolumeId) -> String {
+    format!("{}:{replica}", volume_nqn(original))
+}
+
+/// Whether it is that of the volume or of a replica of it.
+pub fn is_nqn_of(nqn: &str, volume: VolumeId) -> bool {
+    nqn.starts_with(&volume_nqn(volume))
+}
+
 pub fn shared_nqn(subsystem: varve_types::SubsystemId) -> String {
     format!("{SHARED_PREFIX}{subsystem}")
 }

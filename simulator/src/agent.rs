@@ -12,7 +12,9 @@ use varve_control_plane::model;
 use varve_io::{LocalFuture, Network, Runtime, Signal};
 use varve_journal::Authority;
 use varve_node::Control;
-use varve_types::{Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, VolumeId};
+use varve_types::{
+    Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, SurveyPage, VolumeId,
+};
 
 use crate::{
     channel::Sender,
@@ -105,6 +107,10 @@ impl Control for Agent {
             self.session.borrow().iter().for_each(|session| session.send(ToPlane::Report(report.clone())));
             self.report.replace(Some(report));
         }
+    }
+
+    fn tell(&self, page: SurveyPage) -> LocalFuture<'_, Result<(), AuthorityError>> {
+        Box::pin(async move { self.call(Call::Tell(page)).await.map(drop) })
     }
 }
 

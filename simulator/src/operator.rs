@@ -96,7 +96,9 @@ impl World {
 
     pub fn change_options(&self, volume: &Volume, wishes: Wishes) {
         tracing::info!("OPTIONS of {}: {wishes:?}", volume.name);
-        if let Some(Ok(_)) = self.plane.ask(|cluster| options::update(cluster, &volume.name, wishes)) {
+        if let Some(Ok(_)) =
+            self.plane.ask(|cluster| options::update(cluster, &volume.name, wishes, &Default::default()))
+        {
             self.tally.note(Event::OptionsChanged);
         }
     }

@@ -20,7 +20,7 @@ use varve_io::{Runtime, Signal, Stream, Time};
 use varve_sim::Process;
 use varve_types::{
     Activation, AuthorityError, ClusterId, DesiredState, DeviceId, Epoch, EpochGrant, HeadReport, NodeId, NodeReport,
-    PeerKey, PoolId, VolumeId,
+    PeerKey, PoolId, SurveyPage, VolumeId,
 };
 
 use crate::{
@@ -61,6 +61,7 @@ pub(crate) enum Call {
     Grant { volume: VolumeId, avoid: Vec<DeviceId> },
     Activate(Activation),
     Close { volume: VolumeId, epoch: Epoch, root: Vec<u8> },
+    Tell(SurveyPage),
 }
 
 pub(crate) type Answer = Result<Option<EpochGrant>, AuthorityError>;
@@ -289,6 +290,12 @@ impl Server {
             Call::Close { volume, epoch, root } => {
                 self.change(|cluster| epochs::close(cluster, node, volume, epoch, &root))?;
                 (Event::VolumeClosed, None)
+            }
+            Call::Tell(page) => {
+                let is_taken =
+                    self.update(|cluster| cluster.memo.survey.as_mut().is_some_and(|survey| survey.take(page)));
+                self.changed.notify();
+                return if is_taken { Ok(None) } else { Err(Refusal::Recovering) };
             }
         };
         tracing::info!(

@@ -3,11 +3,13 @@
 use varve_agent::Agent;
 use varve_io::LocalFuture;
 use varve_journal::Authority;
-use varve_types::{Activation, AuthorityError, DeviceId, Epoch, EpochGrant, NodeReport, VolumeId};
+use varve_types::{Activation, AuthorityError, DeviceId, Epoch, EpochGrant, NodeReport, SurveyPage, VolumeId};
 
 pub trait Control: Authority {
     /// Never waits. The latest report gets through, also after a lost connection.
     fn report(&self, report: NodeReport);
+
+    fn tell(&self, page: SurveyPage) -> LocalFuture<'_, Result<(), AuthorityError>>;
 }
 
 pub(crate) struct OverGrpc(pub(crate) Agent);
@@ -15,6 +17,10 @@ pub(crate) struct OverGrpc(pub(crate) Agent);
 impl Control for OverGrpc {
     fn report(&self, report: NodeReport) {
         self.0.report(report);
+    }
+
+    fn tell(&self, page: SurveyPage) -> LocalFuture<'_, Result<(), AuthorityError>> {
+        Box::pin(self.0.tell(&page))
     }
 }
 

@@ -187,13 +187,22 @@ async fn start(
     let spawn = |(index, portion)| Ok((index, SiblingThread::spawn(index, portion, failure.clone())?));
     let siblings: Siblings = Rc::new((1..).zip(portions).map(spawn).collect::<Result<_, NodeError>>()?);
 
-    let (for_hosts, for_peers) = (siblings.clone(), siblings.clone());
+    let (for_hosts, for_peers, states, dealt) = (siblings.clone(), siblings.clone(), agent.desired(), division.clone());
+    // An endpoint is a device, or a volume whose replica asks for blocks.
+    let reactor_of = move |endpoint: &[u8; 16]| {
+        let of_volume = || {
+            let desired = states.borrow().clone()?;
+            let volume = desired.volumes.iter().find(|volume| volume.spec.id.to_bytes() == *endpoint)?;
+            Some(dealt.reactor_of_subsystem(&volume.nqn))
+        };
+        owners.get(endpoint).copied().or_else(of_volume)
+    };
     target.set_usher(Box::new(move |nqn| {
         for_hosts.get(&division.reactor_of_subsystem(nqn)).map(SiblingThread::for_host)
     }));
     let node = own.start(reactor, target).await?;
     node.peer_server()
-        .set_usher(Box::new(move |device| for_peers.get(owners.get(device)?).map(SiblingThread::for_peer)));
+        .set_usher(Box::new(move |endpoint| for_peers.get(&reactor_of(endpoint)?).map(SiblingThread::for_peer)));
     reactor.runtime().spawn(node.peer_server().clone().serve(peer_listener));
     Ok(Some((node, agent, siblings)))
 }

@@ -62,8 +62,8 @@ impl Gate {
         runtime.timeout(QUIET_DEADLINE, self.changed.wait_until(|| self.passing.get() == 0)).await;
     }
 
-    pub(crate) fn reopen(&self, volume: Volume) {
-        self.volume.replace(Rc::new(volume));
+    pub(crate) fn reopen(&self, volume: Rc<Volume>) {
+        self.volume.replace(volume);
         self.position.set(Position::Open);
         self.changed.notify();
     }

@@ -12,7 +12,9 @@ use futures_util::future::{Either, select};
 use tokio::sync::SemaphorePermit;
 use varve_io::{BlockDevice, Signal};
 use varve_nvme::{ExportId, Target};
-use varve_types::{DataKey, Epoch, HeadReport, HeadState, Plan, Role, VolumeAssignment, VolumeSpec, VolumeStats};
+use varve_types::{
+    DataKey, Epoch, HeadReport, HeadState, Plan, Progress, Role, VolumeAssignment, VolumeSpec, VolumeStats,
+};
 use varve_volume::{Candidacy, Volume};
 
 use crate::{
@@ -20,6 +22,7 @@ use crate::{
     gate::Gate,
     node::{Node, export_id},
     qos::Lane,
+    transfers::Transfers,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -51,6 +54,7 @@ pub(crate) struct Headship {
     /// `None` once it is closed.
     state: RefCell<Option<HeadState>>,
     gate: RefCell<Option<Rc<Gate>>>,
+    pub(crate) transfers: Transfers,
 }
 
 /// `None` if `interruption` came first.
@@ -75,6 +79,7 @@ impl Headship {
             changed: Signal::default(),
             state: RefCell::default(),
             gate: RefCell::default(),
+            transfers: Transfers::new(node),
         });
         node.runtime.spawn(headship.clone().run(node.clone()));
         headship
@@ -96,14 +101,20 @@ impl Headship {
             self.rejournal.set(*rejournal);
             self.volume().inspect(|volume| self.instruct(volume));
         }
+        if self.wanted.get() != Wanted::Served {
+            self.transfers.end();
+        }
         self.changed.notify();
     }
 
-    fn instruct(&self, volume: &Volume) {
+    fn instruct(&self, volume: &Rc<Volume>) {
         volume.grow(self.spec.get().size_bytes);
         volume.compress(self.spec.get().encoding.is_compressed);
         self.key.borrow().iter().for_each(|key| volume.unlock(key));
         volume.follow(&self.plan.borrow());
+        if self.wanted.get() == Wanted::Served {
+            self.transfers.follow(volume, &self.plan.borrow().transfers);
+        }
     }
 
     /// Has it look at what changes with time alone.
@@ -130,7 +141,8 @@ impl Headship {
         let [reads, writes] = self.flows.counts();
         let stats = volume.as_ref().map(|volume| VolumeStats { reads, writes, ..volume.stats() });
         stats.inspect(|stats| target.set_usage(&self.export, stats.live_bytes));
-        let progress = volume.as_ref().map(|volume| volume.progress());
+        let progress =
+            volume.as_ref().map(|volume| Progress { transfers: self.transfers.reports(), ..volume.progress() });
         let state = match self.state.borrow().clone()? {
             HeadState::Serving { epoch } if volume.is_some_and(|volume| volume.is_blocked()) => {
                 HeadState::Blocked { epoch }
@@ -210,6 +222,7 @@ impl Headship {
             volume.resign().await;
         }
         let epoch = volume.epoch();
+        self.transfers.end();
         drop((self.gate.take(), gate, volume));
         if closed {
             tracing::info!(volume = %id, %epoch, "closed a volume");
@@ -284,6 +297,7 @@ impl Headship {
         let reopening = Volume::open_as(candidacy, &node.resources, &*node.control, self.spec.get());
         match unless(reopening, self.until(|wanted| wanted == Wanted::NotHere)).await {
             Some(Ok(next)) => {
+                let next = Rc::new(next);
                 self.instruct(&next);
                 gate.reopen(next);
                 return true;

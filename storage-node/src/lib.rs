@@ -16,6 +16,8 @@ mod node;
 mod qos;
 pub mod raw;
 mod sibling;
+mod survey;
+mod transfers;
 
 use std::{io, net::SocketAddr, path::PathBuf, thread};
 

@@ -15,10 +15,10 @@ use varve_link::{Identity, Server};
 use varve_nvme::{Export, ExportId, HostAccess, Target};
 use varve_peer::Peers;
 use varve_repair::Keeper;
-use varve_types::{DataKey, DesiredState, DeviceId, NodeReport, PeerKey, Role, VolumeAssignment, VolumeId};
+use varve_types::{DataKey, DesiredState, DeviceId, NodeReport, PeerKey, Plan, Role, VolumeAssignment, VolumeId};
 use varve_volume::{Resources, Tuning};
 
-use crate::{Control, Device, Division, NodeError, headship::Headship, qos::Traffic};
+use crate::{Control, Device, Division, NodeError, headship::Headship, qos::Traffic, survey, transfers};
 
 /// How often counters are looked at. A report is sent only if one has changed.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -51,12 +51,18 @@ pub struct Parts {
 
 pub struct Node {
     pub(crate) runtime: Rc<dyn Runtime>,
+    pub(crate) network: Rc<dyn Network>,
     pub(crate) control: Rc<dyn Control>,
     pub(crate) target: Rc<Target>,
     pub(crate) resources: Rc<Resources>,
     /// One for each task that heads a volume. A task that has nothing left to do removes its own.
     pub(crate) headships: RefCell<BTreeMap<VolumeId, Rc<Headship>>>,
     pub(crate) switches: Semaphore,
+    pub(crate) store_turns: Semaphore,
+    pub(crate) pull_turns: Semaphore,
+    pub(crate) offer_turns: Rc<Semaphore>,
+    /// The last that its devices were set to answer.
+    survey: Cell<Option<u64>>,
     pub(crate) traffic: Rc<Traffic>,
     /// Of its exports, standbys too, so that a volume runs on and fails over while the key store is down.
     keys: RefCell<BTreeMap<VolumeId, DataKey>>,
@@ -81,7 +87,8 @@ impl Node {
             key: first.peer_key.clone(),
             needs_tls: Rc::default(),
         };
-        let peers = Peers::new(runtime.clone(), network, identity, devices.iter().filter_map(Device::store).cloned());
+        let peers =
+            Peers::new(runtime.clone(), network.clone(), identity, devices.iter().filter_map(Device::store).cloned());
         let repair_bytes = volume_memory_bytes / 12;
         let keeper_bytes = repair_bytes / devices.len().max(1) as u64;
         let keep = |node: &Weak<Self>, store: &Rc<DeviceStore>| {
@@ -94,6 +101,7 @@ impl Node {
             traffic: Traffic::new(runtime.clone()),
             keys: RefCell::default(),
             runtime,
+            network,
             control,
             target,
             resources: Resources::new(peers.clone(), volume_memory_bytes - repair_bytes, tuning),
@@ -104,12 +112,19 @@ impl Node {
             devices,
             desired: RefCell::new(first.clone()),
             switches: Semaphore::new(CONCURRENT_SWITCHES),
+            store_turns: Semaphore::new(transfers::CONCURRENT_WITH_STORE),
+            pull_turns: Semaphore::new(transfers::CONCURRENT_PULLS),
+            offer_turns: Rc::new(Semaphore::new(transfers::CONCURRENT_ANSWERS)),
+            survey: Cell::new(None),
             life: Cell::new(Life::Running),
             headship_changed: Signal::default(),
             report_is_queued: Cell::new(false),
         });
         node.apply(first)?;
-        node.target.set_ready();
+        let weak = Rc::downgrade(&node);
+        node.peer_server.set_annex(Box::new(move |volume| {
+            weak.upgrade()?.headships.borrow().get(&VolumeId::from_bytes(*volume))?.transfers.offer()
+        }));
         node.devices.iter().filter_map(Device::store).for_each(|store| node.runtime.spawn(store.clone().watch()));
         node.runtime.spawn(node.clone().report_counters());
         node.runtime.spawn(node.clone().purge_deleted());
@@ -165,7 +180,12 @@ impl Node {
     }
 
     pub fn apply(self: &Rc<Self>, desired: Arc<DesiredState>) -> Result<(), NodeError> {
-        let desired = self.division.own_part(desired);
+        let mut desired = self.division.own_part(desired);
+        if desired.recovery.is_some() {
+            // A host waits for as long as its path is inaccessible, and gives up if the export has gone.
+            let standby = |volume| VolumeAssignment { role: Role::Standby, plan: Plan::default(), ..volume };
+            Arc::make_mut(&mut desired).volumes = self.desired.borrow().volumes.iter().cloned().map(standby).collect();
+        }
         let before = self.desired.replace(desired.clone());
         if (before.cluster, before.node, &before.peer_key) != (desired.cluster, desired.node, &desired.peer_key) {
             return Err(NodeError::IdentityChanged);
@@ -184,8 +204,21 @@ impl Node {
             self.target.remove_export(&export_id(gone));
         }
         desired.volumes.iter().for_each(|volume| self.target.set_export(export(volume, &desired.peer_key)));
+        if desired.recovery.is_none() {
+            self.target.set_ready();
+        }
+        let asked = desired.recovery.and_then(|recovery| recovery.survey);
+        if let Some(survey) = asked.filter(|_| self.survey.replace(asked) != asked) {
+            for store in self.devices.iter().filter_map(Device::store) {
+                self.runtime.spawn(survey::tell(self.clone(), store.clone(), survey));
+            }
+        }
         self.report_soon();
         Ok(())
+    }
+
+    pub(crate) fn is_asked_for(&self, survey: u64) -> bool {
+        self.desired.borrow().recovery.is_some_and(|recovery| recovery.survey == Some(survey))
     }
 
     /// Changes that come together make one report.
@@ -253,7 +286,7 @@ fn export(volume: &VolumeAssignment, secret: &PeerKey) -> Export {
     };
     Export {
         id: export_id(volume),
-        uuid: volume.spec.id.0,
+        uuid: volume.identity.0,
         shared: volume.sharing.map(|sharing| sharing.subsystem),
         sector: volume.spec.encoding.sector,
         size_bytes: volume.spec.size_bytes,

@@ -5,6 +5,8 @@ mod export;
 use std::{
     fs,
     net::TcpListener,
+    ops::Range,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
     sync::atomic::{AtomicU32, Ordering},
@@ -78,13 +80,25 @@ pub(crate) fn free_ports() -> u16 {
 pub(crate) struct Cluster {
     dir: TempDir,
     netns: Option<String>,
+    base_port: u16,
+    group: Option<u16>,
 }
 
 impl Cluster {
     /// `flags` are those of `varve dev up`.
     pub(crate) fn start(parent: &Path, netns: Option<&str>, flags: &str) -> Self {
-        let cluster = Self { dir: TempDir::with_prefix_in("varve-", parent).unwrap(), netns: netns.map(Into::into) };
-        let flags = format!("--base-port {} {flags}", free_ports());
+        Self::launch(parent, netns, false, flags)
+    }
+
+    /// The number of its first port is its processes' group, by which a firewall can tell their packets.
+    pub(crate) fn start_in_own_group(parent: &Path, flags: &str) -> Self {
+        Self::launch(parent, None, true, flags)
+    }
+
+    fn launch(parent: &Path, netns: Option<&str>, has_own_group: bool, flags: &str) -> Self {
+        let (dir, base_port) = (TempDir::with_prefix_in("varve-", parent).unwrap(), free_ports());
+        let cluster = Self { dir, netns: netns.map(Into::into), base_port, group: has_own_group.then_some(base_port) };
+        let flags = format!("--base-port {base_port} {flags}");
         stdout(cluster.command("dev up").arg(cluster.dir()).args(flags.split_whitespace()));
         cluster
     }
@@ -93,11 +107,23 @@ impl Cluster {
         self.dir.path().join("cluster")
     }
 
+    pub(crate) fn ports(&self) -> Range<u16> {
+        self.base_port..self.base_port + PORTS_PER_CLUSTER
+    }
+
+    /// Lets `other` reach this cluster through a pair of that name. It takes one in each direction.
+    pub(crate) fn invite(&self, other: &Self, pair: &str) {
+        let line = format!("cert issue partner {pair} --cluster dev --ca ca --out invitation --control-plane");
+        stdout(self.command(&line).arg(format!("https://127.0.0.1:{}", self.base_port)).current_dir(self.dir()));
+        stdout(other.command(&format!("pair set {pair} --invitation")).arg(self.dir().join("invitation")));
+    }
+
     /// `line` is split at spaces.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(if self.netns.is_some() { "ip" } else { VARVE });
         command.args(self.netns.iter().flat_map(|netns| ["netns", "exec", netns, VARVE]));
         command.args(line.split_whitespace()).env("VARVE_CONFIG", self.dir().join("client.toml"));
+        self.group.map(|group| command.gid(group.into()));
         command
     }
 

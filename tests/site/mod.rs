@@ -115,7 +115,7 @@ impl Site {
     }
 
     /// `line` is split at spaces.
-    fn command(&self, line: &str) -> Command {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(VARVE);
         command.args(line.split_whitespace()).current_dir(self.dir.path()).env("VARVE_CONFIG", "ops");
         command

@@ -23,7 +23,7 @@ pub(crate) enum Command {
 #[derive(clap::Args)]
 pub(crate) struct Issue {
     role: Role,
-    /// The node's or the user's name. A node also needs --cluster
+    /// The name of the node or the user or, for a partner, of the pair here. A node and a partner also need --cluster
     name: Option<String>,
     /// The folder that `cert init` made
     #[arg(long, value_name = "DIR")]
@@ -46,6 +46,7 @@ enum Role {
     Admin,
     ReadOnly,
     Host,
+    Partner,
 }
 
 pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
@@ -68,12 +69,22 @@ fn issue(Issue { role, name, ca, out, days, control_plane }: Issue, globals: &Gl
         (Role::Node, Some(name)) => {
             Identity::Node { cluster: globals.cluster.clone().context("a node's certificate needs --cluster")?, name }
         }
+        (Role::Partner, Some(pair)) => {
+            ensure!(
+                !control_plane.is_empty(),
+                "a partner's certificate needs --control-plane, as the other site reaches it"
+            );
+            Identity::Partner {
+                cluster: globals.cluster.clone().context("a partner's certificate needs --cluster")?,
+                pair,
+            }
+        }
         (Role::Admin, Some(name)) => Identity::Admin { name },
         (Role::ReadOnly, Some(name)) => Identity::ReadOnly { name },
         (Role::Host, Some(name)) => Identity::Host { name },
     };
-    let is_user = matches!(role, Role::Admin | Role::ReadOnly);
-    ensure!(is_user || control_plane.is_empty(), "--control-plane is for admin and read-only identities");
+    let is_user = matches!(role, Role::Admin | Role::ReadOnly | Role::Partner);
+    ensure!(is_user || control_plane.is_empty(), "--control-plane is for admin, read-only and partner identities");
     Authority::open(&ca)?.issue(&identity, days, &out)?;
     if !control_plane.is_empty() {
         write_client_config(&out, control_plane, globals.cluster.clone())?;

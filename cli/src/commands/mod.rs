@@ -1,5 +1,6 @@
 //! The commands, one module to a noun.
 
+pub(crate) mod backup;
 pub(crate) mod cert;
 pub(crate) mod cluster;
 pub(crate) mod doctor;
@@ -7,12 +8,16 @@ pub(crate) mod inventory;
 pub(crate) mod key;
 mod kubernetes;
 mod options;
+pub(crate) mod pair;
 pub(crate) mod parse;
 pub(crate) mod pool;
+pub(crate) mod recover;
 pub(crate) mod replica;
+pub(crate) mod replication;
 pub(crate) mod run;
 pub(crate) mod snapshot;
 mod storage_node;
+mod store;
 pub(crate) mod task;
 pub(crate) mod top;
 pub(crate) mod volume;
@@ -45,6 +50,13 @@ fn word(wire_name: &str) -> String {
 
 pub(crate) fn health(health: v1::Health) -> String {
     word(health.as_str_name())
+}
+
+/// Adds the keys of one object to another.
+fn merge(object: &mut serde_json::Value, more: serde_json::Value) {
+    if let (Some(object), serde_json::Value::Object(more)) = (object.as_object_mut(), more) {
+        object.extend(more);
+    }
 }
 
 fn scheme(layout: Option<v1::Layout>) -> Option<String> {

@@ -50,6 +50,10 @@ pub(crate) struct Wait {
     wait: bool,
 }
 
+impl Wait {
+    pub(super) const ALWAYS: Self = Self { wait: true };
+}
+
 pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
     let client = Client::connect(globals)?;
     let (cluster, output) = (client.cluster(), globals.output);
@@ -104,8 +108,20 @@ pub(super) fn report(
     client: &Client,
     output: Format,
     response: v1::TaskResponse,
+    wait: Wait,
+    needless: &str,
+) -> Result<()> {
+    report_with(client, output, response, wait, needless, Value::Null)
+}
+
+/// Likewise, with the keys of `more` in the JSON.
+pub(super) fn report_with(
+    client: &Client,
+    output: Format,
+    response: v1::TaskResponse,
     Wait { wait }: Wait,
     needless: &str,
+    more: Value,
 ) -> Result<()> {
     let Some(task) = response.task else {
         return output.print(&json!({"id": null, "state": "done", "reason": needless, "created": false}), needless);
@@ -113,6 +129,7 @@ pub(super) fn report(
     let task = if wait { await_done(client, task)? } else { task };
     let mut value = to_json(&task);
     value["created"] = response.changed.into();
+    super::merge(&mut value, more);
     output.print(&value, &summary(&task))
 }
 

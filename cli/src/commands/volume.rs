@@ -11,7 +11,7 @@ use varve_types::{ChapKeys, Scheme, StripSize};
 use super::{
     Patience, created_text, health,
     options::{self, Changeable, Options},
-    parse, print_deleted, scheme, strip_bytes, task, word,
+    parse, print_deleted, recover, scheme, strip_bytes, task, word,
 };
 use crate::{
     Globals,
@@ -60,6 +60,8 @@ pub(crate) enum Command {
     },
     /// List the volumes
     List,
+    /// Print a PersistentVolume and a claim for each volume that has had one, in any Kubernetes cluster
+    Manifests,
     /// Show one volume
     Show(Name),
     /// Grow a volume, also while it is in use
@@ -179,12 +181,17 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
             output.print(&value, &created_text("volume", &volume.name, response.created, &details))
         }
         Command::Set { volume: Name { name }, options } => {
-            let request = v1::UpdateVolumeRequest { cluster, name, options: Some(options.into()) };
+            let request =
+                v1::UpdateVolumeRequest { cluster, name, options: Some(options.into()), ..Default::default() };
             output.object(&to_json(&client.call(Admin::update_volume, request)?))
         }
         Command::List => {
             let columns = ["name", "size_bytes", "live_bytes", "pool", "scheme", "head", "state", "health"];
             output.list(client.volumes()?.iter().map(to_json).collect(), &columns)
+        }
+        Command::Manifests => {
+            let manifests = recover::manifests(&client.volumes()?);
+            output.print(&json!(manifests), &recover::as_yaml(&manifests)?)
         }
         Command::Show(Name { name }) => output.object(&to_json(&client.volume(&name)?)),
         Command::Resize { volume: Name { name }, size } => {
@@ -308,8 +315,16 @@ fn to_json(volume: &v1::Volume) -> Value {
         match source {
             v1::volume::Source::SourceSnapshot(id) => value["source_snapshot"] = id.as_str().into(),
             v1::volume::Source::SourceVolume(id) => value["source_volume"] = id.as_str().into(),
+            v1::volume::Source::SourceBackup(id) => value["source_backup"] = id.as_str().into(),
         }
     }
+    let extras = json!({
+        "restoring": volume.restoring.then_some(true),
+        "backup_policies": Some(&volume.backup_policies).filter(|policies| !policies.is_empty()),
+        "replication": volume.replication.as_ref().map(|it| word(it.side().as_str_name())),
+        "claim": volume.labels.get("claim-namespace").zip(volume.labels.get("claim")).map(|(space, name)| format!("{space}/{name}")),
+    });
+    super::merge(&mut value, extras);
     if let Some(stats) = &volume.stats {
         value["live_bytes"] = stats.live_bytes.into();
         value["allocated_bytes"] = stats.allocated_bytes.into();

@@ -36,6 +36,7 @@ impl Batch {
                 let root = volume.activated.as_ref().and_then(|activated| activated.root.as_ref());
                 32 * volume.agenda.orders.len()
                     + root.map_or(0, Vec::len)
+                    + volume.protection.labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
                     + volume.hosts.iter().chain(&volume.readers).map(String::len).sum::<usize>()
             }
             Change::Put(Record::Task(Task { work: Work::Scrub { owing, .. }, .. })) => 17 * owing.len(),
@@ -47,6 +48,10 @@ impl Batch {
 
     pub(super) fn put(&mut self, record: Record) {
         self.push(Change::Put(record));
+    }
+
+    pub(super) fn into_changes(self) -> Vec<Change> {
+        self.changes
     }
 
     pub(super) fn decide<T>(self, cluster: &Cluster, outcome: T) -> Decision<T> {

@@ -3,7 +3,7 @@
 use varve_proto::limits::MAX_CLONE_DEPTH;
 use varve_types::{SnapshotId, VolumeId};
 
-use super::{Decision, Refusal, batch::Batch, check_room, snapshots, unfit, volumes};
+use super::{Decision, Refusal, batch::Batch, check_room, check_usable, snapshots, unfit, volumes};
 use crate::model::{Change, Cluster, Loan, Record, Snapshot, Source, Volume};
 
 /// By name.
@@ -50,6 +50,7 @@ pub(super) fn origin<'a>(cluster: &'a Cluster, asked: &CloneOf) -> Result<Origin
         }
         CloneOf::Volume(name, id) => {
             let owner = volumes::find(cluster, name)?;
+            check_usable(owner)?;
             let (volume, snapshot) = snapshots::begin(cluster, owner, *id)?;
             let changes = [Record::Volume(volume), Record::Snapshot(snapshot.clone())].map(Change::Put).into();
             Origin { source: Source::Volume(owner.id), owner, snapshot, changes }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use varve_types::{
     ClusterMap, DesiredState, DeviceEntry, Encoding, ExportPath, Group, GroupSlot, Handover, NodeEntry, NodeId, Plan,
-    Quality, Role, VolumeAssignment, VolumeId, VolumeSpec,
+    Quality, Recovery, Role, VolumeAssignment, VolumeId, VolumeSpec,
 };
 
 use super::{allowances, orders};
@@ -19,7 +19,7 @@ pub fn tombstones(cluster: &Cluster, node: NodeId) -> BTreeSet<VolumeId> {
 }
 
 pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState {
-    DesiredState {
+    let mut state = DesiredState {
         revision,
         cluster: cluster.spec.id,
         node,
@@ -33,7 +33,14 @@ pub fn for_node(cluster: &Cluster, node: NodeId, revision: u64) -> DesiredState 
             .collect(),
         allowances: allowances::for_node(cluster, node),
         is_stopped: cluster.is_told_to_stop(node),
+        recovery: None,
+    };
+    // The records may be out of date. By an old group, a device would delete shards that a newer one has given it.
+    if cluster.is_recovering() {
+        (state.volumes, state.map.groups, state.scrubs, state.allowances, state.is_stopped) = Default::default();
+        state.recovery = Some(Recovery { survey: cluster.memo.survey.as_ref().map(|survey| survey.number) });
     }
+    state
 }
 
 /// The only nodes whose desired states the change could alter. `None` stands for all.
@@ -42,13 +49,17 @@ pub fn concerned_by(cluster: &Cluster, change: &Change) -> Option<Vec<NodeId>> {
         Change::Put(Record::Volume(new)) => {
             let old = cluster.volumes.get(&new.id);
             let versions = || old.into_iter().chain([new]);
-            let differs =
-                |node: &NodeId| old.and_then(|old| assignment(cluster, old, *node)) != assignment(cluster, new, *node);
+            let is_relabelled = new.is_assigned() && cluster.label_for(new) != cluster.label_of(new.id);
+            let differs = |node: &NodeId| {
+                *node == new.head && is_relabelled
+                    || old.and_then(|old| assignment(cluster, old, *node)) != assignment(cluster, new, *node)
+            };
             let part = |volume: &Volume| allowances::is_shared(cluster, volume).then_some(volume.head);
             let exporters = versions().flat_map(|volume| &volume.exports).map(|export| export.node);
             (old.and_then(part) == part(new)).then(|| exporters.filter(differs).collect())
         }
-        // A head is told the cues of its snapshots.
+        // A head is told the cues and the names of its snapshots.
+        Change::RemoveSnapshot(id) => Some(vec![cluster.volumes.get(&cluster.snapshots.get(id)?.volume)?.head]),
         Change::Put(Record::Snapshot(new)) => Some(vec![cluster.volumes.get(&new.volume)?.head]),
         _ => None,
     }
@@ -105,6 +116,7 @@ fn assignment(cluster: &Cluster, volume: &Volume, node: NodeId) -> Option<Volume
         },
         name: volume.name.clone(),
         nqn: volume.nqn.clone(),
+        identity: volume.identity(),
         role,
         rejournal: volume.rejournal.filter(|_| role == Role::Head),
         hosts: volume.hosts.clone(),

@@ -144,6 +144,9 @@ pub fn is_grant_due(cluster: &Cluster, id: VolumeId) -> bool {
 }
 
 fn find(cluster: &Cluster, id: VolumeId) -> Result<&Volume, Refusal> {
+    if cluster.is_recovering() {
+        return Err(Refusal::Recovering);
+    }
     cluster.volumes.get(&id).ok_or(Refusal::UnknownVolume(id))
 }
 

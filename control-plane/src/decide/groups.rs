@@ -45,6 +45,9 @@ impl Additions {
 
 /// Adds groups that are lacking. Repeat it until it asks for no change.
 pub fn extend(cluster: &Cluster) -> Decision<()> {
+    if cluster.is_recovering() {
+        return Decision::unchanged(cluster, ());
+    }
     let mut in_use = cluster.layouts_in_use();
     let mut layouts: BTreeSet<_> = in_use.keys().copied().chain([cluster.spec.layout]).collect();
     // Groups that lack a device are about to get another, so new ones in their place would only be more of the same.
@@ -62,7 +65,13 @@ pub fn extend(cluster: &Cluster) -> Decision<()> {
 
     let mut additions = Additions {
         room: MAX_CHANGES.min(MAX_GROUPS.saturating_sub(cluster.groups.len())),
-        last_id: cluster.groups.keys().next_back().copied().unwrap_or(GroupId(0)),
+        last_id: cluster
+            .groups
+            .keys()
+            .next_back()
+            .copied()
+            .unwrap_or(GroupId(0))
+            .max(cluster.provisions.recovery.last_spent_group),
         changes: Vec::new(),
     };
     add_full(cluster, &devices, layouts, &mut additions);

@@ -62,6 +62,19 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
     }
 }
 
+/// What keeps the head from doing any work.
+pub fn head_obstacle(cluster: &Cluster, volume: &Volume) -> Option<String> {
+    let head = &cluster.nodes[&volume.head].name;
+    match activity(cluster, volume) {
+        Activity::Offline => Some(format!("its head {head} is offline")),
+        Activity::Blocked => Some(format!("its head {head} waits for devices that it cannot reach")),
+        Activity::Opening { waiting_for } if !waiting_for.is_empty() => {
+            Some(format!("{head} cannot open it: {waiting_for}"))
+        }
+        _ => None,
+    }
+}
+
 pub fn of_group(cluster: &Cluster, group: &Group) -> Health {
     match redundancy::of_group(cluster, group) {
         ..0 => Health::Unavailable,
@@ -115,6 +128,9 @@ pub fn tolerance(cluster: &Cluster) -> u32 {
 
 /// All that is wrong with a cluster, worst first. Its health is that of the first.
 pub fn problems(cluster: &Cluster) -> Vec<Problem> {
+    if cluster.is_recovering() {
+        return vec![unavailable(super::Refusal::Recovering.to_string())];
+    }
     let mut problems: Vec<_> = lost_data(cluster)
         .chain(absences(cluster))
         .chain(strays(cluster))

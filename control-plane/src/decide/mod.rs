@@ -4,6 +4,7 @@
 //! applied asks for no more.
 
 mod allowances;
+pub mod backups;
 mod batch;
 pub mod clones;
 pub mod clusters;
@@ -22,11 +23,13 @@ pub mod keyring;
 pub mod members;
 pub mod migrate;
 pub mod options;
-mod orders;
+pub mod orders;
 pub mod outage;
 pub mod publications;
 pub mod rebalance;
+pub mod recovery;
 mod redundancy;
+pub mod replication;
 pub mod rework;
 pub mod scrub;
 mod snapshot_groups;
@@ -36,11 +39,12 @@ pub mod standing;
 pub mod steer;
 mod survey;
 pub mod tasks;
+pub mod transfers;
 pub mod volumes;
 
 pub use survey::total;
 use varve_proto::{
-    limits::{MAX_GROUP_VOLUMES, MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
+    limits::{MAX_GROUP_VOLUMES, MAX_LABEL_BYTES, MAX_LABELS, MAX_RETENTION, MAX_VOLUMES_PER_HEAD, MIN_VOLUME_BYTES},
     names::NameError,
 };
 use varve_types::{ClusterId, DeviceId, Epoch, Scheme, VolumeId, size::human};
@@ -66,6 +70,18 @@ impl<T> Decision<T> {
 
     fn unchanged(cluster: &Cluster, outcome: T) -> Self {
         Self::new(cluster, Vec::new(), outcome)
+    }
+
+    pub fn map<U>(self, map: impl FnOnce(T) -> U) -> Decision<U> {
+        Decision { cluster: self.cluster, changes: self.changes, outcome: map(self.outcome) }
+    }
+
+    /// The last version of that volume among its changes.
+    fn volume_mut(&mut self, id: VolumeId) -> Option<&mut Volume> {
+        self.changes.iter_mut().rev().find_map(|change| match change {
+            Change::Put(Record::Volume(volume)) if volume.id == id => Some(volume),
+            _ => None,
+        })
     }
 
     fn put(cluster: &Cluster, record: Record, outcome: T) -> Self {
@@ -101,6 +117,13 @@ pub enum Refusal {
     VaultUrl(&'static str),
     #[error("the schedule is not a cron expression such as \"0 3 * * 0\": {0}")]
     Schedule(String),
+
+    #[error(transparent)]
+    Retention(#[from] varve_backup::retention::ScheduleError),
+    #[error("a volume has at most {MAX_LABELS} labels, of {MAX_LABEL_BYTES} bytes in all, without control characters")]
+    Labels,
+    #[error("a replication policy has an interval of a second or more, and keeps 2 to {MAX_RETENTION} rounds")]
+    Cadence,
 
     #[error("there is no {kind} named {name}")]
     NotFound { kind: &'static str, name: String },
@@ -175,6 +198,15 @@ pub enum Refusal {
     #[error("task {0} cannot be cancelled: change the volume's scheme back instead")]
     Irrevocable(u64),
 
+    #[error("the cluster has no backup store: set one")]
+    NoStore,
+    #[error("{kind} {name} is in use by {by}")]
+    InUse { kind: &'static str, name: String, by: String },
+    #[error("the cluster is being recovered: finish that with `varve recover`")]
+    Recovering,
+    #[error("the cluster cannot be recovered yet: {0}")]
+    NotRecoverable(String),
+
     #[error("this node is not the assigned head of volume {0}")]
     NotHead(String),
     #[error("the journal needs online devices in {needed} failure domain(s), and has them in {online}")]
@@ -191,6 +223,10 @@ pub enum Refusal {
 
 fn unfit(volume: &Volume, why: impl Into<String>) -> Refusal {
     Refusal::VolumeUnfit { name: volume.name.clone(), why: why.into() }
+}
+
+fn check_usable(volume: &Volume) -> Result<(), Refusal> {
+    volume.why_unusable().map_or(Ok(()), |why| Err(unfit(volume, why)))
 }
 
 fn check_room(what: &'static str, count: usize, limit: usize) -> Result<(), Refusal> {

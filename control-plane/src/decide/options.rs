@@ -60,11 +60,20 @@ pub(super) fn conflict(cluster: &Cluster, volume: &Volume, wishes: Wishes) -> Op
     differs(wishes).and(differs(wishes.within(cluster.pools[&volume.pool].defaults)))
 }
 
-pub fn update(cluster: &Cluster, name: &str, wishes: Wishes) -> Result<Decision<VolumeId>, Refusal> {
+/// A label with an empty value is removed.
+pub fn update(
+    cluster: &Cluster,
+    name: &str,
+    wishes: Wishes,
+    labels: &BTreeMap<String, String>,
+) -> Result<Decision<VolumeId>, Refusal> {
     let volume = volumes::find(cluster, name)?;
-    let options = wishes.over(volume.options);
-    match volume.options.lasting_difference(options) {
+    let mut updated = Volume { options: wishes.over(volume.options), ..volume.clone() };
+    updated.protection.labels.extend(labels.clone());
+    updated.protection.labels.retain(|_, value| !value.is_empty());
+    volumes::check_labels(&updated.protection.labels)?;
+    match volume.options.lasting_difference(updated.options) {
         Some(has) => Err(unfit(volume, format!("has {has}, which cannot be changed"))),
-        None => Ok(volumes::update(cluster, Volume { options, ..volume.clone() }, volume.id)),
+        None => Ok(volumes::update(cluster, updated, volume.id)),
     }
 }

@@ -8,7 +8,7 @@ use std::{cell::LazyCell, collections::BTreeSet};
 use varve_proto::limits::MAX_ORDERS;
 use varve_types::{Action, CopyState, HeadState, Order, OrderNumber, Outcome, Plan, Progress, VolumeId};
 
-use super::{batch::Batch, snapshot_groups};
+use super::{Decision, batch::Batch, snapshot_groups, transfers};
 use crate::model::{Agenda, Change, Cluster, Loan, Occasion, Record, Snapshot, SnapshotState, Volume, Work};
 
 /// How many volumes may be open for tidying before a further closed one has to wait.
@@ -20,12 +20,16 @@ pub(super) fn plan(cluster: &Cluster, volume: &Volume) -> Plan {
         let cue = if let Action::Take(id) = action { snapshot_groups::cue(cluster.snapshots.get(&id)) } else { None };
         Order { number, action, cue }
     };
+    let transfers = transfers::of(cluster, volume);
+    let is_written = !volume.hosts.is_empty() || transfers.values().any(|transfer| transfer.route.writes());
     Plan {
         orders: agenda.orders.iter().map(order).collect(),
         flatten: agenda.is_flattening,
         inquiries: cluster.inquiries.get(&volume.id).cloned().unwrap_or_default(),
         keep_open: !agenda.is_empty(),
-        barred: volume.hosts.is_empty() || agenda.is_reverting(),
+        barred: !is_written || agenda.is_reverting(),
+        transfers,
+        label: cluster.label_of(volume.id),
     }
 }
 
@@ -151,6 +155,23 @@ fn occasion(cluster: &Cluster, is_awaited: bool) -> Occasion {
         && cluster.devices.values().all(|device| device.removed || cluster.is_device_online(device.id));
     let generations = || cluster.groups.values().map(|group| u64::from(group.generation.0)).sum();
     Occasion { scrub, generations: (is_calm || is_awaited).then(generations) }
+}
+
+/// Opens some of the closed volumes whose labels are out of date, so that their roots get the new ones.
+pub fn relabel(cluster: &Cluster, volumes: &BTreeSet<VolumeId>) -> Decision<()> {
+    let can_open = |volume: &&Volume| cluster.is_node_online(volume.head) && cluster.awaited_origin(volume).is_none();
+    let tidying = cluster.restless().filter(|it| it.agenda.is_tidying && it.hosts.is_empty()).filter(can_open).count();
+    let due = volumes.intersection(&cluster.unlabelled).map(|id| &cluster.volumes[id]).filter(can_open);
+    let mut batch = Batch::default();
+    for volume in due.take(MAX_TIDYING.saturating_sub(tidying)) {
+        if !batch.is_full() && !cluster.is_recovering() {
+            batch.put(Record::Volume(Volume {
+                agenda: Agenda { is_tidying: true, ..volume.agenda.clone() },
+                ..volume.clone()
+            }));
+        }
+    }
+    batch.decide(cluster, ())
 }
 
 /// Lets volumes close once they have given their space back, and opens closed ones for a handover or an inquiry.

@@ -9,11 +9,12 @@ use varve_proto::{
 use varve_types::{ChapKeys, VolumeId};
 
 use super::{
-    Decision, Refusal, check_room,
+    Decision, Refusal, check_room, check_usable,
     exports::Placer,
+    unfit,
     volumes::{find, update},
 };
-use crate::model::{Cluster, Format, Volume};
+use crate::model::{Cluster, Format, Side, Volume};
 
 #[derive(Clone, Debug, Default)]
 pub struct Publication {
@@ -44,6 +45,7 @@ impl Publication {
 pub fn publish(cluster: &Cluster, publication: &Publication, preferred: &str) -> Result<Decision<VolumeId>, Refusal> {
     check_nqn(&publication.host)?;
     let mut volume = publication.admit(find(cluster, &publication.volume)?)?;
+    check_usable(&volume)?;
     let was_assigned = volume.is_assigned();
     if !volume.hosts.contains(&publication.host) {
         check_newcomer(cluster, &volume, &publication.host)?;
@@ -77,6 +79,9 @@ pub fn publish(cluster: &Cluster, publication: &Publication, preferred: &str) ->
 }
 
 fn check_newcomer(cluster: &Cluster, volume: &Volume, host: &str) -> Result<(), Refusal> {
+    if matches!(volume.side(), Some(Side::Leaving { .. })) {
+        return Err(unfit(volume, "is handing over to its replica, and takes no new host"));
+    }
     let pool = &cluster.pools[&volume.pool];
     let allowed = &pool.limits.allowed_hosts;
     if !allowed.is_empty() && !allowed.contains(host) {

@@ -3,13 +3,7 @@
 use varve_proto::limits::MAX_RUNNING_TASKS;
 use varve_types::{Layout, Scheme};
 
-use super::{
-    Decision, Ensured, Refusal,
-    batch::Batch,
-    check_room,
-    health::{Activity, activity},
-    tasks, unfit, volumes,
-};
+use super::{Decision, Ensured, Refusal, batch::Batch, check_room, health::head_obstacle, tasks, unfit, volumes};
 use crate::model::{Change, Cluster, Outcome, Record, Tally, Task, TaskId, Volume, Work};
 
 type Started = Result<Decision<Option<Ensured<TaskId>>>, Refusal>;
@@ -80,16 +74,8 @@ pub(super) fn outlook(cluster: &Cluster, task: &Task, volume: &Volume) -> (u64, 
         Work::Flatten(_) => progress.borrowed_bytes,
         _ => progress.miscoded_bytes,
     });
-    let head = &cluster.nodes[&volume.head].name;
-    let obstacle = match activity(cluster, volume) {
-        Activity::Offline => Some(format!("its head {head} is offline")),
-        Activity::Blocked => Some(format!("its head {head} waits for devices that it cannot reach")),
-        Activity::Opening { waiting_for } if !waiting_for.is_empty() => {
-            Some(format!("{head} cannot open it: {waiting_for}"))
-        }
-        _ => None,
-    };
-    (cluster.head_report(volume).map_or(0, |report| report.stats.cleaner_written_bytes), left, obstacle)
+    let done = cluster.head_report(volume).map_or(0, |report| report.stats.cleaner_written_bytes);
+    (done, left, head_obstacle(cluster, volume))
 }
 
 pub(super) fn steer(cluster: &Cluster, batch: &mut Batch) {

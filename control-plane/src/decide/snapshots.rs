@@ -8,8 +8,8 @@ use varve_proto::{
 };
 use varve_types::{Action, Cue, OrderNumber, SnapshotId, VolumeId};
 
-use super::{Decision, Ensured, Refusal, batch::Batch, check_room, unfit, volumes};
-use crate::model::{Change, Cluster, Loan, Membership, Record, Snapshot, SnapshotState, Volume};
+use super::{Decision, Ensured, Refusal, batch::Batch, check_room, check_usable, unfit, volumes};
+use crate::model::{Change, Cluster, Loan, Membership, Purpose, Record, Snapshot, SnapshotState, Volume};
 
 pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Snapshot, Refusal> {
     check_name("snapshot", name)?;
@@ -27,7 +27,7 @@ pub fn find_ready<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Snapshot, 
 }
 
 /// The volume, to which an order can be added.
-fn open_to_orders(cluster: &Cluster, volume: &Volume) -> Result<Volume, Refusal> {
+pub(super) fn open_to_orders(cluster: &Cluster, volume: &Volume) -> Result<Volume, Refusal> {
     if cluster.awaited_origin(volume).is_some() {
         return Err(unfit(volume, "is still being cloned"));
     }
@@ -51,6 +51,7 @@ pub(super) fn begin(cluster: &Cluster, volume: &Volume, id: SnapshotId) -> Resul
         group: None,
         state: SnapshotState::Taking,
         loan: Loan::None,
+        purpose: Purpose::User,
     };
     Ok((volume, snapshot))
 }
@@ -59,7 +60,7 @@ fn has_failed(snapshot: &Snapshot) -> bool {
     matches!(snapshot.state, SnapshotState::Failed(_))
 }
 
-fn deleted(snapshot: &Snapshot) -> Change {
+pub(super) fn deleted(snapshot: &Snapshot) -> Change {
     Change::Put(Record::Snapshot(Snapshot { name: None, group: None, ..snapshot.clone() }))
 }
 
@@ -88,6 +89,7 @@ pub fn create(
         Some(old) => return Ok(Decision::unchanged(cluster, Ensured { id: old.id, created: false })),
         None => {}
     }
+    check_usable(volume)?;
     let (volume, snapshot) = begin(cluster, volume, id)?;
     let snapshot = Snapshot { name: Some(name.into()), ..snapshot };
     changes.extend([Record::Volume(volume), Record::Snapshot(snapshot)].map(Change::Put));
@@ -129,6 +131,7 @@ pub fn create_group(
                 "does not fit in one transaction with the others: publish the closed ones first",
             ));
         }
+        check_usable(volume)?;
         let (volume, snapshot) = begin(cluster, volume, *id)?;
         let group = Some(Membership { name: name.into(), cue: Cue::Arm });
         batch.put(Record::Volume(volume));
@@ -137,10 +140,25 @@ pub fn create_group(
     Ok(batch.decide(cluster, Ensured { id: members.iter().map(|(_, id)| *id).collect(), created: true }))
 }
 
+/// Without the one of its last backup, a volume's next is a full one.
+fn check_dispensable(cluster: &Cluster, snapshot: &Snapshot) -> Result<(), Refusal> {
+    let why = match snapshot.purpose {
+        Purpose::Backup if super::backups::running_for(cluster, snapshot.volume).is_some() => {
+            "is needed by a backup that is running"
+        }
+        Purpose::Round { .. } if cluster.volumes[&snapshot.volume].side().is_some() => {
+            "is a round of replication, which deletes it in time"
+        }
+        _ => return Ok(()),
+    };
+    Err(Refusal::SnapshotUnfit { name: snapshot.name.clone().unwrap_or_default(), why: why.into() })
+}
+
 /// The outcome is whether there was such a snapshot.
 pub fn delete(cluster: &Cluster, name: &str) -> Result<Decision<bool>, Refusal> {
     check_name("snapshot", name)?;
     let Some(snapshot) = cluster.snapshot_named(name) else { return Ok(Decision::unchanged(cluster, false)) };
+    check_dispensable(cluster, snapshot)?;
     if let Some(group) = &snapshot.group {
         let why = format!("is one of group {}, which is deleted as a whole", group.name);
         return Err(Refusal::SnapshotUnfit { name: name.into(), why });
@@ -153,6 +171,7 @@ pub fn delete_group(cluster: &Cluster, name: &str) -> Result<Decision<bool>, Ref
     check_name("group", name)?;
     let mut batch = Batch::default();
     for snapshot in cluster.snapshot_group(name) {
+        check_dispensable(cluster, snapshot)?;
         if batch.is_full() {
             let why = "is lent to clones, as are too many others of its group: flatten or delete some".into();
             return Err(Refusal::SnapshotUnfit { name: snapshot.name.clone().unwrap_or_default(), why });
@@ -177,6 +196,7 @@ pub fn revert(cluster: &Cluster, name: &str, snapshot: &str) -> Result<Decision<
         let why = format!("is not of volume {}: make a clone of it instead", volume.name);
         return Err(Refusal::SnapshotUnfit { name: snapshot.into(), why });
     }
+    check_usable(volume)?;
     let action = Action::Revert(target.id);
     let mut reverts = volume.agenda.orders.iter().filter(|(_, action)| matches!(action, Action::Revert(_)));
     if let Some((number, _)) = reverts.next_back().filter(|(_, last)| *last == action) {

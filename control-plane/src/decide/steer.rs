@@ -33,7 +33,7 @@ const STEPS: &[fn(&Cluster, &mut Batch)] = &[
 /// nothing is due before the next report or [`Cluster::deadline`].
 pub fn next(cluster: &Cluster) -> Decision<()> {
     let adopted = members::adopt_devices(cluster);
-    if !adopted.changes.is_empty() {
+    if !adopted.changes.is_empty() || cluster.is_recovering() {
         return adopted;
     }
     for step in STEPS {

@@ -5,13 +5,13 @@ use std::{cell::LazyCell, collections::BTreeMap, time::Duration};
 use varve_proto::limits::MAX_FINISHED_TASKS;
 
 use super::{
-    Decision, Refusal,
+    Decision, Refusal, backups,
     batch::Batch,
     evacuate,
     handovers::{self, Mover},
     migrate, rebalance, rework, scrub,
 };
-use crate::model::{Change, Cluster, Device, Duty, Outcome, Record, Tally, Task, TaskId, Work};
+use crate::model::{Change, Cluster, Device, Duty, Outcome, Record, Tally, Task, TaskId, TaskNote, Work};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
@@ -63,8 +63,11 @@ pub fn cancel(cluster: &Cluster, id: TaskId) -> Result<Decision<bool>, Refusal> 
                 batch.put(Record::Volume(volume));
             }
         }
+        Work::Backup { .. } | Work::Restore { .. } => {
+            backups::undo(cluster, task).into_iter().for_each(|it| batch.push(it))
+        }
         Work::Recode(_) => return Err(Refusal::Irrevocable(id.0)),
-        Work::Repair(_) | Work::DrainDevice(_) | Work::Migrate { .. } | Work::Scrub { .. } => {}
+        Work::Repair(_) | Work::DrainDevice(_) | Work::Migrate { .. } | Work::Scrub { .. } | Work::Verify(_) => {}
     }
     Ok(batch.decide(cluster, true))
 }
@@ -113,6 +116,11 @@ pub fn progress<'a>(cluster: &'a Cluster, tasks: impl Iterator<Item = &'a Task>)
                 let (bytes, left, obstacle) = outlook.unwrap_or_default();
                 done.add(Tally { bytes, ..Tally::default() });
                 (bytes.saturating_add(left), obstacle)
+            }
+            Work::Backup { .. } | Work::Restore { .. } | Work::Verify(_) => {
+                let TaskNote { done_bytes, total_bytes, waiting_for } = backups::outlook(cluster, task);
+                done.add(Tally { bytes: done_bytes, ..Tally::default() });
+                (total_bytes, waiting_for)
             }
             Work::Scrub { owing, .. } => {
                 let (so_far, bytes, obstacle) = scrub::outlook(cluster, task.id, owing);

@@ -1,21 +1,23 @@
 //! Creating, growing and deleting volumes, within their pools' limits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use varve_proto::{
-    limits::{MAX_GROUPS, MAX_VOLUMES, MIN_VOLUME_BYTES},
+    limits::{MAX_GROUPS, MAX_LABEL_BYTES, MAX_LABELS, MAX_VOLUMES, MIN_VOLUME_BYTES},
     names::{check_distinct_name, check_name, shared_nqn, volume_nqn},
 };
 use varve_types::{Action, BLOCK_BYTES, Layout, MAX_VOLUME_BYTES, NodeId, Scheme, StripSize, VolumeId};
 
 use super::{
-    Decision, Ensured, Refusal, check_room,
+    Decision, Ensured, Refusal, check_room, check_usable,
     clones::{self, CloneOf},
     clusters::{DEFAULT_POOL, check_same_layout, find_pool},
     exports::Placer,
-    options, total, unfit,
+    options, snapshots, total, unfit,
 };
-use crate::model::{Agenda, Change, Cluster, Format, Pool, Record, SnapshotState, Volume, Wishes, WrappedKey};
+use crate::model::{
+    Agenda, Change, Cluster, Format, Pool, Protection, Purpose, Record, SnapshotState, Volume, Wishes, WrappedKey,
+};
 
 #[derive(Clone, Debug)]
 pub struct NewVolume {
@@ -34,13 +36,14 @@ pub struct NewVolume {
     pub wishes: Wishes,
     /// A new one. Without it, a volume that turns out to need one is refused with [`Refusal::NeedsKey`].
     pub key: Option<WrappedKey>,
+    pub labels: BTreeMap<String, String>,
 }
 
 impl NewVolume {
     pub fn new(id: VolumeId, name: &str, size_bytes: u64, pool: &str) -> Self {
         let (name, pool) = (name.into(), pool.into());
-        let (scheme, strip, preferred_node, clone_of, wishes, key) = Default::default();
-        Self { id, name, size_bytes, pool, scheme, strip, preferred_node, clone_of, wishes, key }
+        let (scheme, strip, preferred_node, clone_of, wishes, key, labels) = Default::default();
+        Self { id, name, size_bytes, pool, scheme, strip, preferred_node, clone_of, wishes, key, labels }
     }
 
     fn layout_or(&self, usual: Layout) -> Layout {
@@ -53,8 +56,15 @@ pub fn find<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Volume, Refusal>
     cluster.volume_named(name).ok_or(Refusal::NotFound { kind: "volume", name: name.into() })
 }
 
+pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Refusal> {
+    let texts = || labels.iter().flat_map(|(key, value)| [key, value]);
+    let fits = labels.len() <= MAX_LABELS && texts().map(String::len).sum::<usize>() <= MAX_LABEL_BYTES;
+    if fits && !texts().any(|text| text.contains(char::is_control)) { Ok(()) } else { Err(Refusal::Labels) }
+}
+
 pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<VolumeId>>, Refusal> {
     check_distinct_name("volume", &new.name)?;
+    check_labels(&new.labels)?;
     if let Some(existing) = cluster.volume_named(&new.name) {
         check_same(cluster, existing, new)?;
         return Ok(Decision::unchanged(cluster, Ensured { id: existing.id, created: false }));
@@ -114,6 +124,7 @@ pub fn create(cluster: &Cluster, new: &NewVolume) -> Result<Decision<Ensured<Vol
         key,
         sharing,
         readers: BTreeSet::new(),
+        protection: Protection { labels: new.labels.clone(), ..Protection::default() },
     };
     placer.export_on(&mut volume, head);
     placer.add_standbys(&mut volume);
@@ -175,6 +186,12 @@ fn check_limits(cluster: &Cluster, pool: &Pool, size_bytes: u64, more: u64) -> R
 pub fn resize(cluster: &Cluster, name: &str, size_bytes: u64) -> Result<Decision<VolumeId>, Refusal> {
     let size_bytes = whole_blocks(size_bytes)?;
     let volume = find(cluster, name)?;
+    check_usable(volume)?;
+    grow(cluster, volume, size_bytes).map(|grown| update(cluster, grown, volume.id))
+}
+
+pub(super) fn grow(cluster: &Cluster, volume: &Volume, size_bytes: u64) -> Result<Volume, Refusal> {
+    let (name, size_bytes) = (&volume.name, whole_blocks(size_bytes)?);
     if size_bytes < volume.size_bytes {
         return Err(Refusal::Shrink { name: name.into(), present: volume.size_bytes, asked: size_bytes });
     }
@@ -185,7 +202,7 @@ pub fn resize(cluster: &Cluster, name: &str, size_bytes: u64) -> Result<Decision
         }
         check_limits(cluster, &cluster.pools[&volume.pool], size_bytes, size_bytes - volume.size_bytes)?;
     }
-    Ok(update(cluster, Volume { size_bytes, ..volume.clone() }, volume.id))
+    Ok(Volume { size_bytes, ..volume.clone() })
 }
 
 /// The outcome is the volume as it was. With `only` set, a namesake with another id is left alone.
@@ -209,14 +226,21 @@ pub fn delete(
     if !volume.hosts.is_empty() && !force {
         return Err(Refusal::Published { name: name.into(), hosts: volume.hosts.len() });
     }
+    Ok(Decision::new(cluster, removal(cluster, volume), Some(volume.clone())))
+}
+
+/// The snapshots that were taken for its backups and its replica go with it. Those stay.
+pub(super) fn removal(cluster: &Cluster, volume: &Volume) -> Vec<Change> {
     if cluster.snapshots_of(volume.id).next().is_some() {
         let mut hidden = Volume { is_hidden: true, hosts: BTreeSet::new(), readers: BTreeSet::new(), ..volume.clone() };
         hidden.agenda.push(Action::Retire);
         hidden.agenda.is_flattening = false;
-        return Ok(Decision::put(cluster, Record::Volume(hidden), Some(volume.clone())));
+        hidden.agenda.transfers.clear();
+        hidden.protection = Protection { labels: hidden.protection.labels, ..Protection::default() };
+        let own = cluster.snapshots_of(volume.id).filter(|it| it.purpose != Purpose::User && it.name.is_some());
+        return own.map(snapshots::deleted).chain([Change::Put(Record::Volume(hidden))]).collect();
     }
-    let changes = vec![Change::RemoveVolume(volume.id), Change::Put(Record::Tombstone(volume.id))];
-    Ok(Decision::new(cluster, changes, Some(volume.clone())))
+    vec![Change::RemoveVolume(volume.id), Change::Put(Record::Tombstone(volume.id))]
 }
 
 pub(super) fn update<T>(cluster: &Cluster, volume: Volume, outcome: T) -> Decision<T> {

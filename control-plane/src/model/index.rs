@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use varve_types::{Layout, NodeId, SnapshotId, VolumeId};
 
-use super::{Cluster, Counts, Snapshot, Volume};
+use super::{Cluster, Counts, Protection, Snapshot, Volume};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Index {
@@ -13,17 +13,26 @@ pub(super) struct Index {
     clones: Counts<SnapshotId>,
     /// With the minimum of copies.
     layouts: Counts<(Layout, u8)>,
+    /// Those with a backup policy or a mirror.
+    protected: BTreeSet<VolumeId>,
+    /// By the id of their original.
+    replicas: BTreeSet<(VolumeId, VolumeId)>,
 }
 
 impl Index {
     pub(super) fn add_volume(&mut self, volume: &Volume) {
         self.exported.extend(volume.exports.iter().map(|export| (export.node, volume.id)));
         self.count(volume, 1);
+        let Protection { backup_policies, mirror, original, .. } = &volume.protection;
+        self.protected.extend((!backup_policies.is_empty() || mirror.is_some()).then_some(volume.id));
+        self.replicas.extend(original.map(|original| (original, volume.id)));
     }
 
     pub(super) fn remove_volume(&mut self, volume: &Volume) {
         volume.exports.iter().for_each(|export| _ = self.exported.remove(&(export.node, volume.id)));
         self.count(volume, -1);
+        self.protected.remove(&volume.id);
+        self.replicas.remove(&(volume.identity(), volume.id));
     }
 
     fn count(&mut self, volume: &Volume, step: isize) {
@@ -51,6 +60,18 @@ impl Cluster {
     pub fn snapshots_of(&self, volume: VolumeId) -> impl Iterator<Item = &Snapshot> {
         let [first, last] = [[0; 16], [0xff; 16]].map(|id| (volume, SnapshotId::from_bytes(id)));
         self.index.snapshots.range(first..=last).map(|(_, id)| &self.snapshots[id])
+    }
+
+    /// Those with a backup policy or a mirror.
+    pub fn protected(&self) -> impl Iterator<Item = &Volume> {
+        self.index.protected.iter().map(|id| &self.volumes[id])
+    }
+
+    /// The volume with that id, or else the replica of it.
+    pub fn copy_of(&self, identity: VolumeId) -> Option<&Volume> {
+        let [first, last] = [[0; 16], [0xff; 16]].map(|id| (identity, VolumeId::from_bytes(id)));
+        let ids = [&identity].into_iter().chain(self.index.replicas.range(first..=last).map(|(_, id)| id));
+        ids.filter_map(|id| self.volumes.get(id)).find(|volume| !volume.is_hidden)
     }
 
     pub fn clone_count(&self, snapshot: SnapshotId) -> usize {

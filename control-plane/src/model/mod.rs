@@ -8,9 +8,12 @@ mod devices;
 mod events;
 mod index;
 mod keys;
+mod label;
 mod load;
+mod memo;
 mod options;
 mod presence;
+mod protection;
 mod records;
 mod settings;
 mod snapshots;
@@ -28,16 +31,22 @@ use std::{
 pub use devices::{DeviceStatus, Domain, Fullness};
 pub use events::{Event, Events, Severity};
 pub use keys::{Keyring, Unwrapped, WrappedKey, Wrapper};
+pub use label::Label;
 pub use load::{Counts, Load};
+pub use memo::{Memo, Survey, TaskNote};
 pub use options::{Options, Reduction, Wishes};
 pub use presence::{News, Presence, Stage};
+pub use protection::{
+    BackupPolicy, Cadence, Mirror, Pair, Partner, Protection, Provisions, Purpose, RecoveryRecord, RecoveryStage,
+    Remote, ReplicationPolicy, Side,
+};
 pub use records::{
     Activated, ClusterSpec, Device, Duty, Export, Format, Group, Handover, Node, Pool, PoolLimits, Record, Standing,
     Tenure, Volume,
 };
 pub use settings::Settings;
 pub use snapshots::{Agenda, Loan, Membership, Occasion, Snapshot, SnapshotState, Source};
-pub use tasks::{End, Outcome, Tally, Task, TaskId, Work};
+pub use tasks::{BackupRef, End, Outcome, Tally, Task, TaskId, Work};
 use varve_proto::limits::MAX_NODES;
 use varve_types::{
     ClusterId, CopyReport, DeviceId, GroupId, Inquiry, InquiryId, NodeId, PoolId, ScrubReport, SnapshotId, VolumeId,
@@ -54,6 +63,9 @@ pub enum Change {
     RemoveDrained(NodeId),
     RemoveTask(TaskId),
     RemoveSnapshot(SnapshotId),
+    RemoveBackupPolicy(String),
+    RemovePair(String),
+    RemoveReplicationPolicy(String),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -81,6 +93,11 @@ pub struct Cluster {
     pub tasks: BTreeMap<TaskId, Task>,
     pub scrubbed_at: Option<Duration>,
     pub keyring: Keyring,
+    pub provisions: Provisions,
+    labels: BTreeMap<VolumeId, Arc<[u8]>>,
+    /// The closed volumes that have data, and whose label on the devices is out of date.
+    pub unlabelled: BTreeSet<VolumeId>,
+    pub memo: Memo,
     pub load: Load,
     index: index::Index,
     attention: attention::Attention,
@@ -127,6 +144,10 @@ impl Cluster {
             tasks: BTreeMap::new(),
             scrubbed_at: None,
             keyring: Keyring::default(),
+            provisions: Provisions::default(),
+            labels: BTreeMap::new(),
+            unlabelled: BTreeSet::new(),
+            memo: Memo::default(),
             load: Load::default(),
             index: index::Index::default(),
             attention: attention::Attention::default(),
@@ -141,7 +162,7 @@ impl Cluster {
     /// Takes over what is kept in memory only, from the copy that this one replaces.
     pub fn inherit(&mut self, old: Self) {
         (self.presence, self.watch, self.now) = (old.presence, old.watch, old.now);
-        (self.unwrapped, self.inquiries) = (old.unwrapped, old.inquiries);
+        (self.unwrapped, self.inquiries, self.memo) = (old.unwrapped, old.inquiries, old.memo);
         self.watch.volumes.retain(|id, _| self.volumes.contains_key(id));
     }
 
@@ -150,7 +171,27 @@ impl Cluster {
         if matches!(change, Change::Put(Record::Group(_) | Record::Device(_) | Record::Node(_))) {
             self.mapped_groups.take();
         }
+        let relabelled: Vec<_> = match &change {
+            Change::Put(Record::Volume(Volume { id, .. })) | Change::RemoveVolume(id) => vec![*id],
+            Change::Put(Record::Snapshot(snapshot)) => vec![snapshot.volume],
+            Change::RemoveSnapshot(id) => self.snapshots.get(id).map(|snapshot| snapshot.volume).into_iter().collect(),
+            Change::Put(Record::Pool(pool)) => {
+                self.volumes.values().filter(|it| it.pool == pool.id).map(|it| it.id).collect()
+            }
+            _ => Vec::new(),
+        };
+        let provisions = &mut self.provisions;
         match change {
+            Change::Put(Record::BackupStore(store)) => provisions.store = store,
+            Change::Put(Record::BackupPolicy(it)) => _ = provisions.backup_policies.insert(it.name.clone(), it),
+            Change::Put(Record::Pair(it)) => _ = provisions.pairs.insert(it.name.clone(), it),
+            Change::Put(Record::ReplicationPolicy(it)) => {
+                _ = provisions.replication_policies.insert(it.name.clone(), it)
+            }
+            Change::Put(Record::Recovery(recovery)) => provisions.recovery = recovery,
+            Change::RemoveBackupPolicy(name) => _ = provisions.backup_policies.remove(&name),
+            Change::RemovePair(name) => _ = provisions.pairs.remove(&name),
+            Change::RemoveReplicationPolicy(name) => _ = provisions.replication_policies.remove(&name),
             Change::Put(Record::Cluster(spec)) => self.spec = spec,
             Change::Put(Record::Node(node)) => _ = self.nodes.insert(node.id, node),
             Change::Put(Record::Device(device)) => _ = self.devices.insert(device.id, device),
@@ -181,11 +222,13 @@ impl Cluster {
             Change::RemoveVolume(volume) => self.remove_volume(volume),
             Change::RemoveSnapshot(snapshot) => self.remove_snapshot(snapshot),
         }
+        relabelled.into_iter().for_each(|volume| self.relabel(volume));
     }
 
     fn remove_volume(&mut self, id: VolumeId) {
         let Some(volume) = self.volumes.remove(&id) else { return };
-        if !volume.is_hidden {
+        // A recovery may have given its name to another already.
+        if self.volume_names.get(&volume.name) == Some(&id) {
             self.volume_names.remove(&volume.name);
         }
         self.load.replace(Some(&volume), None);
@@ -195,7 +238,7 @@ impl Cluster {
     fn remove_snapshot(&mut self, id: SnapshotId) {
         let Some(snapshot) = self.snapshots.remove(&id) else { return };
         self.index.remove_snapshot(&snapshot);
-        if let Some(name) = snapshot.name {
+        if let Some(name) = snapshot.name.filter(|name| self.snapshot_names.get(name) == Some(&id)) {
             self.snapshot_names.remove(&name);
         }
     }
@@ -226,6 +269,7 @@ impl Cluster {
             Work::DrainNode(id) | Work::Migrate { to: id, .. } => node(id),
             Work::Scrub { owing, .. } => owing.iter().all(|device| self.devices.contains_key(device)),
             Work::Rebalance | Work::Flatten(_) | Work::Recode(_) => true,
+            Work::Backup { .. } | Work::Restore { .. } | Work::Verify(_) => true,
         };
         self.devices.values().all(|device| node(&device.node))
             && self.nodes.values().all(|node| usize::from(node.number) < MAX_NODES)
@@ -234,6 +278,26 @@ impl Cluster {
             && self.volumes.values().all(volume)
             && self.snapshots.values().all(|snapshot| self.volumes.contains_key(&snapshot.volume))
             && self.tasks.values().all(task)
+    }
+
+    /// All but its volumes and snapshots, each after those that it names.
+    pub fn groundwork(&self) -> Vec<Record> {
+        let Provisions { store, backup_policies, pairs, replication_policies, recovery: _ } = self.provisions.clone();
+        [Record::Cluster(self.spec.clone()), Record::Keyring(self.keyring.clone()), Record::BackupStore(store)]
+            .into_iter()
+            .chain(self.nodes.values().cloned().map(Record::Node))
+            .chain(self.devices.values().cloned().map(Record::Device))
+            .chain(self.pools.values().cloned().map(Record::Pool))
+            .chain(self.groups.values().cloned().map(Record::Group))
+            .chain(self.tombstones.iter().copied().map(Record::Tombstone))
+            .chain(self.drained.iter().copied().map(Record::Drained))
+            .chain(self.standings.values().cloned().map(Record::Standing))
+            .chain(self.tasks.values().cloned().map(Record::Task))
+            .chain(self.scrubbed_at.map(Record::ScrubbedAt))
+            .chain(backup_policies.into_values().map(Record::BackupPolicy))
+            .chain(pairs.into_values().map(Record::Pair))
+            .chain(replication_policies.into_values().map(Record::ReplicationPolicy))
+            .collect()
     }
 
     pub fn node_named(&self, name: &str) -> Option<&Node> {

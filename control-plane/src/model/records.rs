@@ -9,11 +9,14 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use varve_types::{
-    Ceilings, ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey, PoolId, Scheme,
-    Sharing, SnapshotId, VolumeId,
+    BackupStore, Ceilings, ClusterId, DeviceId, Epoch, Generation, GroupId, JournalSet, Layout, NodeId, PeerKey,
+    PoolId, Scheme, Sharing, SnapshotId, VolumeId,
 };
 
-use super::{Agenda, Keyring, Options, Settings, Snapshot, Source, Task, TaskId, WrappedKey};
+use super::{
+    Agenda, BackupPolicy, Keyring, Options, Pair, Protection, RecoveryRecord, ReplicationPolicy, Settings, Snapshot,
+    Source, Task, TaskId, WrappedKey,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "a record is taken apart as soon as it is stored")]
@@ -34,6 +37,11 @@ pub enum Record {
     Snapshot(Snapshot),
     Keyring(Keyring),
     Standing(Standing),
+    BackupStore(Option<BackupStore>),
+    BackupPolicy(BackupPolicy),
+    Pair(Pair),
+    ReplicationPolicy(ReplicationPolicy),
+    Recovery(RecoveryRecord),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -180,6 +188,7 @@ pub struct Volume {
     pub sharing: Option<Sharing>,
     /// Those of `hosts` that may not write.
     pub readers: BTreeSet<String>,
+    pub protection: Protection,
 }
 
 /// What whoever mounts a volume has recorded of it. It only ever advances.

@@ -1,11 +1,11 @@
 //! Snapshots, and the work that volumes' heads owe, as they are stored. The order of fields and variants is the format.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use varve_types::{Action, Cue, OrderNumber, Progress, Scheme, SnapshotId, VolumeId};
+use varve_types::{Action, BackupId, Cue, OrderNumber, Progress, Route, Scheme, SnapshotId, TransferId, VolumeId};
 
-use super::{Cluster, Format, TaskId, Volume};
+use super::{Cluster, Format, Purpose, TaskId, Volume};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -20,6 +20,7 @@ pub struct Snapshot {
     pub group: Option<Membership>,
     pub state: SnapshotState,
     pub loan: Loan,
+    pub purpose: Purpose,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,11 +48,12 @@ pub enum Loan {
     Refused(String),
 }
 
-/// What a clone was asked to be made from. It may be gone.
+/// What a volume was asked to be made from. It may be gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Snapshot(SnapshotId),
     Volume(VolumeId),
+    Backup(BackupId),
 }
 
 /// Whatever keeps a volume open beside its hosts.
@@ -67,6 +69,8 @@ pub struct Agenda {
     pub is_tidying: bool,
     /// What it was last opened for without a host or an order.
     pub tidied_for: Occasion,
+    /// Each with the block before which it is known to be done.
+    pub transfers: BTreeMap<TransferId, (Route, u64)>,
 }
 
 /// What a closed volume may be opened for, whenever it is new.
@@ -87,7 +91,11 @@ impl Agenda {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.orders.is_empty() && !self.is_flattening && self.former_scheme.is_none() && !self.is_tidying
+        self.orders.is_empty()
+            && self.transfers.is_empty()
+            && !self.is_flattening
+            && self.former_scheme.is_none()
+            && !self.is_tidying
     }
 
     pub fn is_reverting(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use varve_types::{DeviceId, NodeId, VolumeId};
+use varve_types::{BackupId, DeviceId, NodeId, VolumeId};
 
 /// Counts a cluster's tasks from 1. The newest is never removed, so no id is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,6 +49,22 @@ pub enum Work {
     },
     Flatten(VolumeId),
     Recode(VolumeId),
+    Backup {
+        of: BackupRef,
+        policy: Option<String>,
+    },
+    Restore {
+        from: BackupRef,
+        to: VolumeId,
+    },
+    Verify(BackupRef),
+}
+
+/// A backup, by its place in the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackupRef {
+    pub volume: VolumeId,
+    pub id: BackupId,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +101,9 @@ impl Work {
             Self::Scrub { .. } => "scrub",
             Self::Flatten(_) => "flatten",
             Self::Recode(_) => "recode",
+            Self::Backup { .. } => "backup",
+            Self::Restore { .. } => "restore",
+            Self::Verify(_) => "verify",
         }
     }
 }

@@ -9,23 +9,26 @@ use varve_proto::{
     ConvertError,
     v1::{self, admin_service_server::AdminService, create_volume_request::Source},
 };
-use varve_types::{ClusterId, Layout, PeerKey, PoolId, Scheme, SnapshotId, StripSize, VolumeId};
+use varve_types::{ClusterId, PoolId, SnapshotId, StripSize, VolumeId};
 
 use super::{
-    Access, authorize_admin, describe, extents, keys, publish,
-    requests::{layout_or, limits_or, settings_or, wishes},
+    Access, authorize_admin, backups, describe, extents, keys, publish, recovery, replication,
+    requests::{layout_or, limits_or, new_cluster, settings_or, wishes},
     snapshots, standing, tasks, watch,
 };
 use crate::{
     decide::{
         self, Ensured, Refusal,
         clones::CloneOf,
-        clusters, duties, members, migrate, publications, rebalance, rework, scrub,
+        clusters, duties, members, migrate, publications, rebalance,
+        replication::pairs,
+        rework, scrub,
         volumes::{self, NewVolume},
     },
     keeper::Keeper,
-    model::{Cluster, ClusterSpec, Options, Pool, PoolLimits, Settings, TaskId},
+    model::{Cluster, Options, Pool, PoolLimits, TaskId},
     plane::Plane,
+    protect::Protector,
     steering,
 };
 
@@ -34,16 +37,33 @@ const MOST_PATIENCE_SECONDS: u32 = 3600;
 
 type Reply<T> = Result<Response<T>, Status>;
 
+fn deleted(deleted: bool) -> Reply<v1::DeletedResponse> {
+    Ok(Response::new(v1::DeletedResponse { deleted }))
+}
+
 pub(crate) struct AdminApi {
     pub(crate) plane: Arc<Plane>,
     pub(crate) keeper: Arc<Keeper>,
+    pub(crate) protector: Arc<Protector>,
 }
 
 impl AdminApi {
     /// Checks the caller and finds the cluster that its request names.
     fn admit<T>(&self, request: &Request<T>, access: Access, cluster: &str) -> Result<ClusterId, Status> {
         authorize_admin(request, access)?;
-        Ok(clusters::find(&self.plane.current().state, cluster)?.spec.id)
+        let current = self.plane.current();
+        match clusters::find(&current.state, cluster)? {
+            found if found.is_recovering() && matches!(access, Access::Host | Access::Write) => {
+                Err(Refusal::Recovering.into())
+            }
+            found => Ok(found.spec.id),
+        }
+    }
+
+    fn volume(&self, cluster: ClusterId, id: VolumeId) -> Reply<v1::Volume> {
+        let volume =
+            self.plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|it| describe::volume(cluster, it)));
+        volume.map(Response::new).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))
     }
 
     fn read<T, R>(
@@ -74,22 +94,14 @@ impl AdminService for AdminApi {
     async fn create_cluster(&self, request: Request<v1::CreateClusterRequest>) -> Reply<v1::CreateClusterResponse> {
         authorize_admin(&request, Access::Write)?;
         let v1::CreateClusterRequest { name, scheme, strip_bytes, settings } = request.into_inner();
-        let settings = settings_or(Settings::default(), settings);
-        let usual = Layout { scheme: Scheme::new(2, 1).expect("a valid scheme"), strip: StripSize::default() };
-        let layout = layout_or(usual, scheme, strip_bytes)?;
-        let mut secret = [0; 32];
-        getrandom::fill(&mut secret).map_err(|error| Status::internal(format!("no entropy for a key: {error}")))?;
-        let (spec, pool) = (
-            ClusterSpec { id: ClusterId::random(), name, layout, peer_key: PeerKey(secret), settings },
-            PoolId::random(),
-        );
+        let (spec, pool) = (new_cluster(name, scheme, strip_bytes, settings)?, PoolId::random());
         let Ensured { id, created } =
             self.plane.change_state(move |state| clusters::create(state, spec.clone(), pool)).await?;
         Ok(Response::new(v1::CreateClusterResponse { cluster: Some(self.plane.read(id, describe::cluster)), created }))
     }
 
     async fn update_cluster(&self, request: Request<v1::UpdateClusterRequest>) -> Reply<v1::Cluster> {
-        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let cluster = self.admit(&request, Access::Recover, &request.get_ref().cluster)?;
         let asked = request.into_inner().settings;
         let configure =
             move |cluster: &Cluster| clusters::configure(cluster, settings_or(cluster.spec.settings, asked));
@@ -120,7 +132,7 @@ impl AdminService for AdminApi {
     }
 
     async fn update_keyring(&self, request: Request<v1::UpdateKeyringRequest>) -> Reply<v1::Keyring> {
-        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let cluster = self.admit(&request, Access::Recover, &request.get_ref().cluster)?;
         let v1::UpdateKeyringRequest { vault, schedule, .. } = request.into_inner();
         let found = match vault.as_deref().map(decide::keyring::vault_named).transpose()? {
             Some(vault) => self.keeper.wrappers_in(cluster, vault.as_deref()).await?,
@@ -226,6 +238,7 @@ impl AdminService for AdminApi {
             preferred_node,
             source,
             options,
+            labels,
             ..
         } = request.into_inner();
         let asked_id = publish::volume_id(id)?;
@@ -247,6 +260,7 @@ impl AdminService for AdminApi {
             clone_of,
             wishes: wishes(options)?,
             key: None,
+            labels: labels.into_iter().collect(),
         };
         self.plane.settle(cluster, Cluster::is_everyone_online).await;
         let plane = &self.plane;
@@ -270,6 +284,11 @@ impl AdminService for AdminApi {
         self.read(&request, cluster, |cluster| Ok(describe::volume(cluster, volumes::find(cluster, name)?)))
     }
 
+    async fn locate_volume(&self, request: Request<v1::GetVolumeRequest>) -> Reply<v1::Volume> {
+        authorize_admin(&request, Access::Read)?;
+        replication::locate(&self.plane.current().state, request.get_ref()).map(Response::new)
+    }
+
     async fn list_volumes(&self, request: Request<v1::ListVolumesRequest>) -> Reply<v1::ListVolumesResponse> {
         let v1::ListVolumesRequest { cluster, page_token } = request.get_ref();
         self.read(&request, cluster, |cluster| Ok(describe::volumes(cluster, page_token)))
@@ -277,8 +296,10 @@ impl AdminService for AdminApi {
 
     async fn update_volume(&self, request: Request<v1::UpdateVolumeRequest>) -> Reply<v1::Volume> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::UpdateVolumeRequest { name, options, .. } = request.into_inner();
-        publish::update(&self.plane, cluster, name, wishes(options)?).await.map(Response::new)
+        let v1::UpdateVolumeRequest { name, options, labels, .. } = request.into_inner();
+        publish::update(&self.plane, cluster, name, wishes(options)?, labels.into_iter().collect())
+            .await
+            .map(Response::new)
     }
 
     async fn resize_volume(&self, request: Request<v1::ResizeVolumeRequest>) -> Reply<v1::ResizeVolumeResponse> {
@@ -476,5 +497,134 @@ impl AdminService for AdminApi {
         self.read_now(&request, &request.get_ref().cluster, |cluster| v1::ListEventsResponse {
             events: tasks::events(cluster),
         })
+    }
+
+    async fn get_protection(&self, request: Request<v1::GetProtectionRequest>) -> Reply<v1::Protection> {
+        self.read(&request, &request.get_ref().cluster, |cluster| Ok(backups::protection(cluster)))
+    }
+
+    async fn set_backup_store(&self, request: Request<v1::SetBackupStoreRequest>) -> Reply<v1::Protection> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        backups::set_store(&self.protector, cluster, request.into_inner().store).await.map(Response::new)
+    }
+
+    async fn put_backup_policy(&self, request: Request<v1::PutBackupPolicyRequest>) -> Reply<v1::BackupPolicy> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        backups::put_policy(&self.protector, cluster, request.into_inner().policy).await.map(Response::new)
+    }
+
+    async fn delete_backup_policy(&self, request: Request<v1::NameRequest>) -> Reply<v1::DeletedResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        deleted(backups::delete_policy(&self.protector, cluster, &request.get_ref().name).await?)
+    }
+
+    async fn attach_backup_policy(&self, request: Request<v1::AttachBackupPolicyRequest>) -> Reply<v1::Volume> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::AttachBackupPolicyRequest { volume, policy, detach, .. } = request.into_inner();
+        self.volume(
+            cluster,
+            self.plane.change(cluster, move |it| decide::backups::attach(it, &volume, &policy, !detach)).await?,
+        )
+    }
+
+    async fn list_backups(&self, request: Request<v1::ListBackupsRequest>) -> Reply<v1::ListBackupsResponse> {
+        let cluster = self.admit(&request, Access::Read, &request.get_ref().cluster)?;
+        backups::list(&self.protector, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete_backup(&self, request: Request<v1::BackupRequest>) -> Reply<v1::DeletedResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::BackupRequest { id, force, .. } = request.get_ref();
+        deleted(self.protector.delete_backup(cluster, backups::backup_id(id)?, *force).await?)
+    }
+
+    async fn create_backup(&self, request: Request<v1::CreateBackupRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::CreateBackupRequest { volume, id, policy, .. } = request.into_inner();
+        let (id, policy) = (backups::backup_id(&id)?, Some(policy).filter(|policy| !policy.is_empty()));
+        tasks::start(&self.plane, cluster, move |it| decide::backups::begin(it, &volume, id, policy.as_deref()))
+            .await
+            .map(Response::new)
+    }
+
+    async fn restore_backup(&self, request: Request<v1::RestoreBackupRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        backups::restore(&self.protector, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn verify_backup(&self, request: Request<v1::BackupRequest>) -> Reply<v1::TaskResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        backups::verify(&self.protector, cluster, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn put_pair(&self, request: Request<v1::PutPairRequest>) -> Reply<v1::Pair> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        replication::put_pair(&self.protector, cluster, request.into_inner().pair).await.map(Response::new)
+    }
+
+    async fn check_pair(&self, request: Request<v1::NameRequest>) -> Reply<v1::CheckPairResponse> {
+        let cluster = self.admit(&request, Access::Read, &request.get_ref().cluster)?;
+        self.protector.greet_partner(cluster, &request.get_ref().name, v1::GreetRequest {}).await.map(Response::new)
+    }
+
+    async fn delete_pair(&self, request: Request<v1::NameRequest>) -> Reply<v1::DeletedResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        deleted(replication::delete_pair(&self.protector, cluster, name).await?)
+    }
+
+    async fn put_replication_policy(
+        &self,
+        request: Request<v1::PutReplicationPolicyRequest>,
+    ) -> Reply<v1::ReplicationPolicy> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        replication::put_policy(&self.protector, cluster, request.into_inner().policy).await.map(Response::new)
+    }
+
+    async fn delete_replication_policy(&self, request: Request<v1::NameRequest>) -> Reply<v1::DeletedResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let name = request.into_inner().name;
+        deleted(self.plane.change(cluster, move |cluster| pairs::delete_policy(cluster, &name)).await?)
+    }
+
+    async fn enable_replication(&self, request: Request<v1::EnableReplicationRequest>) -> Reply<v1::Volume> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        let v1::EnableReplicationRequest { volume, policy, group, .. } = request.into_inner();
+        let group = Some(group).filter(|group| !group.is_empty());
+        self.volume(
+            cluster,
+            self.plane.change(cluster, move |it| pairs::enable(it, &volume, &policy, group.as_deref())).await?,
+        )
+    }
+
+    async fn disable_replication(&self, request: Request<v1::DisableReplicationRequest>) -> Reply<v1::DeletedResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        deleted(replication::disable(&self.protector, cluster, request.into_inner()).await?)
+    }
+
+    async fn steer_replication(
+        &self,
+        request: Request<v1::SteerReplicationRequest>,
+    ) -> Reply<v1::SteerReplicationResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        replication::steer(&self.protector, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn back_up_catalogue(
+        &self,
+        request: Request<v1::BackUpCatalogueRequest>,
+    ) -> Reply<v1::BackUpCatalogueResponse> {
+        let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
+        recovery::back_up(&self.protector, cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn begin_recovery(&self, request: Request<v1::BeginRecoveryRequest>) -> Reply<v1::Cluster> {
+        authorize_admin(&request, Access::Recover)?;
+        recovery::begin(&self.protector, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn finish_recovery(&self, request: Request<v1::FinishRecoveryRequest>) -> Reply<v1::RecoveryReport> {
+        let cluster = self.admit(&request, Access::Recover, &request.get_ref().cluster)?;
+        recovery::finish(&self.protector, cluster, request.into_inner()).await.map(Response::new)
     }
 }

@@ -6,7 +6,7 @@ use tonic::Status;
 use varve_proto::{limits::PAGE_ITEMS, v1};
 use varve_types::{GroupId, HeadState};
 
-use super::tasks;
+use super::{replication, tasks};
 use crate::{
     decide::{
         health::{self, Activity, Assessor, Health},
@@ -46,7 +46,14 @@ pub(super) fn cluster(cluster: &Cluster) -> v1::Cluster {
         peer_tls: Some(spec.settings.peer_tls),
         node_affinity: Some(spec.settings.node_affinity),
     });
-    v1::Cluster { id: spec.id.to_string(), name: spec.name.clone(), layout: Some(spec.layout.into()), settings }
+    let recovering = cluster.is_recovering();
+    v1::Cluster {
+        id: spec.id.to_string(),
+        name: spec.name.clone(),
+        layout: Some(spec.layout.into()),
+        settings,
+        recovering,
+    }
 }
 
 pub(crate) fn status(cluster: &Cluster) -> v1::ClusterStatus {
@@ -196,7 +203,15 @@ pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
     }
 }
 
-pub(super) fn options(options: Options) -> v1::VolumeOptions {
+pub(crate) fn format(format: Format) -> v1::Format {
+    match format {
+        Format::Never => v1::Format::Never,
+        Format::Begun => v1::Format::Begun,
+        Format::Done => v1::Format::Done,
+    }
+}
+
+pub(crate) fn options(options: Options) -> v1::VolumeOptions {
     v1::VolumeOptions {
         encrypted: Some(options.is_encrypted),
         authenticated: Some(options.is_authenticated),
@@ -272,21 +287,22 @@ pub(crate) fn assessed_volume(cluster: &Cluster, volume: &Volume, assessor: &mut
         stats: open_report.map(|report| report.stats.into()),
         pool_id: volume.pool.to_string(),
         cluster_id: cluster.spec.id.to_string(),
-        format: match volume.format {
-            Format::Never => v1::Format::Never,
-            Format::Begun => v1::Format::Begun,
-            Format::Done => v1::Format::Done,
-        }
-        .into(),
+        format: format(volume.format).into(),
         generation: volume.generation,
         growing: open_report.is_some_and(|report| report.stats.size_bytes < volume.size_bytes),
         source: volume.source.map(|source| match source {
             Source::Snapshot(id) => v1::volume::Source::SourceSnapshot(id.to_string()),
             Source::Volume(id) => v1::volume::Source::SourceVolume(id.to_string()),
+            Source::Backup(id) => v1::volume::Source::SourceBackup(id.to_string()),
         }),
         borrows: volume.origin.is_some(),
         options: Some(options(volume.options)),
         namespace: volume.sharing.map_or(1, |sharing| sharing.namespace.into()),
         readers: volume.readers.iter().cloned().collect(),
+        identity: volume.identity().to_string(),
+        labels: volume.protection.labels.clone().into_iter().collect(),
+        restoring: volume.protection.is_restoring,
+        backup_policies: volume.protection.backup_policies.keys().cloned().collect(),
+        replication: replication::describe_mirror(cluster, volume),
     }
 }

@@ -32,7 +32,7 @@ pub(super) async fn create_volume(
         let attempt = new.clone();
         match plane.change(cluster, move |cluster| volumes::create(cluster, &attempt)).await {
             Err(PlaneError::Refused(Refusal::NeedsKey)) if keys.next().is_some() => {
-                new.key = Some(keeper.mint(cluster).await?);
+                new.key = Some(keeper.wrap(cluster, None).await?);
             }
             outcome => return Ok(outcome?),
         }

@@ -1,12 +1,16 @@
 //! The gRPC edge: who may call what, and what each refusal is called on the wire.
 
 mod admin;
+mod backups;
 pub(crate) mod describe;
 mod epoch_queue;
 mod extents;
 mod keys;
 mod node;
+pub(crate) mod partner;
 mod publish;
+mod recovery;
+mod replication;
 mod requests;
 mod session;
 mod snapshots;
@@ -28,6 +32,8 @@ enum Access {
     /// What a machine that mounts volumes needs beyond reading.
     Host,
     Write,
+    /// Likewise, but also while the cluster is being recovered.
+    Recover,
 }
 
 fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
@@ -42,7 +48,7 @@ fn authorize_admin<T>(request: &Request<T>, access: Access) -> Result<(), Status
         (Identity::Host { .. }, Access::Read | Access::Host) => Ok(()),
         (other, Access::Read) => Err(denied(&other, "an admin's or a read-only")),
         (other, Access::Host) => Err(denied(&other, "an admin's or a host's")),
-        (other, Access::Write) => Err(denied(&other, "an admin's")),
+        (other, Access::Write | Access::Recover) => Err(denied(&other, "an admin's")),
     }
 }
 
@@ -73,6 +79,9 @@ impl From<Refusal> for Status {
             | Sector(_)
             | VaultUrl(_)
             | Schedule(_)
+            | Retention(_)
+            | Labels
+            | Cadence
             | AmbiguousCluster(_) => Code::InvalidArgument,
             NotFound { .. } | UnknownVolume(_) | UnknownDevice(_) | UnknownTask(_) | NoCluster => Code::NotFound,
             Exists { .. } => Code::AlreadyExists,
@@ -100,6 +109,10 @@ impl From<Refusal> for Status {
             | SnapshotUnfit { .. }
             | VolumeUnfit { .. }
             | Irrevocable(_)
+            | NoStore
+            | InUse { .. }
+            | Recovering
+            | NotRecoverable(_)
             | NotHead(_)
             | NoQuorum { .. }
             | Superseded { .. }

@@ -10,7 +10,7 @@ use varve_proto::{
     NodeHello, device_ids_from_wire, id_from_wire,
     v1::{self, follow_request::Message, node_service_server::NodeService},
 };
-use varve_types::{Activation, ClusterId, Epoch, NodeId, VolumeId};
+use varve_types::{Activation, ClusterId, Epoch, NodeId, SurveyPage, VolumeId};
 
 use super::{authorize_node, epoch_queue::EpochQueue, session::Session};
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
         members,
     },
     model::Node,
-    plane::Plane,
+    plane::{Plane, Reach},
 };
 
 const HELLO_DEADLINE: Duration = Duration::from_secs(10);
@@ -85,6 +85,18 @@ impl NodeService for NodeApi {
         EpochQueue::call(&self.plane, cluster, node, Call::Activate(activation)).await?;
         info!(volume = %activation.volume, epoch = %activation.epoch, "epoch activated");
         Ok(Response::new(v1::ActivateEpochResponse {}))
+    }
+
+    async fn tell_survey(&self, request: Request<v1::SurveyPage>) -> Result<Response<v1::TellSurveyResponse>, Status> {
+        let (cluster, node) = self.member(&request)?;
+        let page = SurveyPage::try_from(request.into_inner())?;
+        let is_taken = self.plane.update(|current| {
+            let cluster = current.state.cluster_mut(cluster);
+            let is_its_own = cluster.devices.get(&page.device).is_some_and(|device| device.node == node);
+            (Reach::Waiters, is_its_own && cluster.memo.survey.as_mut().is_some_and(|survey| survey.take(page)))
+        });
+        let refusal = || Status::failed_precondition("that is not the page of a survey that comes next from this node");
+        is_taken.then(|| Response::new(v1::TellSurveyResponse {})).ok_or_else(refusal)
     }
 
     async fn close_epoch(

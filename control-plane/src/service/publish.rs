@@ -1,6 +1,6 @@
 //! The calls that wait for a volume's head to act.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tonic::Status;
@@ -146,8 +146,9 @@ pub(super) async fn update(
     cluster: ClusterId,
     name: String,
     wishes: Wishes,
+    labels: BTreeMap<String, String>,
 ) -> Result<v1::Volume, Status> {
-    let id = plane.change(cluster, move |cluster| options::update(cluster, &name, wishes)).await?;
+    let id = plane.change(cluster, move |cluster| options::update(cluster, &name, wishes, &labels)).await?;
     Ok(until_applied(plane, cluster, id).await?.0)
 }
 

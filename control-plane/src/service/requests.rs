@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use tonic::Status;
 use varve_proto::{ConvertError, v1};
-use varve_types::{Layout, SectorSize, StripSize};
+use varve_types::{ClusterId, Layout, PeerKey, Scheme, SectorSize, StripSize};
 
 use crate::{
     decide::Refusal,
-    model::{PoolLimits, Settings, Wishes},
+    keeper::random,
+    model::{ClusterSpec, PoolLimits, Settings, Wishes},
 };
 
 pub(super) fn layout_or(
@@ -19,6 +21,18 @@ pub(super) fn layout_or(
         scheme: scheme.map_or(Ok(base.scheme), TryInto::try_into)?,
         strip: strip_bytes.map_or(Ok(base.strip), StripSize::new)?,
     })
+}
+
+/// With a new id and a new peer key.
+pub(super) fn new_cluster(
+    name: String,
+    scheme: Option<v1::Scheme>,
+    strip_bytes: Option<u64>,
+    settings: Option<v1::ClusterSettings>,
+) -> Result<ClusterSpec, Status> {
+    let usual = Layout { scheme: Scheme::new(2, 1).expect("a valid scheme"), strip: StripSize::default() };
+    let (layout, settings) = (layout_or(usual, scheme, strip_bytes)?, settings_or(Settings::default(), settings));
+    Ok(ClusterSpec { id: ClusterId::random(), name, layout, peer_key: PeerKey(random()?), settings })
 }
 
 pub(super) fn settings_or(base: Settings, asked: Option<v1::ClusterSettings>) -> Settings {

@@ -15,7 +15,7 @@ use crate::{
         health::{Activity, activity},
         snapshots,
     },
-    model::{Cluster, Snapshot, SnapshotState, Volume},
+    model::{Cluster, Purpose, Snapshot, SnapshotState, Volume},
     plane::Plane,
 };
 
@@ -181,6 +181,8 @@ pub(super) fn described<'a>(cluster: &Cluster, snapshots: impl Iterator<Item = &
             cluster_id: cluster.spec.id.to_string(),
             pool_id: volume.pool.to_string(),
             options: Some(describe::options(volume.options)),
+            for_backup: snapshot.purpose == Purpose::Backup,
+            cut: if let Purpose::Round { cut, .. } = snapshot.purpose { Some(cut.to_string()) } else { None },
         }
     };
     snapshots.map(describe).collect()

@@ -13,7 +13,7 @@ use tonic::Status;
 use varve_proto::v1;
 use varve_types::{ClusterId, VolumeId};
 
-use super::describe;
+use super::{backups, describe};
 use crate::{decide::health::Assessor, model::Cluster, plane::Plane};
 
 const SHORTEST_REST: Duration = Duration::from_millis(200);
@@ -36,6 +36,7 @@ impl Told {
             status: Some(describe::status(cluster)),
             nodes: describe::nodes(cluster),
             pools: describe::pools(cluster),
+            protection: Some(backups::protection(cluster)),
         });
         let mut changes = v1::ClusterChanges { id: cluster.spec.id.to_string(), ..Default::default() };
         if overview != self.overview {

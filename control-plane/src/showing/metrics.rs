@@ -1,12 +1,15 @@
 //! Health, redundancy, capacity and tasks. What hosts do is in the metrics of the nodes.
 
+use std::time::Duration;
+
 use varve_monitor::{Labels, Sheet};
 use varve_proto::v1::{self, DeviceState, Health};
 
 use super::word;
-use crate::{decide::health::Assessor, model::Cluster, service::describe};
+use crate::{decide::health::Assessor, model::Cluster, service::describe, steering};
 
-const TASK_KINDS: [&str; 7] = ["repair", "drain", "rebalance", "migrate", "scrub", "flatten", "recode"];
+const TASK_KINDS: [&str; 10] =
+    ["repair", "drain", "rebalance", "migrate", "scrub", "flatten", "recode", "backup", "restore", "verify"];
 
 fn with<'a>(labels: &Labels<'a>, more: &Labels<'a>) -> Vec<(&'a str, &'a str)> {
     [labels, more].concat()
@@ -73,6 +76,41 @@ fn of_tasks(sheet: &mut Sheet, own: &Labels<'_>, cluster: &Cluster) {
     }
 }
 
+fn of_protection(sheet: &mut Sheet, own: &Labels<'_>, cluster: &Cluster) {
+    let age = |at: Duration| steering::now().saturating_sub(at).as_secs_f64();
+    for policy in cluster.provisions.backup_policies.values() {
+        let own = with(own, &[("policy", &policy.name)]);
+        if let Some(at) = policy.last_backup {
+            sheet.gauge("varve_backup_age_seconds", "Since the policy last completed a backup.", &own, age(at));
+        }
+        if let Some(interval) = policy.retention.interval() {
+            sheet.gauge("varve_backup_interval_seconds", "How often it takes one.", &own, interval.as_secs_f64());
+        }
+    }
+    for (volume, mirror) in cluster.protected().filter_map(|volume| Some((volume, volume.protection.mirror.as_ref()?)))
+    {
+        let own = with(own, &[("volume", &volume.name), ("pair", &mirror.pair), ("policy", &mirror.policy)]);
+        let (interval, is_stuck) =
+            (cluster.cadence_of(mirror).interval, cluster.memo.round_troubles.contains_key(&volume.id));
+        sheet.flag("varve_replication_primary", "Whether this copy sends.", &own, mirror.side.leads());
+        sheet.flag(
+            "varve_replication_stuck",
+            "Whether its round fails or waits.",
+            &own,
+            mirror.side.leads() && is_stuck,
+        );
+        sheet.gauge("varve_replication_interval_seconds", "How often a round begins.", &own, interval.as_secs_f64());
+        if let Some(at) = mirror.synced_at {
+            sheet.gauge(
+                "varve_replication_lag_seconds",
+                "Since the moment that the last whole round shows.",
+                &own,
+                age(at),
+            );
+        }
+    }
+}
+
 pub(super) fn of(sheet: &mut Sheet, cluster: &Cluster) {
     let own = [("storage_cluster", &*cluster.spec.name)];
     of_status(sheet, &own, &describe::status(cluster));
@@ -82,6 +120,7 @@ pub(super) fn of(sheet: &mut Sheet, cluster: &Cluster) {
         let (own, bytes) = (with(&own, &[("pool", &pool.name)]), pool.provisioned_bytes as f64);
         sheet.gauge("varve_pool_provisioned_bytes", "The sizes of its volumes.", &own, bytes);
     }
+    of_protection(sheet, &own, cluster);
     let mut assessor = Assessor::new(cluster);
     for volume in cluster.volumes.values().filter(|volume| !volume.is_hidden) {
         let own = with(&own, &[("pool", &cluster.pools[&volume.pool].name), ("volume", &volume.name)]);

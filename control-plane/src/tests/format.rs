@@ -1,14 +1,17 @@
 use std::{fmt::Write, time::Duration};
 
+use uuid::Uuid;
+use varve_backup::retention::Retention;
 use varve_types::*;
 
 use super::model::layout;
 use crate::{
     codec::{self, Guard},
     model::{
-        self, Activated, Agenda, Change, ClusterSpec, Device, Duty, End, Export, Format, Group, Handover, Loan,
-        Membership, Node, Outcome, Pool, PoolLimits, Record, SnapshotState, Source, Tally, Task, TaskId, Tenure,
-        Volume, Work,
+        self, Activated, Agenda, BackupPolicy, BackupRef, Cadence, Change, ClusterSpec, Device, Duty, End, Export,
+        Format, Group, Handover, Loan, Membership, Mirror, Node, Outcome, Pair, Partner, Pool, PoolLimits, Protection,
+        Purpose, Record, RecoveryRecord, RecoveryStage, Remote, ReplicationPolicy, Side, SnapshotState, Source, Tally,
+        Task, TaskId, Tenure, Volume, Work,
     },
     store::{Entry, Operation, Revision, Snapshot, StoreError},
 };
@@ -47,7 +50,19 @@ fn records() -> Vec<Record> {
         let (state, loan, cue) = snapshots[index].clone();
         let (id, group) = (SnapshotId::from_bytes([b"PQRS"[index]; 16]), Some(Membership { name: "g".into(), cue }));
         let (name, created, format) = (Some(format!("s{index}")), Duration::from_secs(7), Format::Begun);
-        Record::Snapshot(model::Snapshot { id, name, volume, created, size_bytes: 1 << 20, format, group, state, loan })
+        let purpose = [Purpose::User, Purpose::Backup, Purpose::Round { number: 3, cut: Uuid::max() }][index % 3];
+        Record::Snapshot(model::Snapshot {
+            id,
+            name,
+            volume,
+            created,
+            size_bytes: 1 << 20,
+            format,
+            group,
+            state,
+            loan,
+            purpose,
+        })
     });
     let actions = [Action::Take, Action::Delete, Action::Lend, Action::Recall, Action::Revert].map(|of| of(snapshot));
     let tenure =
@@ -57,6 +72,30 @@ fn records() -> Vec<Record> {
         let (started, tally) = (Duration::from_secs(4), Tally { bytes: 1, repaired: 2, lost: 3 });
         Record::Task(Task { id: TaskId(id), work, subject: "s".into(), started, tally, end })
     };
+    let (backup, key) = (BackupRef { volume, id: BackupId::from_bytes([0xba; 16]) }, LinkKey([4; 32]));
+    let cadence = Cadence { interval: Duration::from_secs(10), retention: 3 };
+    let pair = |name: &str, partner| Record::Pair(Pair { id: Uuid::max(), name: name.into(), partner });
+    let [endpoint, name, prefix, region, access_key, authority, certificate, server_name] =
+        ["e", "n", "p", "r", "k", "a", "c", "s"].map(String::from);
+    let secret = SecretText("x".into());
+    let routes = [
+        Route::ToStore { snapshot, base: Some(snapshot) },
+        Route::FromStore { volume, backup: backup.id },
+        Route::Offer { snapshot, key: key.clone() },
+        Route::Pull { address: "127.0.0.1:3".parse().unwrap(), volume, key, base: None },
+    ];
+    let mirror = Mirror {
+        pair: "l".into(),
+        policy: "r".into(),
+        cadence,
+        group: Some("g".into()),
+        side: Side::Secondary { rests_on: Some(snapshot), is_complete: true },
+        at_origin: false,
+        term: 5,
+        began_at: Some(snapshot),
+        partner: Some((CLUSTER, volume)),
+        synced_at: Some(Duration::from_secs(11)),
+    };
     vec![
         Record::Cluster(ClusterSpec {
             id: CLUSTER,
@@ -65,6 +104,16 @@ fn records() -> Vec<Record> {
             peer_key: PeerKey([7; 32]),
             settings: Default::default(),
         }),
+        Record::BackupStore(Some(BackupStore::S3(Bucket {
+            endpoint,
+            name,
+            prefix,
+            region,
+            access_key,
+            secret_key: secret.clone(),
+            authority: authority.clone(),
+            timeout_seconds: 9,
+        }))),
         Record::Device(Device {
             id: device,
             node,
@@ -97,6 +146,18 @@ fn records() -> Vec<Record> {
             number: 3,
             reactors: 2,
         }),
+        pair("l", Partner::Local(CLUSTER)),
+        pair("r", Partner::Remote(Remote { urls: vec!["u".into()], authority, certificate, key: secret, server_name })),
+        Record::BackupPolicy(BackupPolicy {
+            id: Uuid::max(),
+            name: "b".into(),
+            retention: Retention {
+                tiers: vec![(cadence.interval, 4)],
+                max_versions: 5,
+                max_age: Some(cadence.interval),
+            },
+            last_backup: Some(Duration::from_secs(12)),
+        }),
         Record::Pool(Pool {
             id: pool,
             name: "p".into(),
@@ -105,6 +166,8 @@ fn records() -> Vec<Record> {
             limits,
             defaults: Default::default(),
         }),
+        Record::Recovery(RecoveryRecord { stage: Some(RecoveryStage::AwaitingDevices), last_spent_group: GroupId(6) }),
+        Record::ReplicationPolicy(ReplicationPolicy { id: Uuid::max(), name: "r".into(), pair: "l".into(), cadence }),
         Record::ScrubbedAt(Duration::from_secs(9)),
         taking,
         cut,
@@ -123,6 +186,9 @@ fn records() -> Vec<Record> {
         task(6, Work::Scrub { owing: [device].into(), skipped: 7, only: None }, None),
         task(7, Work::Flatten(volume), None),
         task(8, Work::Recode(volume), None),
+        task(9, Work::Backup { of: backup, policy: Some("b".into()) }, None),
+        task(10, Work::Restore { from: backup, to: volume }, None),
+        task(11, Work::Verify(backup), None),
         Record::Tombstone(VolumeId::from_bytes([0xdd; 16])),
         Record::Volume(Volume {
             id: VolumeId::from_bytes([0xf0; 16]),
@@ -152,11 +218,23 @@ fn records() -> Vec<Record> {
                 former_scheme: Some(layout.scheme),
                 is_tidying: true,
                 tidied_for: model::Occasion { scrub: Some(TaskId(6)), generations: Some(7) },
+                transfers: routes
+                    .into_iter()
+                    .zip(1..)
+                    .map(|(route, n)| (TransferId::from_bytes([n; 16]), (route, 7)))
+                    .collect(),
             },
             options,
             key: Some(model::WrappedKey::new(&DataKey([1; 64]), (wrapper, &WrappingKey([2; 32])), [3; 12])),
             sharing: Some(Sharing { subsystem: SubsystemId::from_bytes([0x55; 16]), namespace: 300 }),
             readers: ["nqn.h".into()].into(),
+            protection: Protection {
+                labels: [("k".into(), "v".into())].into(),
+                backup_policies: [("b".into(), Duration::from_secs(13))].into(),
+                is_restoring: true,
+                original: Some(VolumeId::from_bytes([0x0e; 16])),
+                mirror: Some(mirror),
+            },
         }),
     ]
 }

@@ -49,7 +49,7 @@ fn a_pool_that_encrypts_lets_no_plain_volume_in_and_a_clone_has_its_sources_key(
         );
     }
     let decrypt = Wishes { is_encrypted: Some(false), ..Wishes::default() };
-    assert!(model.decide(|cluster| options::update(cluster, "v", decrypt)).is_err());
+    assert!(model.decide(|cluster| options::update(cluster, "v", decrypt, &Default::default())).is_err());
 }
 
 #[test]

@@ -51,7 +51,7 @@ impl Controller {
         if claim.is_some_and(|claim| claim.uid() == claim_ref.uid) {
             return Ok(false);
         }
-        let volume = unless_gone(self.client.get_volume(Handle::parse(&state.spec.volume_id)?.request()).await)?;
+        let volume = unless_gone(self.client.locate_volume(Handle::parse(&state.spec.volume_id)?.request()).await)?;
         let was_made = status(state).phase.is_some();
         Ok(volume.is_none_or(|it| it.epoch == 0 && it.hosts.is_empty() && !(it.source.is_some() && was_made)))
     }

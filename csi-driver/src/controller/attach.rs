@@ -11,7 +11,13 @@ use varve_proto::v1 as api;
 
 use super::{Controller, placement::allows, records::status, unless_gone};
 use crate::{
-    Handle, capability::Access, from_kubernetes, handle::worker_of, host_nqn, reduction::Reduction, required, v1,
+    Handle,
+    capability::Access,
+    from_kubernetes,
+    handle::{request_for, worker_of},
+    host_nqn,
+    reduction::Reduction,
+    required, v1,
 };
 
 /// Less than the attacher waits for a call, so that the reason reaches the pod's events.
@@ -31,7 +37,7 @@ impl Controller {
         required("volume_id", &request.volume_id)?;
         let (worker, host_nqn) = (&request.node_id, host_nqn(&request.node_id)?);
         let access = Access::parse(request.volume_capability.as_ref())?;
-        let volume = self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?;
+        let volume = self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?;
         let reduction = Reduction::of(volume.options);
         reduction.admit(&access)?;
         let node = Api::<Node>::all(self.kubernetes.clone()).get_metadata_opt(worker).await.map_err(from_kubernetes)?;
@@ -95,7 +101,7 @@ impl Controller {
     ) -> Result<v1::ControllerUnpublishVolumeResponse, Status> {
         let done = Ok(v1::ControllerUnpublishVolumeResponse {});
         let Some(handle) = unless_gone(Handle::parse(&request.volume_id))? else { return done };
-        let (state, volume) = match unless_gone(self.client.get_volume(handle.request()).await)? {
+        let (state, volume) = match unless_gone(self.client.locate_volume(handle.request()).await)? {
             Some(volume) => (self.records.of(&volume).await?, volume),
             None => match self.records.with_handle(handle).await? {
                 Some(state) => (state, api::Volume::default()),
@@ -109,9 +115,10 @@ impl Controller {
 
         let mut next = status(&state);
         let recorded = next.published_nodes.extract_if(.., |it| is_leaving(&it.node_id)).map(|it| it.initiator_id);
+        let copy = if volume.id.is_empty() { handle.request() } else { request_for(&volume) };
         let unrecorded = volume.hosts.into_iter().filter(|host| worker_of(host).is_some_and(is_leaving));
         for host_nqn in recorded.chain(unrecorded).collect::<std::collections::BTreeSet<_>>() {
-            let api::GetVolumeRequest { cluster, name } = handle.request();
+            let api::GetVolumeRequest { cluster, name } = copy.clone();
             let (timeout_ms, generation) = (Some(HEAD_PATIENCE_MS), Some(next.publication_generation));
             let revocation = api::UnpublishVolumeRequest { cluster, name, host_nqn, timeout_ms, generation };
             let outcome = unless_gone(self.client.unpublish_volume(revocation).await)?.unwrap_or_default();

@@ -61,7 +61,7 @@ impl Controller {
         if volume_capabilities.is_empty() {
             return Err(Status::invalid_argument("volume_capabilities is missing"));
         }
-        let reduction = Reduction::of(self.client.get_volume(Handle::parse(&volume_id)?.request()).await?.options);
+        let reduction = Reduction::of(self.client.locate_volume(Handle::parse(&volume_id)?.request()).await?.options);
         let refusal = |it| Access::parse(Some(it)).and_then(|access| reduction.admit(&access)).err();
         let (confirmed, message) = match volume_capabilities.iter().find_map(refusal) {
             Some(refusal) => (None, refusal.message().to_owned()),
@@ -75,7 +75,7 @@ impl Controller {
         request: v1::ControllerGetVolumeRequest,
     ) -> Result<v1::ControllerGetVolumeResponse, Status> {
         let Entry { volume, status } =
-            describe(&self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?)?;
+            describe(&self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?)?;
         Ok(v1::ControllerGetVolumeResponse { volume, status })
     }
 

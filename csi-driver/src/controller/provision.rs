@@ -22,7 +22,7 @@ use crate::{
     attributes::Attributes,
     capability::{Access, Filesystem},
     from_kubernetes,
-    handle::stored_name,
+    handle::{request_for, stored_name},
     parameters::{ClusterChoice, MKFS_OPTIONS, Parameters, selected_node},
     reduction::Reduction,
     required,
@@ -103,7 +103,7 @@ impl Controller {
 
         let (options, mut size_bytes) = (Some(options), capacity_bytes);
         if status(&state).phase.is_some() {
-            let volume = self.client.get_volume(handle.request()).await?;
+            let volume = self.client.locate_volume(handle.request()).await?;
             size_bytes = Reduction::of(volume.options).inner(volume.size_bytes);
         } else {
             let near = match places(&request).first().and_then(|place| place.segments.get(WORKER_KEY)) {
@@ -116,12 +116,13 @@ impl Controller {
                 name: volume_name,
                 size_bytes: Reduction::of(options).outer(size_bytes),
                 options,
-                source: source::recorded(&resolved)?,
+                source: self.recorded_source(&resolved).await?,
                 pool: resolved.pool,
                 scheme: scheme.map(|(data, parity)| api::Scheme { data, parity }),
                 strip_bytes: resolved.strip_bytes,
                 id: Some(handle.volume.to_string()),
                 preferred_node: resolved.selected_storage_node.unwrap_or(near),
+                labels: Default::default(),
             };
             self.client.create_volume(creation).await?;
             if attributes.flattens {
@@ -233,7 +234,7 @@ impl Controller {
     ) -> Result<v1::ControllerExpandVolumeResponse, Status> {
         required("volume_id", &request.volume_id)?;
         let range = request.capacity_range.ok_or_else(|| Status::invalid_argument("capacity_range is missing"))?;
-        let volume = self.client.get_volume(Handle::parse(&request.volume_id)?.request()).await?;
+        let volume = self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?;
         let spec = self.records.of(&volume).await?.spec;
         let reduction = Reduction::of(volume.options);
         let inner_bytes = size_for(
@@ -263,22 +264,23 @@ impl Controller {
         let Attributes { services, scheme, flattens } =
             Attributes::parse(&request.mutable_parameters).map_err(Status::invalid_argument)?;
         let options = Some(services.options().map_err(Status::invalid_argument)?);
+        let copy = request_for(&self.client.locate_volume(handle.request()).await?);
         // It is the likeliest to be refused, and then nothing has changed.
         if let Some(scheme) = scheme {
-            let api::GetVolumeRequest { cluster, name } = handle.request();
+            let api::GetVolumeRequest { cluster, name } = copy.clone();
             self.client.recode_volume(api::RecodeVolumeRequest { cluster, name, scheme: Some(scheme.into()) }).await?;
         }
-        let api::GetVolumeRequest { cluster, name } = handle.request();
-        self.client.update_volume(api::UpdateVolumeRequest { cluster, name, options }).await?;
+        let api::GetVolumeRequest { cluster, name } = copy.clone();
+        self.client.update_volume(api::UpdateVolumeRequest { cluster, name, options, ..Default::default() }).await?;
         if flattens {
-            self.client.flatten_volume(handle.request()).await?;
+            self.client.flatten_volume(copy).await?;
         }
         Ok(v1::ControllerModifyVolumeResponse {})
     }
 
     pub(super) async fn delete(&self, request: v1::DeleteVolumeRequest) -> Result<v1::DeleteVolumeResponse, Status> {
         if let Some(handle) = unless_gone(Handle::parse(&request.volume_id))? {
-            let state = match unless_gone(self.client.get_volume(handle.request()).await)? {
+            let state = match unless_gone(self.client.locate_volume(handle.request()).await)? {
                 Some(volume) => Some(self.records.of(&volume).await?),
                 None => self.records.with_handle(handle).await?,
             };
@@ -295,7 +297,15 @@ impl Controller {
             return Err(Status::failed_precondition(format!("it is still attached to worker {}", publication.node_id)));
         }
         let state = self.records.update(state, VolumeStateStatus { deleting: true, ..before }).await?;
-        let api::GetVolumeRequest { cluster, name } = handle.request();
+        let copy = unless_gone(self.client.locate_volume(handle.request()).await)?;
+        let api::GetVolumeRequest { cluster, name } = copy.as_ref().map_or(handle.request(), request_for);
+        // A replica goes with its primary. A primary never goes with its replica.
+        if copy.and_then(|copy| copy.replication).is_some_and(|it| it.side() == api::Side::Primary) {
+            let (cluster, volume) = (cluster.clone(), name.clone());
+            self.client
+                .disable_replication(api::DisableReplicationRequest { cluster, volume, delete_standby: true })
+                .await?;
+        }
         unless_gone(
             self.client.delete_volume(api::DeleteVolumeRequest { cluster, name, force: false, id: None }).await,
         )?;

@@ -41,9 +41,11 @@ impl Records {
     pub(super) async fn of(&self, volume: &v1::Volume) -> Result<VolumeState, Status> {
         let handle = Handle::of(volume)?;
         // A namesake, in another cluster perhaps, may have the usual name.
-        for name in [&volume.name, &volume.id] {
+        for name in [&volume.name, &volume.identity] {
             match self.named(name).await? {
-                Some(state) if state.spec.volume_id == handle.to_string() => return Ok(state),
+                Some(state) if Handle::parse(&state.spec.volume_id).is_ok_and(|it| it.volume == handle.volume) => {
+                    return Ok(state);
+                }
                 Some(_) => {}
                 None => {
                     let spec = VolumeStateSpec {
@@ -60,7 +62,7 @@ impl Records {
                 }
             }
         }
-        Err(Status::failed_precondition(format!("the VolumeState {} is that of another volume", volume.id)))
+        Err(Status::failed_precondition(format!("the VolumeState {} is that of another volume", volume.identity)))
     }
 
     pub(super) async fn create(

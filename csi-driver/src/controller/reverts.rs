@@ -77,7 +77,8 @@ impl Controller {
         if Timestamp::now().as_second() - created > OLDEST_SECONDS {
             return Err(Status::failed_precondition("no controller saw it within ten minutes: make it again"));
         }
-        let api::GetVolumeRequest { cluster, name } = self.volume_of(namespace, claim).await?.request();
+        let api::Volume { cluster_id: cluster, id: name, .. } =
+            self.client.locate_volume(self.volume_of(namespace, claim).await?.request()).await?;
         let snapshot = self.client.get_snapshot(self.snapshot_of(namespace, snapshot).await?.request()).await?;
         if snapshot.volume_id != name {
             return Err(Status::invalid_argument(format!(

@@ -53,10 +53,12 @@ impl Controller {
         let name = stored_name(required("name", &request.name)?);
         let source = Handle::parse(required("source_volume_id", &request.source_volume_id)?)?;
         refuse_parameters(&request.parameters)?;
-        let api::GetVolumeRequest { cluster, name: volume } = source.request();
+        let api::Volume { cluster_id: cluster, id: volume, .. } = self.client.locate_volume(source.request()).await?;
         let taken =
             self.client.create_snapshot(api::CreateSnapshotRequest { cluster, name, volume, timeout_ms: None }).await?;
-        Ok(v1::CreateSnapshotResponse { snapshot: Some(describe(&present(taken.snapshot)?)) })
+        let snapshot =
+            v1::Snapshot { source_volume_id: request.source_volume_id, ..describe(&present(taken.snapshot)?) };
+        Ok(v1::CreateSnapshotResponse { snapshot: Some(snapshot) })
     }
 
     pub(super) async fn drop_snapshot(
@@ -84,7 +86,8 @@ impl Controller {
         let (mut response, mut volume) = (v1::ListSnapshotsResponse::default(), String::new());
         if !request.source_volume_id.is_empty() {
             let Ok(source) = Handle::parse(&request.source_volume_id) else { return Ok(response) };
-            volume = source.volume.to_string();
+            let copy = unless_gone(self.client.locate_volume(source.request()).await)?;
+            volume = copy.map_or(source.volume.to_string(), |copy| copy.id);
         }
         if !request.snapshot_id.is_empty() {
             let Ok(handle) = SnapshotHandle::parse("snapshot_id", &request.snapshot_id) else { return Ok(response) };
@@ -102,7 +105,7 @@ impl Controller {
                     .client
                     .list_snapshots(api::ListSnapshotsRequest { cluster, page_token, volume, group })
                     .await?;
-                for snapshot in &page.snapshots {
+                for snapshot in page.snapshots.iter().filter(|it| !it.for_backup && it.cut.is_none()) {
                     if response.entries.len() == most {
                         return Ok(v1::ListSnapshotsResponse { next_token: last, ..response });
                     }
@@ -121,13 +124,16 @@ impl Controller {
     ) -> Result<v1::VolumeGroupSnapshotResponse, Status> {
         let name = stored_name(required("name", &request.name)?);
         refuse_parameters(&request.parameters)?;
-        let sources: Vec<_> = request.source_volume_ids.iter().map(|id| Handle::parse(id)).collect::<Result<_, _>>()?;
-        let cluster = sources.first().ok_or_else(|| Status::invalid_argument("source_volume_ids is missing"))?.cluster;
-        if sources.iter().any(|source| source.cluster != cluster) {
+        let mut sources = Vec::new();
+        for id in &request.source_volume_ids {
+            sources.push(self.client.locate_volume(Handle::parse(id)?.request()).await?);
+        }
+        let cluster =
+            sources.first().ok_or_else(|| Status::invalid_argument("source_volume_ids is missing"))?.cluster_id.clone();
+        if sources.iter().any(|source| source.cluster_id != cluster) {
             return Err(Status::failed_precondition("the volumes of a group have to be in one cluster"));
         }
-        let (cluster, volumes) =
-            (cluster.to_string(), sources.iter().map(|source| source.volume.to_string()).collect());
+        let volumes = sources.into_iter().map(|source| source.id).collect();
         let request = api::CreateSnapshotGroupRequest { cluster, name, volumes, timeout_ms: None };
         present(describe_group(&self.client.create_snapshot_group(request).await?.snapshots))
     }

@@ -5,7 +5,7 @@ use varve_crds::volume_state::{Resolved, VolumeStateSpec};
 use varve_proto::v1::{VolumeOptions, create_volume_request};
 use varve_types::size::human;
 
-use super::Controller;
+use super::{Controller, unless_gone};
 use crate::{
     Handle,
     handle::SnapshotHandle,
@@ -21,16 +21,6 @@ pub(super) fn asked_for(request: &v1::CreateVolumeRequest) -> Result<[Option<Str
         Some(Some(Type::Volume(source))) => Ok([None, Some(source.volume_id.clone())]),
         Some(None) => Err(Status::invalid_argument("volume_content_source names neither a snapshot nor a volume")),
     }
-}
-
-pub(super) fn recorded(resolved: &Resolved) -> Result<Option<create_volume_request::Source>, Status> {
-    Ok(match (&resolved.source_snapshot, &resolved.source_volume) {
-        (Some(id), _) => {
-            Some(create_volume_request::Source::FromSnapshot(SnapshotHandle::parse("snapshot_id", id)?.key))
-        }
-        (_, Some(id)) => Some(create_volume_request::Source::FromVolume(Handle::parse(id)?.volume.to_string())),
-        (None, None) => None,
-    })
 }
 
 pub(super) struct Source {
@@ -65,6 +55,24 @@ impl Source {
 }
 
 impl Controller {
+    pub(super) async fn recorded_source(
+        &self,
+        resolved: &Resolved,
+    ) -> Result<Option<create_volume_request::Source>, Status> {
+        Ok(match (&resolved.source_snapshot, &resolved.source_volume) {
+            (Some(id), _) => {
+                Some(create_volume_request::Source::FromSnapshot(SnapshotHandle::parse("snapshot_id", id)?.key))
+            }
+            (_, Some(id)) => {
+                // It may be gone, if this is a repeat.
+                let named = Handle::parse(id)?.request();
+                let copy = unless_gone(self.client.locate_volume(named.clone()).await)?;
+                Some(create_volume_request::Source::FromVolume(copy.map_or(named.name, |copy| copy.id)))
+            }
+            (None, None) => None,
+        })
+    }
+
     pub(super) async fn inspect_source(&self, source: &[Option<String>; 2]) -> Result<Option<Source>, Status> {
         let (volume, size_bytes, options) = match source {
             [Some(id), _] => {
@@ -73,7 +81,7 @@ impl Controller {
                 (Handle::parse(&volume)?, snapshot.size_bytes, snapshot.options)
             }
             [_, Some(id)] => {
-                let volume = self.client.get_volume(Handle::parse(id)?.request()).await?;
+                let volume = self.client.locate_volume(Handle::parse(id)?.request()).await?;
                 (Handle::of(&volume)?, volume.size_bytes, volume.options)
             }
             [None, None] => return Ok(None),

@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use varve_crds::names::fingerprint;
 use varve_proto::{
     chap_secret,
-    names::{is_shared_nqn, volume_nqn},
+    names::{is_nqn_of, is_shared_nqn},
 };
 use varve_types::{ChapKeys, VolumeId};
 
@@ -109,8 +109,7 @@ pub(super) struct Namespace(pub(super) Device);
 
 impl Namespace {
     pub(super) fn find(volume: VolumeId) -> Option<Self> {
-        let own = volume_nqn(volume);
-        let may_have_it = |nqn: String| nqn == own || is_shared_nqn(&nqn);
+        let may_have_it = |nqn: String| is_nqn_of(&nqn, volume) || is_shared_nqn(&nqn);
         let subsystems = children("/sys/class/nvme-subsystem").filter(|dir| may_have_it(attribute(dir, "subsysnqn")));
         Device::at(subsystems.flat_map(children).find(|dir| attribute(dir, "uuid").parse() == Ok(volume))?).map(Self)
     }

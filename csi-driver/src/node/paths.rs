@@ -121,7 +121,7 @@ impl Worker {
         if is_right(&Controller::all(&volume.nqn, &self.host_nqn)) {
             return true;
         }
-        let Ok(_turn) = self.turns.take(&volume.id).await else { return false };
+        let Ok(_turn) = self.turns.take(&volume.identity).await else { return false };
         if is_right(&Controller::all(&volume.nqn, &self.host_nqn)) {
             return true;
         }

@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 use tonic::Status;
 use varve_probe::{Contents, OpenDevice};
 use varve_proto::{
-    names::volume_nqn,
+    names::is_nqn_of,
     v1::{self as api, Format},
 };
 use varve_types::VolumeId;
@@ -152,7 +152,7 @@ impl Worker {
     async fn await_device(&self, handle: Handle) -> Result<(api::Volume, Namespace), Status> {
         let deadline = Instant::now() + DEVICE_DEADLINE;
         loop {
-            let volume = self.client.get_volume(handle.request()).await?;
+            let volume = self.client.locate_volume(handle.request()).await?;
             if !volume.hosts.contains(&self.host_nqn) {
                 return Err(Status::failed_precondition(format!(
                     "volume {} is not attached to {}",
@@ -197,7 +197,7 @@ impl Worker {
     /// The paths of a shared subsystem stay. Its nodes take the namespace away when the volume is detached.
     async fn disconnect(&self, volume: VolumeId) -> Result<(), Status> {
         vdo::close(volume).await?;
-        let paths = Controller::all(&volume_nqn(volume), &self.host_nqn);
+        let paths = Controller::matching(|nqn| is_nqn_of(nqn, volume), &self.host_nqn);
         blocking(move || paths.iter().try_for_each(Controller::disconnect)).await.map_err(failed("disconnect a path"))
     }
 }

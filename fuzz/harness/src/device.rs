@@ -221,7 +221,7 @@ fn seed(midway: &[(u8, Vec<u8>)]) -> Vec<u8> {
     let mut shard: Vec<_> = life_of_a_shard().iter().map(|request| (REQUEST, encode(request))).collect();
     shard[1].0 = APPEND;
     let later = [shard.split_off(3), journal.split_off(3)];
-    script([shard, journal, midway.to_vec()].into_iter().chain(later).flatten())
+    script([journal, shard, midway.to_vec()].into_iter().chain(later).flatten())
 }
 
 pub(crate) fn sound_seeds() -> Vec<Vec<u8>> {

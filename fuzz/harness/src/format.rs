@@ -52,7 +52,7 @@ fn round_trip<T: PartialEq + Debug, E>(
     true
 }
 
-const DECODERS: [Decoder; 11] = [
+const DECODERS: [Decoder; 12] = [
     Decoder {
         seal: Seal::Page,
         samples: || vec![Superblock::plan(LABEL, 1 << 30, NONCE).unwrap().encode()],
@@ -132,6 +132,15 @@ const DECODERS: [Decoder; 11] = [
             vec![frame]
         },
         check: |bytes| FrameHeader::decode(bytes, NONCE).is_ok(),
+    },
+    Decoder {
+        seal: Seal::Elsewhere,
+        samples: || {
+            let block = Change::Block(BlockNumber(0), BlockMeta::of(&[0; 100]), shared(&[0; 100]));
+            let range = BlockRange { start: BlockNumber(0), ..RANGE };
+            vec![Parcel { range, changes: vec![block, Change::Zeros(RANGE)] }.encode().concat()]
+        },
+        check: |bytes| round_trip(bytes, |bytes| Parcel::decode(shared(bytes)), |it| Some(it.encode().concat())),
     },
 ];
 
@@ -235,7 +244,8 @@ fn records() -> Vec<Bytes> {
     let placed = Record::Placed { start, blocks: vec![STORED, packed] };
     let reserved = Record::Reservations(root().reservations);
     let write = Record::Write { start, blocks, data: vec![0; 4096].into() };
-    [Record::Zero(RANGE), Record::Checkpoint(shared(b"root")), placed, reserved, write]
+    let label = Record::Label { epoch: Epoch(1), label: shared(b"label") };
+    [Record::Zero(RANGE), Record::Checkpoint(shared(b"root")), placed, reserved, label, write]
         .iter()
         .map(Record::encode)
         .collect()

@@ -8,7 +8,7 @@ use std::{
 use varve_types::{
     Allowance, BLOCK_BYTES, ClusterId, ClusterMap, DataKey, DesiredState, DeviceEntry, DeviceId, Encoding, Epoch,
     ExportPath, Generation, Group, GroupId, GroupSlot, Handover, KeyId, Layout, MAX_VOLUME_BYTES, NodeEntry, NodeId,
-    PeerKey, PoolId, Quality, Role, SectorSize, Sharing, SubsystemId, VolumeAssignment, VolumeId, VolumeSpec,
+    PeerKey, PoolId, Quality, Recovery, Role, SectorSize, Sharing, SubsystemId, VolumeAssignment, VolumeId, VolumeSpec,
 };
 
 use super::{ConvertError, advertised_address, device_ids_from_wire, id_from_wire, required, services::ceilings};
@@ -32,6 +32,7 @@ impl v1::DesiredState {
             same_groups,
             revision: desired.revision,
             stopped: desired.is_stopped,
+            recovery: desired.recovery.map(|Recovery { survey }| v1::Recovery { survey }),
             cluster: desired.cluster.to_bytes().into(),
             node: desired.node.to_bytes().into(),
             peer_key: Some(v1::Secret { bytes: desired.peer_key.0.into() }),
@@ -87,6 +88,7 @@ impl v1::DesiredState {
         let state = DesiredState {
             revision: self.revision,
             is_stopped: self.stopped,
+            recovery: self.recovery.map(|v1::Recovery { survey }| Recovery { survey }),
             cluster: id_from_wire("the cluster id", &self.cluster, ClusterId::from_bytes)?,
             node: node_id(&self.node)?,
             peer_key: PeerKey(secret.open("the peer key")?),
@@ -245,6 +247,7 @@ impl From<&VolumeAssignment> for v1::VolumeAssignment {
             id: volume.spec.id.to_bytes().into(),
             name: volume.name.clone(),
             nqn: volume.nqn.clone(),
+            identity: (volume.identity != volume.spec.id).then(|| volume.identity.to_bytes().into()),
             size_bytes: volume.spec.size_bytes,
             layout: Some(volume.spec.layout.into()),
             role: role.into(),
@@ -305,6 +308,11 @@ impl TryFrom<v1::VolumeAssignment> for VolumeAssignment {
                 priority: volume.priority().class().unwrap_or_default(),
             },
             key: volume.key.map(|key| key.open("a data key").map(DataKey)).transpose()?,
+            identity: id_from_wire(
+                "a volume id",
+                volume.identity.as_ref().unwrap_or(&volume.id),
+                VolumeId::from_bytes,
+            )?,
             readers: volume.readers.into_iter().collect(),
             authenticates: volume.authenticates,
             spec: VolumeSpec {

@@ -5,13 +5,16 @@ mod epochs;
 mod orders;
 mod report;
 mod services;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::{net::SocketAddr, ops::RangeInclusive};
 
 pub use report::NodeHello;
 pub use services::chap_secret;
+pub use transfers::link_key;
 use varve_types::{DeviceId, Flow, Layout, NodeEntry, Pace, Scheme, SchemeError, StripSize, VolumeStats};
 
 use crate::{
@@ -35,6 +38,8 @@ pub enum ConvertError {
     TooMany { what: &'static str, count: usize, limit: usize },
     #[error("the {what} {text:?} cannot be dialled by others: it needs a definite IP address and port")]
     Address { what: &'static str, text: String },
+    #[error("the backup store will not do: {0}")]
+    Store(&'static str),
     #[error(transparent)]
     Name(#[from] NameError),
     #[error(transparent)]

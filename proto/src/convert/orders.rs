@@ -2,10 +2,10 @@
 
 use varve_types::{
     Action, Answer, Cue, Epoch, Extents, Inquiry, InquiryId, Order, OrderNumber, Outcome, Plan, Poise, Progress,
-    SnapshotId,
+    SnapshotId, Transfer,
 };
 
-use super::{ConvertError, at_most, id_from_wire};
+use super::{ConvertError, at_most, id_from_wire, transfers};
 use crate::{
     limits::{MAX_ORDERS, MAX_ROOT_BYTES},
     names::one_line,
@@ -37,7 +37,7 @@ fn answer_from_wire(v1::Answer { failure, blocks, resume_at }: v1::Answer) -> Re
 }
 
 impl From<&Plan> for v1::Plan {
-    fn from(Plan { orders, flatten, inquiries, keep_open, barred }: &Plan) -> Self {
+    fn from(Plan { orders, flatten, inquiries, keep_open, barred, transfers, label }: &Plan) -> Self {
         let inquiry = |(id, &Inquiry { snapshot, base, from_block }): (&InquiryId, _)| {
             (
                 id.0,
@@ -54,6 +54,8 @@ impl From<&Plan> for v1::Plan {
             flatten: *flatten,
             keep_open: *keep_open,
             barred: *barred,
+            transfers: transfers.iter().map(transfers::to_wire).collect(),
+            label: label.to_vec(),
         }
     }
 }
@@ -61,7 +63,10 @@ impl From<&Plan> for v1::Plan {
 impl TryFrom<v1::Plan> for Plan {
     type Error = ConvertError;
 
-    fn try_from(v1::Plan { orders, flatten, inquiries, keep_open, barred }: v1::Plan) -> Result<Self, ConvertError> {
+    fn try_from(plan: v1::Plan) -> Result<Self, ConvertError> {
+        let v1::Plan { orders, flatten, inquiries, keep_open, barred, transfers, label } = plan;
+        at_most("transfers", transfers.len(), Transfer::MAX_OPEN)?;
+        at_most("bytes of a label", label.len(), Plan::MAX_LABEL_BYTES)?;
         at_most("orders", orders.len(), MAX_ORDERS + 1)?;
         if !orders.is_sorted_by(|a, b| a.number < b.number) {
             return Err(ConvertError::Range("an order's number"));
@@ -79,6 +84,8 @@ impl TryFrom<v1::Plan> for Plan {
             flatten,
             keep_open,
             barred,
+            transfers: transfers.into_iter().map(transfers::from_wire).collect::<Result<_, _>>()?,
+            label: label.into(),
         })
     }
 }
@@ -140,6 +147,7 @@ impl From<&Progress> for v1::Progress {
             orders_done: progress.orders_done.0,
             outcomes: outcomes.collect(),
             locked: progress.is_locked,
+            transfers: progress.transfers.iter().map(transfers::report_to_wire).collect(),
             answers: progress.answers.iter().map(|(id, answer)| (id.0, answer_to_wire(answer))).collect(),
             poise: progress.poise.map(|(number, poise)| match poise {
                 Poise::Armed => progress::Poise::Armed(number.0),
@@ -170,6 +178,7 @@ impl TryFrom<v1::Progress> for Progress {
             };
             Ok((OrderNumber(number), outcome))
         });
+        at_most("transfers", progress.transfers.len(), Transfer::MAX_OPEN)?;
         at_most("answers", progress.answers.len(), Inquiry::MAX_OPEN)?;
         let answers = progress.answers.into_iter().map(|(id, answer)| Ok((InquiryId(id), answer_from_wire(answer)?)));
         if progress.orders_done >= 1 << 63 {
@@ -180,6 +189,7 @@ impl TryFrom<v1::Progress> for Progress {
             orders_done: OrderNumber(progress.orders_done),
             outcomes: outcomes.collect::<Result<_, _>>()?,
             is_locked: progress.locked,
+            transfers: progress.transfers.into_iter().map(transfers::report_from_wire).collect::<Result<_, _>>()?,
             answers: answers.collect::<Result<_, ConvertError>>()?,
             poise: progress.poise.map(|poise| match poise {
                 progress::Poise::Armed(number) => (OrderNumber(number), Poise::Armed),

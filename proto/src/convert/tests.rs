@@ -26,7 +26,23 @@ fn desired() -> DesiredState {
         base: Some(SnapshotId::from_bytes([9; 16])),
         from_block: 5,
     };
+    let (snapshot, link) = (SnapshotId::from_bytes([8; 16]), LinkKey([201; 32]));
+    let [endpoint, name, prefix, region, access_key, authority] =
+        ["https://s3.test", "n", "p", "r", "k", ""].map(String::from);
+    let secret_key = SecretText("201".into());
+    let bucket = Bucket { endpoint, name, prefix, region, access_key, secret_key, authority, timeout_seconds: 9 };
+    let transfers = [
+        (Route::FromStore { volume: VOLUME, backup: BackupId::from_bytes([3; 16]) }, Some(BackupStore::S3(bucket))),
+        (
+            Route::Pull { address: "127.0.0.1:3".parse().unwrap(), volume: VOLUME, key: link, base: Some(snapshot) },
+            None,
+        ),
+    ];
+    let transfers = transfers.into_iter().zip(1..).map(|((route, store), n)| {
+        (TransferId::from_bytes([n; 16]), Transfer { route, from_block: 4, epoch: Epoch(2), store })
+    });
     DesiredState {
+        recovery: Some(Recovery { survey: Some(3) }),
         revision: 7,
         is_stopped: true,
         cluster: ClusterId::from_bytes([5; 16]),
@@ -52,6 +68,7 @@ fn desired() -> DesiredState {
                 min_copies: 1,
                 encoding: Encoding { sector: SectorSize::Small, is_compressed: true, key: Some(key.id()) },
             },
+            identity: VolumeId::from_bytes([11; 16]),
             name: "v".into(),
             nqn: "nqn.2026-01.io.varve:v".into(),
             role: Role::Leaving,
@@ -68,6 +85,8 @@ fn desired() -> DesiredState {
                 inquiries: [(InquiryId(1), inquiry)].into(),
                 keep_open: false,
                 barred: true,
+                transfers: transfers.collect(),
+                label: [1, 2].into(),
             },
             controller_ids: 1..=4096,
             paths: vec![ExportPath { node: NODE, address: "[::1]:2".parse().unwrap() }],
@@ -159,6 +178,13 @@ fn reports_cross_the_wire() {
         borrowed_bytes: 5,
         coded_as: "4+2".parse().ok(),
         miscoded_bytes: 6,
+        transfers: [TransferState::Waiting("why".into()), TransferState::Done]
+            .into_iter()
+            .zip(1..)
+            .map(|(state, n)| {
+                (TransferId::from_bytes([n; 16]), TransferReport { next_block: 1, moved_bytes: 2, state })
+            })
+            .collect(),
     };
     let report = NodeReport {
         applied_revision: 9,
@@ -174,6 +200,23 @@ fn reports_cross_the_wire() {
         keyed: [VOLUME].into(),
     };
     check(v1::NodeReport::from(&report), TryInto::try_into, &report);
+}
+
+#[test]
+fn surveys_cross_the_wire() {
+    let (group, generation, volume, epoch) = (GroupId(1), Generation(2), VOLUME, Epoch(3));
+    let snapshots = vec![(SnapshotId::from_bytes([8; 16]), Some(vec![4])), (SnapshotId::from_bytes([9; 16]), None)];
+    let outline = Outline { size_bytes: 1 << 20, orders_done: OrderNumber(5), borrows: true, snapshots };
+    let state = StoredState { outline: Some((6, outline)), label: Some((7, vec![8])) };
+    let sightings = vec![
+        Sighting::Seat { group, slot: 1, layout: desired().volumes[0].spec.layout, generation, shards: 9 },
+        Sighting::Floor { group, generation },
+        Sighting::Shards { volume, epoch },
+        Sighting::Journal { volume, epoch, fence: Epoch(4), members: 3, write_quorum: 2, was_activated: true, state },
+        Sighting::Root { volume, epoch, root: vec![1], state: StoredState::default() },
+    ];
+    let page = SurveyPage { survey: 1, device: DRAINED, number: 2, is_last: true, sightings };
+    check(v1::SurveyPage::from(&page), TryInto::try_into, &page);
 }
 
 #[test]

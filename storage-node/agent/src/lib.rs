@@ -16,7 +16,9 @@ use varve_proto::{
     limits::MAX_ROOT_BYTES,
     v1,
 };
-use varve_types::{Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, VolumeId};
+use varve_types::{
+    Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, SurveyPage, VolumeId,
+};
 
 use crate::session::{Client, Dialer};
 
@@ -134,6 +136,12 @@ impl Agent {
             }
             call.await.map(drop)
         }
+    }
+
+    pub fn tell(&self, page: &SurveyPage) -> impl Future<Output = Result<(), AuthorityError>> + Send + use<> {
+        let request = v1::SurveyPage::from(page);
+        let call = self.call(|mut client| async move { client.tell_survey(request).await });
+        async move { call.await.map(drop) }
     }
 
     /// Runs `send` on the agent's thread once the returned future is polled and a session is up.

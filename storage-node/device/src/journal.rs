@@ -151,6 +151,10 @@ impl Journals {
         self.journals.borrow().keys().map(|id| id.volume).collect()
     }
 
+    pub(crate) fn entries(&self) -> Vec<(JournalId, JournalEntry)> {
+        self.journals.borrow().values().map(|journal| (journal.id, journal.entry.get())).collect()
+    }
+
     fn get(&self, id: JournalId) -> Result<Rc<Journal>, DeviceError> {
         self.journals.borrow().get(&id).cloned().ok_or(DeviceError::Absent)
     }

@@ -8,8 +8,8 @@ use std::{
 
 use bytes::Bytes;
 use varve_format::{
-    EntryBody, FormatError, Label, MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, SuperblockError,
-    TableEntry, UNIT_BYTES,
+    EntryBody, FormatError, Label, MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, SegmentNumber, Superblock,
+    SuperblockError, TableEntry, UNIT_BYTES,
 };
 use varve_io::{AlignedBuf, Disk, Runtime, Time};
 use varve_types::{DeviceState, Epoch, GroupId, VolumeId};
@@ -247,6 +247,12 @@ impl DeviceStore {
         write_quorum: u8,
     ) -> Result<Response, DeviceError> {
         self.check_epoch(id)?;
+        // Only an activated epoch writes shards. So a grant that passes over one is late, or from an old copy of the
+        // control plane's store, and would free the journal that counts and roll the volume back.
+        let unheard_of = SegmentNumber { epoch: Epoch(recovered.0.saturating_add(1)), sequence: 0 };
+        if let Some((newer, _)) = self.shards.holdings.borrow().index.of_volume(id.volume, unheard_of).next() {
+            return Err(DeviceError::Fenced(newer.epoch));
+        }
         let created = self.journals.create(id, recovered, members, write_quorum).await?;
         // A release that came meanwhile did not see it.
         if let Err(ended) = self.check_epoch(id) {

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, pin::pin, rc::Rc, time::Duration};
 
 use futures_util::future::select;
-use varve_format::{PAGE_BYTES, SUPERBLOCK_OFFSETS, ShardEntry};
+use varve_format::{JournalEntry, PAGE_BYTES, SUPERBLOCK_OFFSETS, ShardEntry};
 use varve_types::{Generation, GroupId};
 
-use crate::{DeviceError, DeviceStore, Response, ShardDraft, ShardId, ShardPage};
+use crate::{DeviceError, DeviceStore, JournalId, Response, ShardDraft, ShardId, ShardPage};
 
 const TICK: Duration = Duration::from_secs(1);
 const LABEL_INTERVAL: Duration = Duration::from_secs(2);
@@ -51,6 +51,15 @@ impl DeviceStore {
     /// The bytes that the shards of each group's slot take.
     pub fn seat_bytes(&self) -> BTreeMap<(GroupId, u8), u64> {
         self.shards.holdings.borrow().index.seat_bytes().collect()
+    }
+
+    pub fn journals(&self) -> Vec<(JournalId, JournalEntry)> {
+        self.journals.entries()
+    }
+
+    /// For each group that has one, the oldest generation whose writers it obeys.
+    pub fn floors(&self) -> Vec<(GroupId, Generation)> {
+        self.shards.floors()
     }
 
     /// The slots of a group that have shards here.

@@ -1,4 +1,5 @@
-//! Every byte that Varve stores on a device. docs/format.md is the prose twin of this crate.
+//! Every byte that Varve stores on a device, and the parcels in which blocks leave one.
+//! docs/format.md is the prose twin of this crate.
 //!
 //! - Numbers are little-endian, and checksums are CRC-32 (IEEE).
 //! - Decoders take any bytes: they return a [`FormatError`] and never panic.
@@ -11,6 +12,7 @@ mod journal_frame;
 mod layers;
 mod map_page;
 mod packing;
+mod parcel;
 mod record;
 mod reservations;
 mod root;
@@ -30,6 +32,7 @@ pub use journal_frame::{Batch, FRAME_HEADER_BYTES, FrameHeader, MAX_BATCH_BYTES}
 pub use layers::{Image, Layer, LayerId, Layers, Run, RunId, Stack};
 pub use map_page::{IndexEntry, LeafBuilder, MAX_INDEX_ENTRIES, MapEntry, MapPage, Mapping};
 pub use packing::{Footprint, PACKED_BYTES, cut_out, is_packed_page, lay_out};
+pub use parcel::{Change, Parcel};
 pub use record::Record;
 pub use root::{Discard, Root};
 pub use segment_table::{References, SegmentEntry, SegmentUse, SummaryRef, TableChunk, TableRoot};

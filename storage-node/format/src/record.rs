@@ -1,7 +1,7 @@
 //! What a volume writes to its journal.
 
 use bytes::{Buf, BufMut, Bytes};
-use varve_types::Reservations;
+use varve_types::{Epoch, Plan, Reservations};
 
 use crate::{
     BlockAddress, BlockMeta, BlockNumber, BlockRange, SegmentKey, StoredBlock,
@@ -14,6 +14,7 @@ const PLACED: u16 = MUST_UNDERSTAND | 2;
 const ZERO: u16 = MUST_UNDERSTAND | 3;
 const CHECKPOINT: u16 = MUST_UNDERSTAND | 4;
 const RESERVATIONS: u16 = MUST_UNDERSTAND | 5;
+const LABEL: u16 = 6;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
@@ -33,6 +34,11 @@ pub enum Record {
     Checkpoint(Bytes),
     /// Replaces the ones before.
     Reservations(Reservations),
+    /// Replaces the one before. An epoch's first own record is one of these, which proves that it was activated.
+    Label {
+        epoch: Epoch,
+        label: Bytes,
+    },
 }
 
 impl Record {
@@ -57,6 +63,10 @@ impl Record {
                 });
             }),
             Self::Reservations(all) => put_section(&mut out, RESERVATIONS, |out| reservations::put(all, out)),
+            Self::Label { epoch, label } => put_section(&mut out, LABEL, |out| {
+                out.put_u32_le(epoch.0);
+                out.put_slice(label);
+            }),
             Self::Zero(range) => put_section(&mut out, ZERO, |out| range.put(out)),
             Self::Checkpoint(root) => put_section(&mut out, CHECKPOINT, |out| out.put_slice(root)),
         }
@@ -80,6 +90,11 @@ impl Record {
                 Self::Placed { start, blocks }
             }
             RESERVATIONS => Self::Reservations(reservations::get(&mut body)?),
+            LABEL => {
+                let epoch = Epoch(body.try_get_u32_le()?);
+                require(body.len() <= Plan::MAX_LABEL_BYTES, "label")?;
+                Self::Label { epoch, label: body }
+            }
             ZERO => Self::Zero(BlockRange::get(&mut body)?),
             CHECKPOINT => Self::Checkpoint(body),
             other => return skip_unknown(other, "record type").map(|()| None),

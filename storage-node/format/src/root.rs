@@ -1,7 +1,7 @@
 //! A volume's root: with the journal records from `replay_from` on, it leads to all of the volume.
 
 use bytes::{Buf, BufMut, Bytes};
-use varve_types::{Reservations, SectorSize, VolumeId};
+use varve_types::{Plan, Reservations, SectorSize, VolumeId};
 
 use crate::{
     BlockRange, FormatError, Layers, SegmentEntry, SegmentKey, Sequence, TableRoot,
@@ -20,6 +20,7 @@ const LAYERS: u16 = MUST_UNDERSTAND | 2;
 const TABLE: u16 = MUST_UNDERSTAND | 3;
 const REPLAY: u16 = MUST_UNDERSTAND | 4;
 const RESERVATIONS: u16 = MUST_UNDERSTAND | 5;
+const LABEL: u16 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Discard {
@@ -43,6 +44,8 @@ pub struct Root {
     pub discards: Vec<Discard>,
     /// As of a record at or after `replay_from`, so replay may go through older ones on its way to the newest.
     pub reservations: Reservations,
+    /// The control plane's. Like the reservations, it may be newer than `replay_from`.
+    pub label: Bytes,
 }
 
 impl Root {
@@ -58,6 +61,7 @@ impl Root {
             pinned: Vec::new(),
             discards: Vec::new(),
             reservations: Reservations::default(),
+            label: Bytes::new(),
         }
     }
 
@@ -84,12 +88,15 @@ impl Root {
         if self.reservations != Reservations::default() {
             put_section(&mut out, RESERVATIONS, |out| reservations::put(&self.reservations, out));
         }
+        if !self.label.is_empty() {
+            put_section(&mut out, LABEL, |out| out.put_slice(&self.label));
+        }
         seal_document(out).into()
     }
 
     pub fn decode(bytes: &Bytes) -> Decoded<Self> {
         let mut input = open_document(bytes, MAGIC)?;
-        let [mut volume, mut layers, mut table, mut replay] = [const { Bytes::new() }; 4];
+        let [mut volume, mut layers, mut table, mut replay, mut label] = [const { Bytes::new() }; 5];
         let mut reservations = Reservations::default();
         while !input.is_empty() {
             match get_section(&mut input)? {
@@ -98,6 +105,7 @@ impl Root {
                 (TABLE, body) => table = body,
                 (REPLAY, body) => replay = body,
                 (RESERVATIONS, mut body) => reservations = reservations::get(&mut body)?,
+                (LABEL, body) => label = Bytes::copy_from_slice(&body),
                 (other, _) => skip_unknown(other, "root section")?,
             }
         }
@@ -112,6 +120,7 @@ impl Root {
             size_bytes,
             sector: SectorSize::new(sector_bytes).ok_or(unknown)?,
             reservations,
+            label,
             layers: Layers::get(&mut layers)?,
             table: TableRoot::get(&mut table)?,
             mapped_before: Sequence::get(&mut replay)?,
@@ -121,6 +130,7 @@ impl Root {
                 Ok(Discard { sequence: Sequence::get(input)?, range: BlockRange::get(input)? })
             })?,
         };
+        require(root.label.len() <= Plan::MAX_LABEL_BYTES, "label")?;
         require(root.mapped_before <= root.replay_from, "replay point").map(|()| root)
     }
 }

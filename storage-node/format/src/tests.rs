@@ -89,6 +89,7 @@ fn root() -> Root {
     root.pinned = segment_entries()[..1].to_vec();
     let range = BlockRange { start: BlockNumber(5), end: BlockNumber::END };
     root.discards = vec![Discard { sequence: Sequence(150), range }];
+    root.label = Bytes::from_static(b"label");
     (root.sector, root.reservations) = (SectorSize::Small, reservations());
     root
 }
@@ -107,7 +108,15 @@ fn records() -> Vec<Record> {
         Record::Reservations(reservations()),
         Record::Zero(BlockRange { start, end: start + 9 }),
         Record::Checkpoint(root().encode()),
+        Record::Label { epoch: Epoch(3), label: root().label },
     ]
+}
+
+fn parcel() -> Parcel {
+    let (data, range) =
+        (Bytes::from_static(&[7; 900]), |start, end| BlockRange { start: BlockNumber(start), end: BlockNumber(end) });
+    let changes = vec![Change::Block(BlockNumber(5), BlockMeta::of(&data), data), Change::Zeros(range(8, 90))];
+    Parcel { range: range(4, 100), changes }
 }
 
 fn batch() -> Batch {
@@ -170,6 +179,7 @@ fn samples() -> Vec<(&'static str, Vec<u8>)> {
         ("leaf", mixed_leaf().0),
         ("index", MapPage::encode_index(&index())),
         ("segment table", TableChunk::encode_page(key(11).number, 0, &segment_entries())),
+        ("parcel", parcel().encode().concat()),
     ]
 }
 
@@ -179,6 +189,7 @@ fn structures_decode_to_what_was_encoded() {
     assert_eq!(TablePage::decode(&table_page().encode(77, 1), 77, 1), Ok(table_page()));
     assert_eq!(ShardHeader::decode(&shard_header().encode()), Ok(shard_header()));
     assert_eq!(Root::decode(&root().encode()), Ok(root()));
+    assert_eq!(Parcel::decode(parcel().encode().concat().into()), Ok(parcel()));
     let image = Image(root().layers.borrowed);
     assert_eq!(Image::decode(&image.encode().into()), Ok(image));
     assert_eq!(Batch::decode(batch().encode().concat().into()), Ok(batch()));
@@ -225,13 +236,14 @@ fn version_1_keeps_its_bytes() {
             "superblock 9d1f0e53",
             "table page ccb2ee15",
             "shard header a9261763",
-            "frame 302fd77d",
-            "root 16531b76",
+            "frame 1760b180",
+            "root 21ec97f3",
             "image 032c1066",
             "summary 93428586",
             "leaf 73ca0773",
             "index a01f7d9d",
-            "segment table bbe42b06"
+            "segment table bbe42b06",
+            "parcel f0e89813"
         ]
     );
 }

@@ -21,7 +21,7 @@ use std::{cell::Cell, rc::Rc};
 use bytes::Bytes;
 pub use client::Link;
 pub use error::LinkError;
-pub use server::{Handler, Server};
+pub use server::{Annex, Handler, Server};
 use varve_types::{ClusterId, NodeId, PeerKey};
 
 /// Something within a node that a link can ask for, so that it gets to the reactor which has that.

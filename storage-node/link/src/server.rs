@@ -32,6 +32,9 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// dies. It bounds the memory of the replies that it is preparing.
 pub type Handler = Rc<dyn Fn(Message) -> LocalFuture<'static, Message>>;
 
+/// Finds the server of an endpoint that has a key and a handler of its own.
+pub type Annex = Box<dyn Fn(&Endpoint) -> Option<Rc<Server>>>;
+
 /// Answers other nodes' calls. A connection is not read while 1,024 of its requests or 16 MiB of them are being handled,
 /// or 16 MiB of replies are unsent.
 pub struct Server {
@@ -39,6 +42,7 @@ pub struct Server {
     identity: Identity,
     handler: Handler,
     usher: OnceCell<Usher<Endpoint, BytesMut>>,
+    annex: OnceCell<Annex>,
     arrivals: Cell<u64>,
     /// Connections that have not finished the handshake, in order of arrival.
     strangers: RefCell<BTreeMap<u64, Rc<dyn Stream>>>,
@@ -62,13 +66,18 @@ struct Greeted {
 
 impl Server {
     pub fn new(runtime: Rc<dyn Runtime>, identity: Identity, handler: Handler) -> Rc<Self> {
-        let (usher, arrivals, strangers, newest, quiet_until) = Default::default();
-        Rc::new(Self { runtime, identity, handler, usher, arrivals, strangers, newest, quiet_until })
+        let (usher, annex, arrivals, strangers, newest, quiet_until) = Default::default();
+        Rc::new(Self { runtime, identity, handler, usher, annex, arrivals, strangers, newest, quiet_until })
     }
 
     /// Only the first counts. Without one, it serves every endpoint itself.
     pub fn set_usher(&self, usher: Usher<Endpoint, BytesMut>) {
         _ = self.usher.set(usher);
+    }
+
+    /// Only the first counts.
+    pub fn set_annex(&self, annex: Annex) {
+        _ = self.annex.set(annex);
     }
 
     /// Never returns. Dropping it closes the listener and leaves connections open.
@@ -96,13 +105,18 @@ impl Server {
         self.runtime.spawn(self.clone().attend(arrival, stream, received));
     }
 
-    /// `None` if it has gone to another reactor.
+    /// `None` if it has gone to another reactor or server.
     async fn greet(&self, mut stream: Rc<dyn Stream>, received: BytesMut) -> Result<Option<Greeted>, LinkError> {
         let mut inbox = Inbox::resume(stream.clone(), received);
         if inbox.peek(1).await? == [ENDPOINT_MARK] {
-            let endpoint = inbox.take(1 + size_of::<Endpoint>()).await?[1..].try_into().expect("one endpoint");
+            let endpoint = inbox.peek(1 + size_of::<Endpoint>()).await?[1..].try_into().expect("one endpoint");
             if let Some(sibling) = self.usher.get().and_then(|usher| usher(&endpoint)) {
                 sibling(stream, inbox.take_rest());
+                return Ok(None);
+            }
+            inbox.skip(1 + size_of::<Endpoint>());
+            if let Some(annex) = self.annex.get().and_then(|annex| annex(&endpoint)) {
+                annex.admit(stream, inbox.take_rest());
                 return Ok(None);
             }
         }

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     Allowance, ClusterId, ClusterMap, DataKey, DeviceId, Encoding, Epoch, Layout, NodeId, PeerKey, Plan, PoolId,
-    Quality, Sharing, VolumeId,
+    Quality, Recovery, Sharing, VolumeId,
 };
 
 /// All that one node should be doing. Each one replaces the one before.
@@ -29,6 +29,8 @@ pub struct DesiredState {
     pub allowances: BTreeMap<PoolId, Allowance>,
     /// It is to hand its volumes over, let go of its devices, and send no report for as long as this is set.
     pub is_stopped: bool,
+    /// While it is set, the state has no volumes and no groups, and a node keeps the exports that it has.
+    pub recovery: Option<Recovery>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +66,8 @@ pub struct VolumeAssignment {
     pub spec: VolumeSpec,
     pub name: String,
     pub nqn: String,
+    /// The UUID that hosts see: its id or, for a replica, that of the original.
+    pub identity: VolumeId,
     pub role: Role,
     /// A head that serves this epoch takes a new one, for the sake of a better journal set. Hosts stay connected.
     pub rejournal: Option<Epoch>,

@@ -77,6 +77,10 @@ macro_rules! number_id {
     };
 }
 
+uuid_id!(
+    /// A backup has the id of the snapshot that it was made from, and so has the layer that it adds.
+    BackupId
+);
 uuid_id!(ClusterId);
 uuid_id!(NodeId);
 uuid_id!(
@@ -93,6 +97,7 @@ uuid_id!(
     /// Of an NVMe subsystem that several volumes share.
     SubsystemId
 );
+uuid_id!(TransferId);
 uuid_id!(VolumeId);
 uuid_id!(
     /// Names a wrapping key in the key store.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ring::hmac;
+use serde::{Deserialize, Serialize};
 
 use crate::{KeyId, WrapperId};
 
@@ -36,6 +37,22 @@ secret!(
     /// One direction of DH-HMAC-CHAP.
     ChapKey[32]
 );
+
+secret!(
+    /// With it two heads in different clusters authenticate each other, for one round of replication.
+    #[derive(Serialize, Deserialize)]
+    LinkKey[32]
+);
+
+/// A password, or a key in PEM form.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SecretText(pub String);
+
+impl fmt::Debug for SecretText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("SecretText(..)")
+    }
+}
 
 /// What one host and one subsystem prove to each other.
 #[derive(Clone, Debug, PartialEq, Eq)]

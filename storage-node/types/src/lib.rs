@@ -15,6 +15,8 @@ mod reservations;
 mod scheme;
 mod services;
 pub mod size;
+mod survey;
+mod transfers;
 
 pub use cluster_map::{ClusterMap, DeviceEntry, Group, GroupSlot, Handover, NodeEntry};
 pub use control::{
@@ -23,11 +25,11 @@ pub use control::{
 };
 pub use flow::{Flow, LATENCY_BUCKETS, Pace};
 pub use ids::{
-    ClusterId, DeviceId, Epoch, Generation, GroupId, KeyId, NodeId, PoolId, SnapshotId, SubsystemId, VolumeId,
-    WrapperId,
+    BackupId, ClusterId, DeviceId, Epoch, Generation, GroupId, KeyId, NodeId, PoolId, SnapshotId, SubsystemId,
+    TransferId, VolumeId, WrapperId,
 };
 pub use inquiries::{Answer, Extents, Inquiry, InquiryId};
-pub use keys::{ChapKey, ChapKeys, DataKey, PeerKey, WrappingKey};
+pub use keys::{ChapKey, ChapKeys, DataKey, LinkKey, PeerKey, SecretText, WrappingKey};
 pub use orders::{Action, Cue, Order, OrderNumber, Outcome, Plan, Poise, Progress};
 pub use packed_map::PackedMap;
 pub use report::{
@@ -38,6 +40,8 @@ pub use scheme::{Layout, Scheme, SchemeError, StripSize};
 pub use services::{
     Allowance, Ceilings, Demand, Encoding, FULL_DEMAND, PriorityClass, Quality, Rates, SectorSize, Sharing,
 };
+pub use survey::{Outline, Recovery, Sighting, StoredState, SurveyPage};
+pub use transfers::{BackupStore, Bucket, Route, Transfer, TransferReport, TransferState};
 
 /// The unit of mapping, checksumming and write atomicity.
 pub const BLOCK_BYTES: u32 = 4096;

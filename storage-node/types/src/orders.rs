@@ -3,11 +3,11 @@
 //! Orders are carried out in turn, and each once: the volume's root holds the number of the last. The control plane
 //! repeats an order until a head reports it done, which it does only once a checkpoint says so.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Epoch, Inquiry, InquiryId, Scheme, SnapshotId};
+use crate::{Answer, Epoch, Inquiry, InquiryId, Scheme, SnapshotId, Transfer, TransferId, TransferReport};
 
 /// Counts a volume's orders from 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,8 +56,16 @@ pub struct Plan {
     pub inquiries: BTreeMap<InquiryId, Inquiry>,
     /// It has work to do, and stays open without hosts.
     pub keep_open: bool,
-    /// It takes no commands: it has no hosts, or is about to be reverted.
+    /// It takes no writes: nothing is to write to it, or it is about to be reverted.
     pub barred: bool,
+    pub transfers: BTreeMap<TransferId, Transfer>,
+    /// What the control plane would need to know the volume again. Its root holds these bytes as they are.
+    pub label: Arc<[u8]>,
+}
+
+impl Plan {
+    /// With it, the largest root still fits in a journal record.
+    pub const MAX_LABEL_BYTES: usize = 32 << 10;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,4 +106,5 @@ pub struct Progress {
     pub coded_as: Option<Scheme>,
     /// In segments with another scheme than the volume's.
     pub miscoded_bytes: u64,
+    pub transfers: BTreeMap<TransferId, TransferReport>,
 }

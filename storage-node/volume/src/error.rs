@@ -22,6 +22,13 @@ pub enum StorageError {
     NotYet,
 }
 
+impl StorageError {
+    /// Whether something is gone or damaged, unless it has only been moved meanwhile.
+    pub fn is_loss(&self) -> bool {
+        matches!(self, Self::Read(ReadError::Lost(_)) | Self::Format(_))
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error(transparent)]

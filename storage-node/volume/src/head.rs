@@ -10,8 +10,9 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use varve_format::Sequence;
-use varve_io::{Runtime, Signal};
+use varve_io::{Issuer, Runtime, Signal};
 use varve_journal::Journal;
 use varve_types::{Layout, Reservations, VolumeId, VolumeSpec};
 
@@ -71,6 +72,11 @@ pub(crate) struct Head {
     pub(crate) applied: Cell<Sequence>,
     /// As of that record.
     pub(crate) reservations: RefCell<Rc<Reservations>>,
+    pub(crate) label: RefCell<Bytes>,
+    /// Whether this epoch has journaled one.
+    pub(crate) has_labelled: Cell<bool>,
+    /// The one issuer whose writes are encoded already, and so need no key.
+    pub(crate) importer: RefCell<Issuer>,
     pub(crate) turns: Turns,
     pub(crate) buffered_blocks: Share,
     pub(crate) memtable_entries: Share,

@@ -10,7 +10,9 @@
 mod chores;
 mod codec;
 mod error;
+mod exchange;
 mod head;
+mod label;
 mod ledger;
 mod map;
 mod read;
@@ -23,6 +25,8 @@ mod volume;
 mod write;
 
 pub use error::{OpenError, StorageError};
+pub use exchange::{ExportError, Importer, Listing, Since, Span};
+pub use label::{outline, root_in_shard};
 pub use resources::{Resources, Tuning};
 pub use varve_journal::Candidacy;
 pub use volume::Volume;

@@ -90,26 +90,32 @@ impl Head {
         let older: Vec<_> = blocks.zip(&recent).filter(|(_, found)| found.is_none()).map(|(block, _)| block).collect();
         let mut older = self.look_up(&view, &older).await?.into_iter();
 
-        let mut pages = vec![Bytes::from_static(&ZERO_BLOCK); recent.len()];
+        let locate = |found: &Option<Found>| match found {
+            Some(Found::Stored(stored)) => Some(Located { owner: self.id, stored: *stored }),
+            Some(Found::Buffered(_) | Found::Zero) => None,
+            None => older.next().flatten(),
+        };
+        let places: Vec<_> = recent.iter().map(locate).collect();
+        let read = self.read_located(&places).await?;
+        let decode = |((found, stored), block): ((_, Bytes), u64)| match found {
+            Some(Found::Buffered(data)) => self.codec.decode(BlockNumber(block), data),
+            _ if stored.is_empty() => Ok(Bytes::from_static(&ZERO_BLOCK)),
+            _ => self.codec.decode(BlockNumber(block), stored),
+        };
+        Ok(recent.into_iter().zip(read).zip(range.start.0..).map(decode).collect::<Result<_, _>>()?)
+    }
+
+    /// The blocks as they are stored. One that has no place is empty.
+    pub(crate) async fn read_located(&self, places: &[Option<Located>]) -> Result<Vec<Bytes>, StorageError> {
         let mut wanted = BTreeMap::<VolumeId, (Vec<usize>, Vec<StoredBlock>)>::new();
-        for (index, found) in recent.into_iter().enumerate() {
-            let located = match found {
-                Some(Found::Buffered(data)) => {
-                    pages[index] = self.codec.decode(range.start + index as u64, data)?;
-                    None
-                }
-                Some(Found::Stored(stored)) => Some(Located { owner: self.id, stored }),
-                Some(Found::Zero) => None,
-                None => older.next().flatten(),
-            };
+        for (index, located) in places.iter().enumerate() {
             located.inspect(|located| wanted.entry(located.owner).or_default().extend([(index, located.stored)]));
         }
+        let mut blocks = vec![Bytes::new(); places.len()];
         let reads = wanted.iter().map(|(owner, (_, stored))| self.resources.segments.read_blocks(*owner, stored));
         for (read, (indices, _)) in join_all(reads).await.into_iter().zip(wanted.values()) {
-            for (stored, index) in read?.into_iter().zip(indices) {
-                pages[*index] = self.codec.decode(range.start + *index as u64, stored)?;
-            }
+            read?.into_iter().zip(indices).for_each(|(stored, index)| blocks[*index] = stored);
         }
-        Ok(pages)
+        Ok(blocks)
     }
 }

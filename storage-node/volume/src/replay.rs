@@ -40,6 +40,7 @@ struct Changes {
     /// The blocks that journal records place in each segment.
     placed: BTreeMap<SegmentKey, Vec<SummaryRecord>>,
     reservations: Reservations,
+    label: Bytes,
 }
 
 impl Changes {
@@ -64,6 +65,7 @@ impl Changes {
             }
             Record::Reservations(reservations) => self.reservations = reservations,
             Record::Zero(range) => self.add_discard(Discard { sequence, range }),
+            Record::Label { label, .. } => self.label = Bytes::copy_from_slice(&label),
             Record::Checkpoint(_) => {}
         }
     }
@@ -77,7 +79,8 @@ pub(crate) async fn replay(
 ) -> Result<Rc<Head>, StorageError> {
     let signals = Signals::default();
     let ledger = Ledger::new(&root, journal.epoch(), signals.chores.clone());
-    let mut found = Changes { reservations: root.reservations.clone(), ..Changes::default() };
+    let mut found =
+        Changes { reservations: root.reservations.clone(), label: root.label.clone(), ..Changes::default() };
     root.discards.iter().for_each(|discard| found.add_discard(*discard));
     for (sequence, record) in (root.replay_from.0..).map(Sequence).zip(records) {
         Record::decode(record)?.into_iter().for_each(|record| found.add_record(sequence, record));
@@ -115,6 +118,9 @@ pub(crate) async fn replay(
         size_bytes: Cell::new(root.size_bytes.max(spec.size_bytes).min(MAX_VOLUME_BYTES)),
         applied: Cell::new(journal.next()),
         reservations: RefCell::new(Rc::new(found.reservations)),
+        label: RefCell::new(found.label),
+        has_labelled: Cell::new(false),
+        importer: RefCell::default(),
         turns: Default::default(),
         codec: Codec::new(spec.encoding),
         journal,

@@ -3,12 +3,12 @@
 use std::{ops::Range, rc::Rc, time::Duration};
 
 use bytes::Bytes;
-use varve_format::{BlockNumber, BlockRange, Content, PAGE_BYTES, UNIT_BYTES};
-use varve_io::{AlignedBuf, BlockDevice, BlockError, Issuer, LocalFuture};
+use varve_format::{BlockNumber, BlockRange, UNIT_BYTES};
+use varve_io::{BlockDevice, BlockError, Issuer, LocalFuture};
 use varve_journal::{Authority, Candidacy, Stop};
 use varve_types::{
     AuthorityError, BLOCK_BYTES, DataKey, Epoch, Layout, MAX_VOLUME_BYTES, Plan, Progress, Reservations, SectorSize,
-    VolumeSpec, VolumeStats,
+    VolumeId, VolumeSpec, VolumeStats,
 };
 
 use crate::{OpenError, Resources, chores::Chore, head::Head, replay::replay};
@@ -63,6 +63,10 @@ impl Volume {
         head.spawn(head.clone().start_chores());
         head.spawn(head.clone().audit_journal());
         Ok(Self { head, open_time: (runtime.now() - started).saturating_sub(takeover.lease_wait) })
+    }
+
+    pub fn id(&self) -> VolumeId {
+        self.head.id
     }
 
     pub fn epoch(&self) -> Epoch {
@@ -179,19 +183,20 @@ impl Volume {
         let root = head.root().encode();
         head.halt();
 
-        // With a copy on the devices, they still describe the volume if the control plane's store is lost.
-        let framed = AlignedBuf::gather([&(root.len() as u64).to_le_bytes()[..], &root]).freeze();
-        let pages: Vec<Bytes> = framed.chunks(PAGE_BYTES).map(|page| framed.slice_ref(page)).collect();
-        if let Err(error) = head.write_segment(Content::Root, pages.len(), |_| pages.clone()).await {
-            tracing::warn!(volume = %head.id, %error, "the devices get no copy of the closed volume's root");
-        }
+        // The devices have to describe the volume even if the control plane's store is lost.
+        let copied = head.store_root(&root).await;
         loop {
             match authority.close(head.id, self.epoch(), root.to_vec()).await {
                 Err(AuthorityError::Unreachable(_)) => head.runtime().sleep(CLOSE_RETRY).await,
                 outcome => break outcome?,
             }
         }
-        head.journal.release().await;
+        match copied {
+            Ok(()) => head.journal.release().await,
+            Err(error) => {
+                tracing::warn!(volume = %head.id, %error, "a closed volume keeps its journal, for want of a copy of its root")
+            }
+        }
         Ok(())
     }
 

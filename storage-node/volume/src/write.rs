@@ -50,7 +50,8 @@ pub(crate) struct Numbered {
 
 impl Head {
     pub(crate) fn check_serving(&self, issuer: &Issuer) -> Result<(), BlockError> {
-        match (self.closing.get() || self.agenda.is_barred() || self.codec.is_locked(), issuer.is_revoked()) {
+        let lacks_key = self.codec.is_locked() && !issuer.is(&self.importer.borrow());
+        match (self.closing.get() || self.agenda.is_barred() || lacks_key, issuer.is_revoked()) {
             (true, _) => Err(BlockError::NotServing),
             (_, true) => Err(BlockError::Revoked),
             _ => Ok(()),
@@ -68,13 +69,39 @@ impl Head {
             let part = data.split_to(data.len().min(MAX_ADMITTED_BYTES));
             let blocks = (part.len() / PAGE_BYTES) as u64;
             self.admit(blocks, issuer).await?;
-            let (command, (stored, part)) = (Command::new(issuer, blocks), self.codec.encode(start, part));
-            self.intake.borrow_mut().push(Piece { command: command.clone(), start, blocks: stored, data: part });
-            self.wake_pump();
-            self.completion(&command).await?;
-            self.counters.client_bytes.update(|bytes| bytes + blocks * PAGE_BYTES as u64);
+            let (metas, stored) = self.codec.encode(start, part);
+            self.take_in(start, metas, stored, issuer).await?;
             start = start + blocks;
         }
+        Ok(())
+    }
+
+    /// For blocks that are encoded already, and no more than are admitted at once.
+    pub(crate) async fn write_stored(
+        &self,
+        start: BlockNumber,
+        blocks: Vec<BlockMeta>,
+        data: Bytes,
+        issuer: &Issuer,
+    ) -> Result<(), BlockError> {
+        let _active = self.activity();
+        self.admit(blocks.len() as u64, issuer).await?;
+        self.take_in(start, blocks, data, issuer).await
+    }
+
+    async fn take_in(
+        &self,
+        start: BlockNumber,
+        blocks: Vec<BlockMeta>,
+        data: Bytes,
+        issuer: &Issuer,
+    ) -> Result<(), BlockError> {
+        let count = blocks.len() as u64;
+        let command = Command::new(issuer, count);
+        self.intake.borrow_mut().push(Piece { command: command.clone(), start, blocks, data });
+        self.wake_pump();
+        self.completion(&command).await?;
+        self.counters.client_bytes.update(|bytes| bytes + count * PAGE_BYTES as u64);
         Ok(())
     }
 
@@ -247,7 +274,7 @@ impl Head {
                 memtable.zero(range);
                 range.blocks()
             }
-            Record::Checkpoint(_) => 0,
+            Record::Checkpoint(_) | Record::Label { .. } => 0,
         }
     }
 }

@@ -10,6 +10,10 @@ use super::Shards;
 use crate::{DeviceError, ShardId};
 
 impl Shards {
+    pub(crate) fn floors(&self) -> Vec<(GroupId, Generation)> {
+        self.holdings.borrow().floors.iter().map(|(group, (_, floor))| (*group, *floor)).collect()
+    }
+
     pub(crate) fn check_floor(&self, group: GroupId, generation: Generation) -> Result<(), DeviceError> {
         match self.holdings.borrow().floors.get(&group) {
             Some((_, floor)) if *floor > generation => Err(DeviceError::Outdated(*floor)),

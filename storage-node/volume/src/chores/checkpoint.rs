@@ -23,6 +23,7 @@ impl Head {
             size_bytes: self.size_bytes.get(),
             sector: self.codec.sector,
             reservations: self.reservations.borrow().as_ref().clone(),
+            label: self.label.borrow().clone(),
             layers: map.tree.layers().clone(),
             table,
             mapped_before: map.mapped_before,

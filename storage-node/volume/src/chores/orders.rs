@@ -121,6 +121,7 @@ impl Head {
         if *agenda.plan.borrow() == *plan {
             return;
         }
+        self.relabel(&plan.label);
         agenda.plan.replace(plan.clone());
         agenda.misses.borrow_mut().retain(|number, _| plan.orders.iter().any(|order| order.number == *number));
         agenda.answers.borrow_mut().retain(|id, _| plan.inquiries.contains_key(id));
@@ -170,6 +171,7 @@ impl Head {
             borrowed_bytes: self.borrowed_bytes(),
             coded_as,
             miscoded_bytes: self.miscoded_units() * u64::from(varve_format::UNIT_BYTES),
+            transfers: BTreeMap::new(),
         }
     }
 

@@ -94,6 +94,15 @@ impl Head {
         self.look_through(runs.iter().map(|run| Source::Run(self.id, run)), blocks).await
     }
 
+    /// Likewise in runs of any owners, newest first.
+    pub(crate) async fn look_up_among(
+        &self,
+        runs: &[(VolumeId, Run)],
+        blocks: &[BlockNumber],
+    ) -> Result<Vec<Option<Located>>, StorageError> {
+        self.look_through(runs.iter().map(|(owner, run)| Source::Run(*owner, run)), blocks).await
+    }
+
     async fn look_through(
         &self,
         sources: impl Iterator<Item = Source<'_>>,

@@ -105,13 +105,15 @@ impl Tree {
         self.snapshot(id).filter(|layer| layer.is_lent).map(|layer| Image(self.shown_by(Some(layer.id))))
     }
 
-    /// The runs that `snapshot` shows. With a `base`, those that only one of the two shows, in no useful order.
+    /// The runs that the snapshot shows, newest first, each with its owner.
+    pub(crate) fn runs_of(&self, snapshot: SnapshotId) -> Option<Vec<(VolumeId, Run)>> {
+        let stacks = self.shown_by(Some(self.snapshot(snapshot)?.id)).into_iter();
+        Some(stacks.flat_map(|Stack { owner, runs, .. }| runs.into_iter().map(move |run| (owner, run))).collect())
+    }
+
+    /// Likewise, but with a `base` those that only one of the two shows, in no useful order.
     pub(crate) fn runs_apart(&self, snapshot: SnapshotId, base: Option<SnapshotId>) -> Option<Vec<(VolumeId, Run)>> {
-        let shown = |id| {
-            let stacks = self.shown_by(Some(self.snapshot(id)?.id)).into_iter();
-            Some(stacks.flat_map(|Stack { owner, runs, .. }| runs.into_iter().map(move |run| (owner, run))).collect())
-        };
-        let (mut ours, mut theirs): (Vec<_>, Vec<_>) = (shown(snapshot)?, base.map_or(Some(Vec::new()), shown)?);
+        let (mut ours, mut theirs) = (self.runs_of(snapshot)?, base.map_or(Some(Vec::new()), |id| self.runs_of(id))?);
         while ours.last().is_some() && ours.last() == theirs.last() {
             ours.pop();
             theirs.pop();
