@@ -17,9 +17,12 @@ mod kubernetes {
 }
 #[path = "../tests/machine.rs"]
 mod machine;
+#[path = "../tests/protection/minio.rs"]
+mod minio;
 mod pauses;
 mod peers;
 mod probe;
+mod protection;
 mod repair;
 mod report;
 mod scale;
@@ -63,6 +66,8 @@ enum Part {
     Snapshots,
     /// What encryption costs, and how well ceilings and priorities hold
     Services,
+    /// What backups and replication move, and how fast, beside plain transfers to MinIO
+    Protection,
     /// How fast the CSI controller provides a volume, and the operator's memory
     Claims,
     /// The control plane with 200 simulated nodes and 20,000 volumes, and with a tenth of them
@@ -107,6 +112,7 @@ fn main() {
             Part::Repair => repair::run(&dir, repair_mib * harness::MIB),
             Part::Snapshots => snapshots::run(&dir),
             Part::Services => services::run(&dir),
+            Part::Protection => protection::run(&dir),
             Part::Claims => claims::run(),
             Part::Scale => scale::run(),
         }

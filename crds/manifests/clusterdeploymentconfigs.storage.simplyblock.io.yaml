@@ -52,9 +52,10 @@ spec:
                   backup:
                     properties:
                       bucket:
+                        description: NAME, or NAME/PREFIX.
                         type: string
                       credentialsSecretRef:
-                        description: Holds the access key and the secret key.
+                        description: Holds access_key_id and secret_access_key, and ca.crt if the endpoint needs one.
                         properties:
                           name:
                             description: A Secret in the same namespace.

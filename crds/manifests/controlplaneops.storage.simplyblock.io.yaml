@@ -54,9 +54,15 @@ spec:
               backup:
                 properties:
                   backupName:
+                    description: >-
+                      One of that name is replaced. Unset, it is the name in the URL, or else the
+                      operation's.
                     maxLength: 253
                     type: string
                   blobStore:
+                    description: >-
+                      blobstore://HOST[:PORT]/?bucket=BUCKET, or empty for each cluster's own backup
+                      store.
                     maxLength: 1024
                     type: string
                 required:
@@ -117,6 +123,7 @@ spec:
           status:
             properties:
               backupRef:
+                description: The name that `varve recover --from-backup` takes.
                 type: string
               completedAt:
                 format: date-time

@@ -171,6 +171,7 @@ spec:
                   attacher:
                     type: string
                   csiAddons:
+                    description: It runs only if it has an image, and needs the CRDs of csi-addons.
                     type: string
                   healthMonitor:
                     description: It runs only if it has an image.

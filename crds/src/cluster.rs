@@ -133,9 +133,10 @@ parts! {
     pub struct BackupStore {
         #[schemars(pattern(URL))]
         pub endpoint: String,
+        /// NAME, or NAME/PREFIX.
         pub bucket: String,
         pub region: Option<String>,
-        /// Holds the access key and the secret key.
+        /// Holds access_key_id and secret_access_key, and ca.crt if the endpoint needs one.
         pub credentials_secret_ref: SecretRef,
     }
 

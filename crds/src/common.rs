@@ -2,8 +2,11 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-pub use k8s_openapi::api::core::v1::{ResourceRequirements, Toleration};
-use k8s_openapi::jiff::Timestamp;
+pub use k8s_openapi::{
+    api::core::v1::{ResourceRequirements, Toleration},
+    apimachinery::pkg::apis::meta::v1::Condition,
+};
+use k8s_openapi::{apimachinery::pkg::apis::meta, jiff::Timestamp};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +34,10 @@ impl Time {
         Self(Timestamp::from_second(Timestamp::now().as_second() + seconds).unwrap_or(Timestamp::MAX))
     }
 
+    pub fn at(unix_seconds: u64) -> Self {
+        Self(unix_seconds.try_into().ok().and_then(|it| Timestamp::from_second(it).ok()).unwrap_or_default())
+    }
+
     pub fn seconds_ago(self) -> i64 {
         Timestamp::now().as_second() - self.0.as_second()
     }
@@ -44,6 +51,29 @@ impl JsonSchema for Time {
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({"type": "string", "format": "date-time"})
     }
+}
+
+/// Its time changes only with its status.
+pub fn with_condition(
+    conditions: Option<Vec<Condition>>,
+    kind: &str,
+    holds: bool,
+    message: &str,
+) -> Option<Vec<Condition>> {
+    let (mut all, status) = (conditions.unwrap_or_default(), if holds { "True" } else { "False" });
+    let earlier =
+        all.iter().find(|it| it.type_ == kind && it.status == status).map(|it| it.last_transition_time.clone());
+    all.retain(|it| it.type_ != kind);
+    all.push(Condition {
+        type_: kind.into(),
+        status: status.into(),
+        reason: if holds { kind.into() } else { format!("Not{kind}") },
+        message: message.into(),
+        last_transition_time: earlier.unwrap_or(meta::v1::Time(Time::now().0)),
+        observed_generation: None,
+    });
+    all.sort_by(|a, b| a.type_.cmp(&b.type_));
+    Some(all)
 }
 
 words! {

@@ -60,6 +60,7 @@ parts! {
         /// It runs only if it has an image.
         pub health_monitor: Option<String>,
         pub node_driver_registrar: Option<String>,
+        /// It runs only if it has an image, and needs the CRDs of csi-addons.
         pub csi_addons: Option<String>,
     }
 

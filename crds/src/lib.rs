@@ -4,36 +4,45 @@
 
 #![expect(unreachable_pub, reason = "kube derives a private copy of each kind that has a rule on its name")]
 
+pub mod backup;
 pub mod claim;
 pub mod cluster;
 pub mod common;
 pub mod control_plane;
 pub mod deployment;
 pub mod device;
+pub mod drill;
 pub mod driver;
 pub mod names;
 pub mod node;
 pub mod ops;
 pub mod placement;
 pub mod pool;
+pub mod replication;
 mod schema;
 pub mod shard_group;
+pub mod site;
 pub mod volume_revert;
 pub mod volume_state;
 pub mod worker_plan;
 
+pub use backup::{StorageBackup, StorageBackupPolicy};
 pub use cluster::StorageCluster;
 pub use control_plane::ControlPlane;
 pub use deployment::ClusterDeploymentConfig;
 pub use device::StorageDevice;
+pub use drill::TestFailover;
 pub use driver::SimplyblockDriver;
 pub use node::StorageNode;
 pub use ops::{
-    cluster::StorageClusterOps, control_plane::ControlPlaneOps, device::StorageDeviceOps, discover::OperatorOps,
-    group_snapshot::VolumeGroupSnapshotOps, node::StorageNodeOps, pool::StoragePoolOps, volume::PersistentVolumeOps,
+    backup::StorageBackupOps, cluster::StorageClusterOps, control_plane::ControlPlaneOps, device::StorageDeviceOps,
+    discover::OperatorOps, group_snapshot::VolumeGroupSnapshotOps, node::StorageNodeOps, pool::StoragePoolOps,
+    replication::ReplicationOps, volume::PersistentVolumeOps,
 };
 pub use pool::StoragePool;
+pub use replication::{ReplicationPair, ReplicationPolicy, ReplicationSlot};
 pub use schema::definitions;
 pub use shard_group::ShardGroup;
+pub use site::StorageSiteDeployment;
 pub use volume_revert::VolumeRevert;
 pub use volume_state::VolumeState;

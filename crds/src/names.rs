@@ -14,6 +14,12 @@ pub const CLAIM_PREFIX: &str = "storage.simplyblock.io/";
 
 /// On a claim: the StorageNode that is to serve it.
 pub const PIN_ANNOTATION: &str = "storage.simplyblock.io/selected-storage-node";
+/// On a claim or a class: the ReplicationPolicy.
+pub const REPLICATION_ANNOTATION: &str = "storage.simplyblock.io/replication-policy";
+/// On a claim. Those of one namespace with one value are replicated as of one moment.
+pub const GROUP_LABEL: &str = "storage.simplyblock.io/consistency-group";
+/// On a discovery: it may replace a draft of its name that is not approved.
+pub const REWRITES_DRAFT: &str = "varve.io/rewrites-draft";
 /// On a PersistentVolume: the operation that has the lock on it.
 pub const LOCK_ANNOTATION: &str = "storage.simplyblock.io/active-ops";
 /// On a StorageNode: further blank devices for it to take, with commas between.

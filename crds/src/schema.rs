@@ -119,7 +119,8 @@ fn tidy(schema: &mut Value, is_borrowed: bool) {
         *format = if format == "uint64" || format == "uint" { "int64" } else { "int32" }.into();
     }
     let has = |field: &str| object.get("properties").is_some_and(|properties| properties.get(field).is_some());
-    let is_borrowed = is_borrowed || ["claims", "tolerationSeconds", "lastTransitionTime"].into_iter().any(has);
+    let is_borrowed =
+        is_borrowed || ["claims", "tolerationSeconds", "lastTransitionTime", "matchExpressions"].into_iter().any(has);
     if is_borrowed {
         object.shift_remove("description");
     }
@@ -145,7 +146,16 @@ pub fn definitions() -> Vec<Value> {
         StorageNodeOps::crd(),
         StoragePoolOps::crd(),
         VolumeGroupSnapshotOps::crd(),
+        ReplicationOps::crd(),
+        ReplicationPair::crd(),
+        ReplicationPolicy::crd(),
+        ReplicationSlot::crd(),
         ShardGroup::crd(),
+        StorageBackup::crd(),
+        StorageBackupOps::crd(),
+        StorageBackupPolicy::crd(),
+        StorageSiteDeployment::crd(),
+        TestFailover::crd(),
         SimplyblockDriver::crd(),
         StorageCluster::crd(),
         StorageDevice::crd(),

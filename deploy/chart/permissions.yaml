@@ -8,6 +8,12 @@ varve-operator:
     - apiGroups: [storage.simplyblock.io]
       resources: [clusterdeploymentconfigs, storageclusters, storagenodes, storagepools]
       verbs: [get, list, watch, create, patch]
+    - {apiGroups: [storage.simplyblock.io], resources: [clusterdeploymentconfigs], verbs: [update]}
+    - apiGroups: [storage.simplyblock.io]
+      resources: [replicationops, replicationpairs, replicationpolicies, storagesitedeployments]
+      verbs: [get, list, watch, patch]
+    - {apiGroups: [storage.simplyblock.io], resources: [testfailovers], verbs: [list, watch, patch, delete]}
+    - {apiGroups: [storage.simplyblock.io], resources: [storagebackups], verbs: [list, watch, create, patch, delete]}
     - {apiGroups: [storage.simplyblock.io], resources: [storagedevices, storagenodeops], verbs: [get, list, watch, create, patch, delete]}
     - {apiGroups: [varve.io], resources: [shardgroups], verbs: [list, watch, create, patch, delete]}
     - apiGroups: [storage.simplyblock.io]
@@ -16,7 +22,11 @@ varve-operator:
         - controlplaneops/status
         - controlplanes/status
         - operatorops/status
+        - replicationops/status
+        - replicationpairs/status
+        - replicationpolicies/status
         - simplyblockdrivers/status
+        - storagebackups/status
         - storageclusterops/status
         - storageclusters/status
         - storagedeviceops/status
@@ -25,11 +35,13 @@ varve-operator:
         - storagenodes/status
         - storagepoolops/status
         - storagepools/status
+        - storagesitedeployments/status
+        - testfailovers/status
       verbs: [patch]
     - {apiGroups: [varve.io], resources: [shardgroups/status], verbs: [patch]}
     # Some clusters ask for this of whoever makes an owner reference.
     - apiGroups: [storage.simplyblock.io]
-      resources: [controlplaneops/finalizers, operatorops/finalizers, simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
+      resources: [controlplaneops/finalizers, operatorops/finalizers, replicationpairs/finalizers, simplyblockdrivers/finalizers, storageclusters/finalizers, storagenodes/finalizers]
       verbs: [update]
     - {apiGroups: [apps], resources: [deployments/finalizers], resourceNames: [varve-operator], verbs: [update]}
     - {apiGroups: [apps], resources: [deployments], resourceNames: [varve-operator], verbs: [get]}
@@ -61,9 +73,23 @@ varve-operator:
   everywhere:
     - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
     - {apiGroups: [storage.simplyblock.io], resources: [persistentvolumeops], verbs: [get, list, watch, create, patch, delete]}
-    - {apiGroups: [storage.simplyblock.io], resources: [volumegroupsnapshotops], verbs: [get, list, watch, patch]}
-    - {apiGroups: [storage.simplyblock.io], resources: [persistentvolumeops/status, volumegroupsnapshotops/status], verbs: [patch]}
-    # To restore a group.
+    - {apiGroups: [storage.simplyblock.io], resources: [replicationslots], verbs: [list, watch, create, patch, delete]}
+    - apiGroups: [storage.simplyblock.io]
+      resources: [storagebackupops, storagebackuppolicies, volumegroupsnapshotops]
+      verbs: [get, list, watch, patch]
+    - apiGroups: [storage.simplyblock.io]
+      resources:
+        - persistentvolumeops/status
+        - replicationslots/status
+        - storagebackupops/status
+        - storagebackuppolicies/status
+        - volumegroupsnapshotops/status
+      verbs: [patch]
+    {{- if .Values.hub }}
+    - {apiGroups: [work.open-cluster-management.io], resources: [manifestworks], verbs: [get, list, create, patch, delete]}
+    - {apiGroups: [view.open-cluster-management.io], resources: [managedclusterviews], verbs: [get, list, create, patch, delete]}
+    {{- end }}
+    # To restore a backup or a group.
     - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
     - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots, volumesnapshotcontents], verbs: [get, list]}
     - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshots, volumegroupsnapshotcontents], verbs: [get]}
@@ -89,7 +115,7 @@ varve-operator:
       resources: [validatingwebhookconfigurations]
       resourceNames: [varve-operator]
       verbs: [patch]
-    # It makes those of the control plane's store, and locks one that it moves.
+    # It makes those of the control plane's store and of restores, and locks one that it moves.
     - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch]}
 
 # Shared with its sidecars.
@@ -97,6 +123,10 @@ varve-csi-controller:
   namespaced:
     - {apiGroups: [storage.simplyblock.io], resources: [storagenodes], verbs: [list, watch]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+    # The sidecar of csi-addons announces itself, under the name of its Deployment.
+    - {apiGroups: [csiaddons.openshift.io], resources: [csiaddonsnodes], verbs: [get, watch, create, update]}
+    - {apiGroups: [""], resources: [pods], verbs: [get]}
+    - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
   everywhere:
     - {apiGroups: [varve.io], resources: [volumestates], verbs: [get, list, create, delete]}
     - {apiGroups: [varve.io], resources: [volumestates/status], verbs: [update]}

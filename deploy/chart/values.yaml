@@ -5,6 +5,8 @@ imagePullPolicy: IfNotPresent
 allowedImagePrefixes: []
 # For all of Varve's pods. Changing it restarts them.
 jsonLogs: false
+# On a hub of Open Cluster Management: lets the operator put objects on managed clusters, for drills and deployments.
+hub: false
 
 operator:
   replicas: 1

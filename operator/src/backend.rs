@@ -11,7 +11,7 @@ use varve_proto::{
     v1,
 };
 
-use crate::{Result, certificates::Trust, context::MANAGER};
+use crate::{Result, certificates::Trust, context::MANAGER, volumes::Handle};
 
 pub(crate) struct Link {
     pub(crate) urls: Vec<String>,
@@ -91,6 +91,34 @@ impl Backend {
     pub(crate) fn read<T>(&self, cluster_id: &str, read: impl FnOnce(&ClusterMirror) -> T) -> Option<T> {
         let mirror = self.mirror.borrow();
         mirror.clusters.get(cluster_id).filter(|_| mirror.contact == Contact::Following).map(read)
+    }
+
+    pub(crate) fn is_following(&self) -> bool {
+        self.mirror.borrow().contact == Contact::Following
+    }
+
+    pub(crate) fn cluster_id(&self, name_or_id: &str) -> Option<String> {
+        let name = |cluster: &ClusterMirror| Some(cluster.overview.status.as_ref()?.cluster.as_ref()?.name.clone());
+        let mirror = self.mirror.borrow();
+        let found = mirror
+            .clusters
+            .iter()
+            .find(|(id, cluster)| *id == name_or_id || name(cluster).as_deref() == Some(name_or_id));
+        found.map(|(id, _)| id.clone())
+    }
+
+    /// `read` sees the volume and its replica, that in the handle's cluster first. `None` while there is no contact.
+    pub(crate) fn copies<T>(&self, handle: &Handle<'_>, read: impl FnOnce(&[&v1::Volume]) -> T) -> Option<T> {
+        let mirror = self.mirror.borrow();
+        let mut copies: Vec<_> =
+            mirror.clusters.values().filter_map(|cluster| cluster.copy_of(handle.volume)).collect();
+        copies.sort_by_key(|copy| copy.cluster_id != handle.cluster);
+        (mirror.contact == Contact::Following).then(|| read(&copies))
+    }
+
+    /// From the volumes of all clusters.
+    pub(crate) fn pick<T>(&self, pick: impl FnMut(&v1::Volume) -> Option<T>) -> Vec<T> {
+        self.mirror.borrow().clusters.values().flat_map(|cluster| cluster.volumes.values()).filter_map(pick).collect()
     }
 
     pub(crate) fn overview(&self, cluster: &varve_crds::StorageCluster) -> Option<(Arc<Link>, v1::Overview)> {

@@ -22,8 +22,10 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use varve_crds::{
-    ControlPlane, ControlPlaneOps, OperatorOps, PersistentVolumeOps, ShardGroup, StorageCluster, StorageClusterOps,
-    StorageDevice, StorageDeviceOps, StorageNode, StorageNodeOps, StoragePool, StoragePoolOps, VolumeGroupSnapshotOps,
+    ControlPlane, ControlPlaneOps, OperatorOps, PersistentVolumeOps, ReplicationOps, ReplicationPair,
+    ReplicationPolicy, ReplicationSlot, ShardGroup, StorageBackup, StorageBackupOps, StorageBackupPolicy,
+    StorageCluster, StorageClusterOps, StorageDevice, StorageDeviceOps, StorageNode, StorageNodeOps, StoragePool,
+    StoragePoolOps, StorageSiteDeployment, TestFailover, VolumeGroupSnapshotOps,
 };
 
 use crate::{
@@ -122,12 +124,27 @@ pub(crate) struct Caches {
     pub(crate) operator_ops: Cache<OperatorOps>,
     pub(crate) pool_ops: Cache<StoragePoolOps>,
     pub(crate) volume_ops: Cache<PersistentVolumeOps>,
+    pub(crate) backups: Cache<StorageBackup>,
+    pub(crate) backup_policies: Cache<StorageBackupPolicy>,
+    pub(crate) backup_ops: Cache<StorageBackupOps>,
+    pub(crate) pairs: Cache<ReplicationPair>,
+    pub(crate) replication_policies: Cache<ReplicationPolicy>,
+    pub(crate) slots: Cache<ReplicationSlot>,
+    pub(crate) replication_ops: Cache<ReplicationOps>,
+    pub(crate) drills: Cache<TestFailover>,
+    pub(crate) sites: Cache<StorageSiteDeployment>,
     pub(crate) children: HashMap<Kind, Cache<DynamicObject>>,
     pub(crate) snapshot_apis: HashMap<SnapshotApi, Cache<CustomResourceDefinition>>,
 }
 
 impl Caches {
-    pub(crate) fn start(client: &Client, namespace: &str, changes: &watch::Sender<()>) -> Self {
+    /// Claims change too often to wake every controller for, so they tell `claim_changes`.
+    pub(crate) fn start(
+        client: &Client,
+        namespace: &str,
+        changes: &watch::Sender<()>,
+        claim_changes: &watch::Sender<()>,
+    ) -> Self {
         let all = watcher::Config::default;
         let ours = || all().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
         macro_rules! here {
@@ -140,8 +157,6 @@ impl Caches {
             let named = all().fields(&format!("metadata.name={}", api.definition()));
             (api, Cache::start(Api::all(client.clone()), (), named, changes))
         };
-        // Only what polls anyway reads these, and they change too often to wake all else for.
-        let quiet = watch::Sender::new(());
         let front_proxy = all().fields(&format!("metadata.name={FRONT_PROXY}"));
         Self {
             control_planes: here!(all()),
@@ -155,9 +170,14 @@ impl Caches {
             pods: here!(ours()),
             classes: Cache::start(Api::all(client.clone()), (), all(), changes),
             workers: Cache::start_with(Api::all(client.clone()), (), all(), changes, crate::workers::slim),
-            volumes: Cache::start_with(Api::all(client.clone()), (), all(), &quiet, Persistent::slim),
-            claims: Cache::start_with(Api::all(client.clone()), (), all(), &quiet, Claim::slim),
-            front_proxy: Cache::start(Api::namespaced(client.clone(), "kube-system"), (), front_proxy, &quiet),
+            volumes: Cache::start(Api::all(client.clone()), (), all(), claim_changes),
+            claims: Cache::start_with(Api::all(client.clone()), (), all(), claim_changes, Claim::slim),
+            front_proxy: Cache::start(
+                Api::namespaced(client.clone(), "kube-system"),
+                (),
+                front_proxy,
+                &watch::Sender::new(()),
+            ),
             cluster_ops: here!(all()),
             control_plane_ops: here!(all()),
             device_ops: here!(all()),
@@ -166,6 +186,15 @@ impl Caches {
             operator_ops: here!(all()),
             pool_ops: here!(all()),
             volume_ops: Cache::start(Api::all(client.clone()), (), all(), changes),
+            backups: here!(all()),
+            backup_policies: Cache::start(Api::all(client.clone()), (), all(), changes),
+            backup_ops: Cache::start(Api::all(client.clone()), (), all(), changes),
+            pairs: here!(all()),
+            replication_policies: here!(all()),
+            slots: Cache::start(Api::all(client.clone()), (), all(), claim_changes),
+            replication_ops: here!(all()),
+            drills: here!(all()),
+            sites: here!(all()),
             children: Kind::WATCHED.map(child).into(),
             snapshot_apis: SnapshotApi::ALL.map(definition).into(),
         }
@@ -179,7 +208,14 @@ impl Caches {
         tokio::join!(self.volumes.filled(), self.claims.filled(), self.front_proxy.filled(), self.node_ops.filled());
         tokio::join!(self.cluster_ops.filled(), self.control_plane_ops.filled(), self.device_ops.filled());
         tokio::join!(self.group_snapshot_ops.filled(), self.operator_ops.filled(), self.pool_ops.filled());
-        self.volume_ops.filled().await;
+        tokio::join!(
+            self.volume_ops.filled(),
+            self.backups.filled(),
+            self.backup_policies.filled(),
+            self.slots.filled()
+        );
+        tokio::join!(self.backup_ops.filled(), self.pairs.filled(), self.replication_policies.filled());
+        tokio::join!(self.replication_ops.filled(), self.drills.filled(), self.sites.filled());
         for cache in self.children.values() {
             cache.filled().await;
         }

@@ -9,6 +9,7 @@ use std::{
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, ready},
+    stream,
 };
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::ObjectReference};
 use kube::{
@@ -29,7 +30,13 @@ use tokio_stream::wrappers::WatchStream;
 use varve_crds::common::Time;
 
 use crate::{
-    Config, Result, backend::Backend, caches::Caches, children::Applied, cluster::Absences, snapshot_api::Offered,
+    Config, Result,
+    backend::Backend,
+    caches::{Cache, Caches},
+    children::Applied,
+    cluster::Absences,
+    protection::backups::Listings,
+    snapshot_api::Offered,
 };
 
 pub(crate) const MANAGER: &str = "varve-operator";
@@ -67,7 +74,14 @@ pub(crate) trait Custom:
 
 impl Custom for varve_crds::ClusterDeploymentConfig {}
 impl Custom for varve_crds::ControlPlane {}
+impl Custom for varve_crds::ReplicationPair {}
+impl Custom for varve_crds::ReplicationPolicy {}
+impl Custom for varve_crds::ReplicationSlot {}
 impl Custom for varve_crds::ShardGroup {}
+impl Custom for varve_crds::StorageBackup {}
+impl Custom for varve_crds::StorageBackupPolicy {}
+impl Custom for varve_crds::StorageSiteDeployment {}
+impl Custom for varve_crds::TestFailover {}
 impl Custom for varve_crds::SimplyblockDriver {}
 impl Custom for varve_crds::StorageCluster {}
 impl Custom for varve_crds::StorageDevice {}
@@ -89,16 +103,18 @@ pub(crate) struct Context {
     /// Held from when it is found that volumes can do without something until that has been taken away.
     pub(crate) disruptions: Mutex<()>,
     pub(crate) is_leading: AtomicBool,
+    pub(crate) listings: Listings,
     changes: watch::Sender<()>,
+    claim_changes: watch::Sender<()>,
     recorder: Recorder,
 }
 
 impl Context {
     pub(crate) fn new(client: Client, config: Config) -> Arc<Self> {
-        let changes = watch::Sender::new(());
+        let [changes, claim_changes] = [(); 2].map(watch::Sender::new);
         let reporter = Reporter { controller: MANAGER.into(), instance: Some(config.identity.clone()) };
         Arc::new(Self {
-            caches: Caches::start(&client, &config.namespace, &changes),
+            caches: Caches::start(&client, &config.namespace, &changes, &claim_changes),
             backend: Backend::new(changes.clone()),
             applied: Applied::default(),
             offered: Offered::default(),
@@ -108,12 +124,19 @@ impl Context {
             recorder: Recorder::new(client.clone(), reporter),
             client,
             config,
+            listings: Listings::default(),
             changes,
+            claim_changes,
         })
     }
 
     pub(crate) fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.config.namespace)
+    }
+
+    /// For a kind that may be in any namespace.
+    pub(crate) fn api_of<K: Custom>(&self, object: &K) -> Api<K> {
+        Api::namespaced(self.client.clone(), object.meta().namespace.as_ref().unwrap_or(&self.config.namespace))
     }
 
     pub(crate) fn untyped(&self, resource: &ApiResource, namespace: Option<&String>) -> Api<DynamicObject> {
@@ -139,10 +162,64 @@ impl Context {
     where
         F: Future<Output = Result<bool>> + Send,
     {
+        self.keep_on(self.changes.subscribe(), look)
+    }
+
+    /// Likewise, and after every change to a claim.
+    pub(crate) fn keep_with_claims<F>(
+        self: &Arc<Self>,
+        look: impl Fn(Arc<Self>) -> F + Send + 'static,
+    ) -> BoxFuture<'static, ()>
+    where
+        F: Future<Output = Result<bool>> + Send,
+    {
+        self.keep_on(self.claim_changes.subscribe(), look)
+    }
+
+    /// Likewise for each object in a cache.
+    pub(crate) fn tend<K: Custom, F>(
+        self: &Arc<Self>,
+        cache: fn(&Caches) -> &Cache<K>,
+        look: fn(Arc<K>, Arc<Self>) -> F,
+    ) -> BoxFuture<'static, ()>
+    where
+        F: Future<Output = Result<bool>> + Send + 'static,
+    {
+        self.keep_with_claims(move |context| async move {
+            let attempt = |object: Arc<K>| {
+                let context = context.clone();
+                async move {
+                    let outcome = look(object.clone(), context.clone()).await;
+                    context.tell_of_failure(&*object, &outcome).await;
+                    outcome
+                }
+                .boxed()
+            };
+            let looks: Vec<_> = cache(&context.caches).select(|_| true).into_iter().map(attempt).collect();
+            let outcomes: Vec<_> = stream::iter(looks).buffer_unordered(CONCURRENT_OBJECTS.into()).collect().await;
+            outcomes.into_iter().try_fold(false, |any_waits, outcome| Ok(any_waits | outcome?))
+        })
+    }
+
+    async fn tell_of_failure<T>(&self, object: &impl Custom, outcome: &Result<T>) {
+        if let Some(error) = outcome.as_ref().err().filter(|error| !error.is_stale()) {
+            self.event(object, EventType::Warning, "ReconcileFailed", &error.to_string()).await;
+        }
+    }
+
+    fn keep_on<F>(
+        self: &Arc<Self>,
+        mut more: watch::Receiver<()>,
+        look: impl Fn(Arc<Self>) -> F + Send + 'static,
+    ) -> BoxFuture<'static, ()>
+    where
+        F: Future<Output = Result<bool>> + Send,
+    {
         let (context, mut changes) = (self.clone(), self.changes.subscribe());
         Box::pin(async move {
             loop {
                 changes.mark_unchanged();
+                more.mark_unchanged();
                 let look = look(context.clone());
                 let patience = match look.await {
                     Ok(true) => POLL_AFTER,
@@ -154,7 +231,11 @@ impl Context {
                         RETRY_AFTER
                     }
                 };
-                _ = tokio::time::timeout(patience, changes.changed()).await;
+                tokio::select! {
+                    () = tokio::time::sleep(patience) => {}
+                    _ = changes.changed() => {}
+                    _ = more.changed() => {}
+                }
                 tokio::time::sleep(DEBOUNCE).await;
             }
         })
@@ -168,9 +249,7 @@ impl Context {
         let attempt = move |object: Arc<K>, context: Arc<Self>| {
             let attempt = async move {
                 let outcome = reconcile(object.clone(), context.clone()).await;
-                if let Some(error) = outcome.as_ref().err().filter(|error| !error.is_stale()) {
-                    context.event(&*object, EventType::Warning, "ReconcileFailed", &error.to_string()).await;
-                }
+                context.tell_of_failure(&*object, &outcome).await;
                 outcome.map(|()| Action::requeue(REVISIT_AFTER))
             };
             attempt.boxed()
@@ -233,7 +312,7 @@ impl Context {
         let metadata = json!({"resourceVersion": object.resource_version()});
         let patch =
             json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "status": status});
-        self.api::<K>()
+        self.api_of(object)
             .patch_status(&object.name_any(), &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch))
             .await?;
         if let Some(phase) = status["phase"].as_str().filter(|phase| before["phase"] != *phase) {
@@ -258,7 +337,7 @@ impl Context {
 
     async fn set_finalizers<K: Custom>(&self, object: &K, finalizers: Vec<String>) -> Result<()> {
         let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
-        self.api::<K>().patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
         Ok(())
     }
 

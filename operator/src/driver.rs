@@ -141,6 +141,18 @@ impl Plugins<'_> {
         }))
     }
 
+    fn addons(&self) -> Option<Value> {
+        let namespace = &self.context.config.namespace;
+        let line = format!(
+            "--csi-addons-address={SOCKET} --controller-port=9070 --node-id=$(WORKER) --pod=$(POD) --pod-uid=$(POD_UID) \
+             --namespace={namespace} --leader-election-namespace={namespace}"
+        );
+        let fields = [("WORKER", "spec.nodeName"), ("POD", "metadata.name"), ("POD_UID", "metadata.uid")];
+        let more =
+            json!({"args": arguments(&line), "env": fields.map(|(variable, field)| from_field(variable, field))});
+        Some(with(self.sidecar("csi-addons", |images| &images.csi_addons, "")?, more))
+    }
+
     /// With the volume that holds its identity.
     async fn plugin(&self, workload: &str, identity: Identity, flags: &str) -> Result<(Value, Value)> {
         let secret = format!("{workload}-client-tls");
@@ -187,6 +199,7 @@ impl Plugins<'_> {
                 self.sidecar("snapshotter", |images| &images.snapshotter, &snapshotter).filter(|_| self.snapshots),
                 metadata.filter(|_| secret.is_some()).map(|sidecar| with(sidecar, mounts)),
                 self.sidecar("health-monitor", |images| &images.health_monitor, "--leader-election"),
+                self.addons(),
             ],
             "volumes": [{"name": "socket", "emptyDir": {}}, tls, secret_volume("monitor", monitoring::SECRET), secret.map(|it| secret_volume("metadata-tls", &it))],
         });

@@ -3,7 +3,7 @@
 //! - It keeps nothing but what is in Kubernetes and the control plane, and every step is safe to repeat. So it may be
 //!   killed at any moment.
 //! - It watches both. Any change has every resource looked at, in memory, and only what differs is written.
-//! - It never deletes a volume or erases a device that Varve has used.
+//! - It never erases a device that Varve has used, and deletes no volume but a drill's clone or a standby copy.
 
 mod admission;
 mod backend;
@@ -19,6 +19,7 @@ mod deployment;
 mod devices;
 mod driver;
 mod election;
+mod hub;
 mod metrics_api;
 mod monitoring;
 mod node;
@@ -26,6 +27,7 @@ mod ops;
 mod placement;
 mod pods;
 mod pool;
+mod protection;
 mod shard_groups;
 mod snapshot_api;
 mod volumes;
@@ -156,7 +158,17 @@ async fn serve(context: Arc<Context>, election: &Election) -> Result<()> {
             context.drive(shard_groups::reconcile),
             context.drive(deployment::reconcile),
             context.keep(budgets::reconcile),
+            context.drive(protection::backups::reconcile),
+            context.keep_with_claims(protection::claims::reconcile),
+            context.tend(|caches| &caches.backup_policies, protection::backup_policies::reconcile),
+            context.tend(|caches| &caches.pairs, protection::pairs::reconcile),
+            context.tend(|caches| &caches.replication_policies, protection::replication_policies::reconcile),
+            context.tend(|caches| &caches.slots, protection::slots::reconcile),
+            context.tend(|caches| &caches.drills, hub::drill::reconcile),
+            context.tend(|caches| &caches.sites, hub::site::reconcile),
             placement::drive(&context),
+            ops::drive::<varve_crds::ReplicationOps>(&context),
+            ops::drive::<varve_crds::StorageBackupOps>(&context),
             ops::drive::<varve_crds::ControlPlaneOps>(&context),
             ops::drive::<varve_crds::OperatorOps>(&context),
             ops::drive::<varve_crds::PersistentVolumeOps>(&context),

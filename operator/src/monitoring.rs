@@ -100,6 +100,8 @@ impl Source for Operator {
             count::<varve_crds::ControlPlaneOps>(sheet, context);
             count::<varve_crds::OperatorOps>(sheet, context);
             count::<varve_crds::PersistentVolumeOps>(sheet, context);
+            count::<varve_crds::ReplicationOps>(sheet, context);
+            count::<varve_crds::StorageBackupOps>(sheet, context);
             count::<varve_crds::StorageClusterOps>(sheet, context);
             count::<varve_crds::StorageDeviceOps>(sheet, context);
             count::<varve_crds::StorageNodeOps>(sheet, context);

@@ -1,10 +1,17 @@
 //! As much of every PersistentVolume and claim as the operator needs. There may be tens of thousands.
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::{Map, Value};
-use varve_crds::names::PIN_ANNOTATION;
+use varve_crds::{
+    claim,
+    names::{PIN_ANNOTATION, REPLICATION_ANNOTATION},
+};
+
+use crate::context::Context;
 
 /// A tenant can put a time there that cannot be parsed, and one such object would fail every list.
 fn without_managed_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
@@ -13,33 +20,32 @@ fn without_managed_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
     serde_json::from_value(fields.into()).map_err(D::Error::custom)
 }
 
-#[derive(Clone, Debug, Deserialize, kube::Resource)]
-#[resource(inherit = PersistentVolume)]
-pub(crate) struct Persistent {
+#[derive(Deserialize)]
+struct Whole {
     #[serde(deserialize_with = "without_managed_fields")]
     metadata: ObjectMeta,
-    #[serde(default)]
-    spec: Spec,
+    spec: Option<PersistentVolumeSpec>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    csi: Csi,
-    claim_ref: Option<ClaimRef>,
+#[derive(Clone, Debug, Deserialize, kube::Resource)]
+#[resource(inherit = PersistentVolume)]
+#[serde(from = "Whole")]
+pub(crate) struct Persistent {
+    metadata: ObjectMeta,
+    handle: String,
+    /// As its volume's labels are to have it, if it is meant for a claim.
+    pub(crate) described: Option<claim::Claim>,
+    pub(crate) is_retained: bool,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Csi {
-    volume_handle: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct ClaimRef {
-    namespace: String,
-    name: String,
+impl From<Whole> for Persistent {
+    fn from(Whole { metadata, spec }: Whole) -> Self {
+        let metadata = ObjectMeta { annotations: None, labels: None, finalizers: None, ..metadata };
+        let volume = PersistentVolume { metadata, spec, status: None };
+        let (described, spec) = (claim::Claim::of(&volume), volume.spec.unwrap_or_default());
+        let is_retained = spec.persistent_volume_reclaim_policy.as_deref() != Some("Delete");
+        Self { metadata: volume.metadata, handle: spec.csi.unwrap_or_default().volume_handle, described, is_retained }
+    }
 }
 
 /// The ids in a volume's handle.
@@ -49,21 +55,22 @@ pub(crate) struct Handle<'a> {
     pub(crate) volume: &'a str,
 }
 
-impl Persistent {
-    pub(crate) fn slim(&mut self) {
-        (self.metadata.annotations, self.metadata.labels, self.metadata.finalizers) = (None, None, None);
-    }
-
+impl<'a> Handle<'a> {
     /// `None` for another driver's.
-    pub(crate) fn handle(&self) -> Option<Handle<'_>> {
-        let whole = &self.spec.csi.volume_handle;
+    pub(crate) fn parse(whole: &'a str) -> Option<Self> {
         let [cluster, _, volume] = whole.split(':').collect::<Vec<_>>()[..] else { return None };
-        volume.parse::<varve_types::VolumeId>().is_ok().then_some(Handle { whole, cluster, volume })
+        volume.parse::<varve_types::VolumeId>().is_ok().then_some(Self { whole, cluster, volume })
+    }
+}
+
+impl Persistent {
+    pub(crate) fn handle(&self) -> Option<Handle<'_>> {
+        Handle::parse(&self.handle)
     }
 
     /// Its namespace and name.
     pub(crate) fn claim(&self) -> Option<(&str, &str)> {
-        self.spec.claim_ref.as_ref().map(|claim| (&*claim.namespace, &*claim.name))
+        self.described.as_ref().map(|claim| (&*claim.namespace, &*claim.name))
     }
 }
 
@@ -80,12 +87,13 @@ pub(crate) struct Claim {
 #[serde(default, rename_all = "camelCase")]
 struct ClaimSpec {
     volume_name: String,
+    storage_class_name: String,
 }
 
 impl Claim {
     pub(crate) fn slim(&mut self) {
-        self.annotations_mut().retain(|key, _| key == PIN_ANNOTATION);
-        (self.metadata.labels, self.metadata.finalizers) = (None, None);
+        self.annotations_mut().retain(|key, _| [PIN_ANNOTATION, REPLICATION_ANNOTATION].contains(&key.as_str()));
+        self.metadata.finalizers = None;
     }
 
     /// The StorageNode that is to serve it.
@@ -95,6 +103,16 @@ impl Claim {
 
     pub(crate) fn volume_name(&self) -> &str {
         &self.spec.volume_name
+    }
+
+    pub(crate) fn class_name(&self) -> &str {
+        &self.spec.storage_class_name
+    }
+
+    /// A claim can name any volume. It has it only if the volume names it too.
+    pub(crate) fn volume(&self, context: &Context) -> Option<Arc<Persistent>> {
+        let own = self.metadata.namespace.as_deref().zip(self.metadata.name.as_deref());
+        context.caches.volumes.get(self.volume_name()).filter(|it| it.claim() == own)
     }
 }
 

@@ -31,6 +31,14 @@ pub struct ClusterMirror {
     pub overview: v1::Overview,
     /// By id.
     pub volumes: BTreeMap<String, v1::Volume>,
+    /// The id of each that is or was a replica, by its identity.
+    replicas: BTreeMap<String, String>,
+}
+
+impl ClusterMirror {
+    pub fn copy_of(&self, identity: &str) -> Option<&v1::Volume> {
+        self.volumes.get(identity).or_else(|| self.volumes.get(self.replicas.get(identity)?))
+    }
 }
 
 impl Mirror {
@@ -44,7 +52,11 @@ impl Mirror {
             if let Some(overview) = overview {
                 cluster.overview = overview;
             }
-            removed_volumes.iter().for_each(|id| _ = cluster.volumes.remove(id));
+            for removed in removed_volumes.iter().filter_map(|id| cluster.volumes.remove(id)) {
+                cluster.replicas.remove(&removed.identity);
+            }
+            let replicas = volumes.iter().filter(|volume| volume.identity != volume.id);
+            cluster.replicas.extend(replicas.map(|volume| (volume.identity.clone(), volume.id.clone())));
             cluster.volumes.extend(volumes.into_iter().map(|volume| (volume.id.clone(), volume)));
         }
     }

@@ -111,6 +111,16 @@ impl Cluster {
         self.base_port..self.base_port + PORTS_PER_CLUSTER
     }
 
+    /// A rule of nftables that gives the mark 1 to its connections to `other`. It needs a group of its own.
+    pub(crate) fn mark_calls_to(&self, other: &Self) -> String {
+        format!(
+            "meta skgid {} tcp dport {}-{} ct mark set 1",
+            self.group.unwrap(),
+            other.ports().start,
+            other.ports().end - 1
+        )
+    }
+
     /// Lets `other` reach this cluster through a pair of that name. It takes one in each direction.
     pub(crate) fn invite(&self, other: &Self, pair: &str) {
         let line = format!("cert issue partner {pair} --cluster dev --ca ca --out invitation --control-plane");

@@ -5,6 +5,7 @@ use tonic::{
     Status,
     transport::{Channel, Endpoint},
 };
+use varve_csi::addons::replication::{self, controller_client::ControllerClient as ReplicationClient};
 use varve_csi::v1::{
     self,
     controller_client::ControllerClient,
@@ -215,6 +216,18 @@ impl Csi {
         call!(self, GroupControllerClient.delete_volume_group_snapshot(request)).map(drop)
     }
 
+    /// `parameters` are those of a VolumeReplicationClass.
+    pub(crate) fn addons(&self, volume: &Volume, parameters: &[(&str, &str)]) -> Addons {
+        let source = replication::ReplicationSource {
+            volume: Some(replication::replication_source::Volume { volume_id: volume.id() }),
+        };
+        let parameters = creation("", BLOCK, 0, parameters).parameters;
+        Addons(
+            self.clone(),
+            replication::RoleRequest { parameters, replication_source: Some(source), ..Default::default() },
+        )
+    }
+
     pub(crate) fn capacity(&self) -> i64 {
         call!(self, ControllerClient.get_capacity(v1::GetCapacityRequest::default())).unwrap().available_capacity
     }
@@ -263,5 +276,46 @@ impl Csi {
         let stats = call!(self, NodeClient.node_get_volume_stats(request)).unwrap();
         let trouble = stats.volume_condition.filter(|it| it.abnormal).map(|it| it.message);
         (stats.usage.first().map_or(0, |usage| usage.total.try_into().unwrap()), trouble)
+    }
+}
+
+/// The calls of the csi-addons sidecar, for one volume.
+pub(crate) struct Addons(Csi, replication::RoleRequest);
+
+impl Addons {
+    fn switch(&self) -> replication::SwitchRequest {
+        let replication::RoleRequest { volume_id, parameters, replication_source, .. } = self.1.clone();
+        replication::SwitchRequest { volume_id, parameters, replication_source }
+    }
+
+    pub(crate) fn enable(&self) -> Result<(), Status> {
+        let csi = &self.0;
+        call!(csi, ReplicationClient.enable_volume_replication(self.switch())).map(drop)
+    }
+
+    pub(crate) fn disable(&self) -> Result<(), Status> {
+        let csi = &self.0;
+        call!(csi, ReplicationClient.disable_volume_replication(self.switch())).map(drop)
+    }
+
+    pub(crate) fn promote(&self, force: bool) -> Result<(), Status> {
+        let Self(csi, request) = self;
+        call!(csi, ReplicationClient.promote_volume(replication::RoleRequest { force, ..request.clone() })).map(drop)
+    }
+
+    pub(crate) fn demote(&self) -> Result<(), Status> {
+        let Self(csi, request) = self;
+        call!(csi, ReplicationClient.demote_volume(request.clone())).map(drop)
+    }
+
+    pub(crate) fn resync(&self) -> Result<bool, Status> {
+        let Self(csi, request) = self;
+        Ok(call!(csi, ReplicationClient.resync_volume(request.clone()))?.ready)
+    }
+
+    pub(crate) fn last_sync_seconds(&self) -> Result<i64, Status> {
+        let (csi, replication_source) = (&self.0, self.1.replication_source.clone());
+        let request = replication::InfoRequest { replication_source, ..Default::default() };
+        Ok(call!(csi, ReplicationClient.get_volume_replication_info(request))?.last_sync_time.unwrap().seconds)
     }
 }

@@ -13,11 +13,11 @@ use crate::{
     loop_device::Loop,
 };
 
-const PLANE: &str = "controlplanes/simplyblock";
+pub(super) const PLANE: &str = "controlplanes/simplyblock";
 const KEYS: &str = "secrets/varve-keys";
 const CLASS: &str = "storageclasses/simplyblock-varve-main";
 
-fn install(workers: &Workers, manifest: &str) -> Value {
+pub(super) fn install(workers: &Workers, manifest: &str) -> Value {
     workers.lab.install_chart(&json!({}));
     workers.lab.await_phase(PLANE, "Available");
     workers.lab.apply(manifest);
@@ -102,15 +102,19 @@ fn a_node_is_retried_while_its_neighbour_runs(lab: &Lab, drive: &Loop) {
 }
 
 /// As a GitOps tool that has been told to prune, and an administrator who finds it stuck. Gives the keys.
-fn remove_everything_by_force(lab: &Lab) -> Value {
+pub(super) fn remove_everything_by_force(lab: &Lab) -> Value {
     assert_eq!(lab.first_refusal(), None);
     lab.helm("uninstall varve --wait");
     wait_until("the operator is gone", || lab.list("pods?labelSelector=app.kubernetes.io/name").is_empty());
     wait_until("it has left no hold on a drain", || lab.list("poddisruptionbudgets").is_empty());
     lab.kubectl("get serviceaccount/varve-csi-controller clusterrolebinding/varve-csi-controller");
     lab.kubectl("get serviceaccounts varve-storage-node varve-control-plane");
-    for object in lab.kubectl("get varve -o name").lines() {
-        let outcome = lab.try_patch(object, &json!({"metadata": {"finalizers": null}}));
+    let all: Value = serde_json::from_str(&lab.kubectl("get varve --all-namespaces -o json")).unwrap();
+    for object in all["items"].as_array().unwrap().iter().filter(|it| !it["metadata"]["finalizers"].is_null()) {
+        let [kind, namespace, name] =
+            [&object["kind"], &object["metadata"]["namespace"], &object["metadata"]["name"]].map(text);
+        let outcome = lab
+            .try_patch(&format!("--namespace={namespace} {kind}/{name}"), &json!({"metadata": {"finalizers": null}}));
         // It may have gone with its owner.
         assert!(outcome.as_ref().err().is_none_or(|reason| reason.contains("NotFound")), "{outcome:?}");
     }

@@ -71,8 +71,10 @@ impl Drop for Servers {
     }
 }
 
-/// `resource` is a plural, with `/NAME` or a query after it.
+/// `resource` is a plural, with `/NAME` or a query after it, and `NAMESPACE:` before it unless that is the usual one.
 fn url(resource: &str) -> String {
+    let (namespace, resource) =
+        resource.split_once(':').filter(|(it, _)| !it.contains(['/', '?'])).unwrap_or((NAMESPACE, resource));
     let (group, is_namespaced) = match resource.split(['/', '?']).next().unwrap() {
         "events" | "persistentvolumeclaims" | "pods" | "secrets" | "services" => ("api/v1", true),
         "namespaces" | "nodes" | "persistentvolumes" => ("api/v1", false),
@@ -85,12 +87,15 @@ fn url(resource: &str) -> String {
         "volumesnapshotclasses" => ("apis/snapshot.storage.k8s.io/v1", false),
         "volumegroupsnapshots" => ("apis/groupsnapshot.storage.k8s.io/v1", true),
         "snapshotmetadataservices" => ("apis/cbt.storage.k8s.io/v1beta1", false),
+        "manifestworks" => ("apis/work.open-cluster-management.io/v1", true),
+        "managedclusterviews" => ("apis/view.open-cluster-management.io/v1beta1", true),
+        plural if plural.starts_with("replication") => ("apis/storage.simplyblock.io/v1alpha1", true),
         "shardgroups" => ("apis/varve.io/v1alpha1", true),
         "volumereverts" => ("apis/varve.io/v1alpha1", true),
         "volumestates" => ("apis/varve.io/v1alpha1", false),
         _ => ("apis/storage.simplyblock.io/v1alpha2", true),
     };
-    if is_namespaced { format!("/{group}/namespaces/{NAMESPACE}/{resource}") } else { format!("/{group}/{resource}") }
+    if is_namespaced { format!("/{group}/namespaces/{namespace}/{resource}") } else { format!("/{group}/{resource}") }
 }
 
 pub(crate) fn example(name: &str) -> String {
@@ -111,6 +116,11 @@ impl Lab {
     pub(crate) fn without_workers(_: &Network) -> Self {
         let address = Side::Hosts.hub_address();
         Self::connect(Servers::up("kube-up", &address, &[]), address)
+    }
+
+    /// Without workers, on the network of one that has them.
+    pub(crate) fn beside(other: &Self) -> Self {
+        Self::connect(Servers::up("kube-up", &other.address, &[]), other.address.clone())
     }
 
     /// Named node1 and so on. The calling thread is on their network for as long as the lab lives.
@@ -144,7 +154,7 @@ impl Lab {
     }
 
     /// kubectl or helm, as the administrator. `line` is split at spaces.
-    fn client(&self, program: &str, line: &str) -> Command {
+    pub(crate) fn client(&self, program: &str, line: &str) -> Command {
         let mut command = Command::new(program);
         command.args(["--namespace", NAMESPACE]).args(line.split_whitespace());
         command.env("KUBECONFIG", self.file("lab/admin.kubeconfig")).env("HOME", self.file("home"));
@@ -175,7 +185,11 @@ impl Lab {
 
     /// Like [`Self::patch`], it waits for an operator that is not answering its webhook.
     pub(crate) fn apply(&self, manifest: &str) {
-        insist(|| self.offer("apply -f -", manifest));
+        self.apply_in(NAMESPACE, manifest);
+    }
+
+    pub(crate) fn apply_in(&self, namespace: &str, manifest: &str) {
+        insist(|| self.offer(&format!("apply --namespace {namespace} -f -"), manifest));
     }
 
     pub(crate) fn patch(&self, resource: &str, patch: &Value) {
@@ -228,6 +242,15 @@ impl Lab {
     pub(crate) fn merge(&self, resource: &str, patch: &Value) {
         let request = hyper::Request::patch(url(resource)).header("content-type", "application/merge-patch+json");
         self.runtime.block_on(self.client.request::<Value>(request.body(patch.to_string().into()).unwrap())).unwrap();
+    }
+
+    /// With a JSON patch.
+    pub(crate) fn replace_unless_gone(&self, resource: &str, patch: &Value) {
+        let request = hyper::Request::patch(url(resource)).header("content-type", "application/json-patch+json");
+        match self.runtime.block_on(self.client.request::<Value>(request.body(patch.to_string().into()).unwrap())) {
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            outcome => drop(outcome.unwrap()),
+        }
     }
 
     pub(crate) fn list(&self, resources: &str) -> Vec<Value> {
@@ -297,7 +320,7 @@ impl Lab {
 
     fn show_all(&self) {
         for line in [
-            "get varve,pods,pvc,pv -o wide",
+            "get varve,pods,pvc,pv --all-namespaces -o wide",
             "get events",
             "logs --prefix --all-containers --tail 30 \
             --max-log-requests 30 --ignore-errors -l app.kubernetes.io/part-of=varve --request-timeout 20s",

@@ -5,7 +5,7 @@ use std::{fs::File, path::PathBuf, process::Command, thread};
 use serde_json::{Value, json};
 
 use super::{
-    csi::Csi,
+    csi::{BLOCK, Csi, Volume, creation},
     lab::{Lab, PROGRAMS, resource},
 };
 use crate::{
@@ -60,6 +60,34 @@ impl Rig {
         let controller = Controller { csi, daemon, log };
         controller.csi.await_ready();
         controller
+    }
+
+    /// A volume `pvc-NAME` of the cluster `main`, and its bound claim, as the provisioner would make them.
+    pub(crate) fn claim(
+        &self,
+        controller: &Controller,
+        namespace: &str,
+        name: &str,
+        form: &str,
+        metadata: &Value,
+    ) -> Volume {
+        let (parameters, volume_name) =
+            ([("cluster_id", "main"), ("pool_name", "main-default")], format!("pvc-{name}"));
+        let volume = controller.csi.create(creation(&volume_name, form, 320 * MIB, &parameters)).unwrap();
+        let (modes, size, mode) =
+            (["ReadWriteOnce"], json!({"storage": "320Mi"}), if form == BLOCK { "Block" } else { "Filesystem" });
+        let csi = json!({"driver": "csi.simplyblock.io", "volumeHandle": volume.id(), "fsType": (form != BLOCK).then_some(form)});
+        let spec = json!({"accessModes": modes, "capacity": size, "volumeMode": mode, "claimRef": {"namespace": namespace, "name": name}, "csi": csi});
+        self.lab.apply(
+            &json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume_name}, "spec": spec})
+                .to_string(),
+        );
+        let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeMode": mode, "volumeName": volume_name, "storageClassName": ""});
+        let mut claim =
+            json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec});
+        claim["metadata"]["name"] = name.into();
+        self.lab.apply_in(namespace, &claim.to_string());
+        volume
     }
 
     pub(crate) fn state(&self, volume: &str) -> Value {

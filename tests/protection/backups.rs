@@ -73,7 +73,9 @@ fn each_backup_moves_only_changes_and_another_cluster_restores_it_whichever_othe
 fn a_backup_is_compressed_or_else_encrypted_and_then_needs_the_key() {
     let folder = tempfile::tempdir().unwrap();
     let [cluster, other] = [(); 2].map(|()| Cluster::start(&temp_dir(), None, "--device-size 256Mi"));
-    [&cluster, &other].iter().for_each(|it| _ = it.json(&format!("backup store set --folder {}", folder.path().display())));
+    [&cluster, &other]
+        .iter()
+        .for_each(|it| _ = it.json(&format!("backup store set --folder {}", folder.path().display())));
     let data = format!("{:-<31}\n", "some plaintext").repeat(1 << 16).into_bytes();
     let [plain, sealed, packed] =
         [("plain", ""), ("sealed", "--encrypt"), ("packed", "--encrypt --compress --sector-size 512")].map(

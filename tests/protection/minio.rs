@@ -16,23 +16,32 @@ pub(crate) const KEYS: [(&str, &str); 2] =
 
 pub(crate) struct Minio {
     process: Child,
+    address: String,
     pub(crate) port: u16,
     _dir: TempDir,
 }
 
 impl Minio {
-    /// Call it in a network namespace with no way out.
     pub(crate) fn start(parent: &Path) -> Self {
+        Self::start_on(parent, "127.0.0.1")
+    }
+
+    /// Call it in a network namespace with no way out.
+    pub(crate) fn start_on(parent: &Path, address: &str) -> Self {
         let (dir, port) = (TempDir::with_prefix_in("minio-", parent).unwrap(), free_ports());
         let mut command = Command::new("minio");
-        command.args(["server", "--quiet", "--address", &format!("127.0.0.1:{port}"), "--certs-dir", "certs", "data"]);
+        command.args(["server", "--quiet", "--address", &format!("{address}:{port}"), "--certs-dir", "certs", "data"]);
         command.envs([("MINIO_ROOT_USER", KEYS[0].1), ("MINIO_ROOT_PASSWORD", KEYS[1].1)]);
         command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CI_CD", "on")]);
         let log = File::create(dir.path().join("log")).unwrap();
         let process = command.current_dir(&dir).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        let minio = Self { process, port, _dir: dir };
+        let minio = Self { process, address: address.into(), port, _dir: dir };
         wait_until("MinIO has the bucket", || succeeds(minio.curl("").args(["-X", "PUT"])));
         minio
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("http://{}:{}", self.address, self.port)
     }
 
     /// A signed request. `path` follows the bucket's name.
@@ -40,7 +49,7 @@ impl Minio {
         let (mut command, user) = (Command::new("curl"), format!("{}:{}", KEYS[0].1, KEYS[1].1));
         command.args(["-fsS", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", &user]);
         command.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
-        command.arg(format!("http://127.0.0.1:{}/{BUCKET}{path}", self.port));
+        command.arg(format!("{}/{BUCKET}{path}", self.url()));
         command
     }
 }

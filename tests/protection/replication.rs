@@ -36,11 +36,7 @@ impl Sites {
 
     /// Once so many more bytes have passed between the sites, all vanish.
     fn cut_after(&self, bytes: u64) {
-        let mark = |from: &Cluster, to: &Cluster| {
-            let ports = to.ports();
-            format!("meta skgid {} tcp dport {}-{} ct mark set 1", from.ports().start, ports.start, ports.end - 1)
-        };
-        let (there, back) = (mark(&self.origin, &self.target), mark(&self.target, &self.origin));
+        let (there, back) = (self.origin.mark_calls_to(&self.target), self.target.mark_calls_to(&self.origin));
         let rules = format!("{there}; {back}; ct mark 1 quota over {bytes} bytes counter drop");
         tool("nft", &[&format!("table inet link {{ chain out {{ type filter hook output priority 0; {rules}; }}; }}")]);
     }

@@ -151,6 +151,17 @@ impl Site {
         node
     }
 
+    /// Gives the control plane a second cluster, of one node. Commands go on meaning the first.
+    pub(crate) fn add_cluster(&mut self, name: &str) {
+        let config = self.file("ops/client.toml");
+        fs::write(&config, fs::read_to_string(&config).unwrap() + "cluster = 'main'\n").unwrap();
+        self.run(&format!("cluster create {name} --stripe 1+0"));
+        let node = self.provide(None);
+        self.run(&format!("cert issue node node-{node} --cluster {name} --ca ca --out node-{node}"));
+        self.power_on(node);
+        wait_until("its node is online", || self.json(&format!("status --cluster {name}"))["devices_online"] == 1);
+    }
+
     /// Starts a node that is not running, and waits until its device is online.
     pub(crate) fn revive(&mut self, node: u8) {
         // Otherwise what the control plane says of its predecessor could be taken for news of it.

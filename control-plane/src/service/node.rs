@@ -55,7 +55,9 @@ impl NodeService for NodeApi {
             return Err(Status::invalid_argument("a session begins with a hello"));
         };
         let NodeHello { failure_domain, peer_address, nvme_address, reactors } = hello.try_into()?;
-        let node = Node { id: NodeId::random(), name, failure_domain, peer_address, nvme_address, number: 0, reactors };
+        // It follows from the name, so that a node which runs keeps it through a recovery from older records.
+        let id = NodeId(uuid::Uuid::new_v5(&cluster.0, name.as_bytes()));
+        let node = Node { id, name, failure_domain, peer_address, nvme_address, number: 0, reactors };
         let joining = node.clone();
         let id = self.plane.change(cluster, move |cluster| members::join(cluster, joining.clone())).await?;
         let number = self.plane.read(cluster, |cluster| cluster.nodes[&id].number);

@@ -45,14 +45,17 @@ parts! {
     }
 
     pub struct Backup {
+        /// blobstore://HOST[:PORT]/?bucket=BUCKET, or empty for each cluster's own backup store.
         #[schemars(length(max = 1024))]
         pub blob_store: String,
+        /// One of that name is replaced. Unset, it is the name in the URL, or else the operation's.
         #[schemars(length(max = 253))]
         pub backup_name: Option<String>,
     }
 }
 
 super::status!(ControlPlaneOpsStatus {
+    /// The name that `varve recover --from-backup` takes.
     pub backup_ref: Option<String>,
 });
 

@@ -1,5 +1,6 @@
 //! The Ops kinds. Each resource asks for one action on one target, and stays as the record of it.
 
+pub mod backup;
 pub mod cluster;
 pub mod control_plane;
 pub mod device;
@@ -7,6 +8,7 @@ pub mod discover;
 pub mod group_snapshot;
 pub mod node;
 pub mod pool;
+pub mod replication;
 pub mod volume;
 
 use kube::core::Rule;

@@ -80,18 +80,25 @@ impl Webhook {
             "storagenodes",
             "storagepools",
             "clusterdeploymentconfigs",
+            "replicationpairs",
+            "replicationpolicies",
+            "storagebackuppolicies",
+            "storagesitedeployments",
+            "testfailovers",
         ];
         let ops = [
             "controlplaneops",
             "operatorops",
             "persistentvolumeops",
+            "replicationops",
+            "storagebackupops",
             "storageclusterops",
             "storagedeviceops",
             "storagenodeops",
             "storagepoolops",
             "volumegroupsnapshotops",
         ];
-        let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": ["storage.simplyblock.io"], "apiVersions": ["v1alpha2"], "operations": operations, "resources": resources});
+        let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": ["storage.simplyblock.io"], "apiVersions": ["v1alpha1", "v1alpha2"], "operations": operations, "resources": resources});
         // While the operator is down, a finalizer can be removed, and an operation that is not running deleted.
         // A tenant's object with a time that cannot be parsed would fail every list. It fails here instead.
         let matters = "request.operation == 'DELETE' ? oldObject.?status.?phase.orValue('') == 'Running' \
@@ -103,7 +110,7 @@ impl Webhook {
             "sideEffects": "None",
             "failurePolicy": "Fail",
             "clientConfig": client,
-            "rules": [rule(&["CREATE", "UPDATE"], &entities), rule(&["CREATE", "DELETE"], &ops), rule(&["UPDATE"], &["volumegroupsnapshotops"])],
+            "rules": [rule(&["CREATE", "UPDATE"], &entities), rule(&["CREATE", "DELETE"], &ops), rule(&["UPDATE"], &["volumegroupsnapshotops", "storagebackupops"]), rule(&["CREATE", "UPDATE"], &["replicationslots", "storagebackups"])],
             "matchConditions": [{"name": "it-matters", "expression": matters}],
         });
         let patch = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "webhooks": [webhook]});
@@ -189,6 +196,7 @@ fn judge_deletion(kind: &str, object: &Option<DynamicObject>) -> Result<Findings
         "ControlPlaneOps" => deletion(&typed::<ControlPlaneOps>(object)?),
         "OperatorOps" => deletion(&typed::<OperatorOps>(object)?),
         "PersistentVolumeOps" => deletion(&typed::<PersistentVolumeOps>(object)?),
+        "StorageBackupOps" => deletion(&typed::<StorageBackupOps>(object)?),
         "StorageClusterOps" => deletion(&typed::<StorageClusterOps>(object)?),
         "StorageDeviceOps" => deletion(&typed::<StorageDeviceOps>(object)?),
         "StorageNodeOps" => deletion(&typed::<StorageNodeOps>(object)?),
@@ -200,6 +208,8 @@ fn judge_deletion(kind: &str, object: &Option<DynamicObject>) -> Result<Findings
 
 async fn judge(request: &AdmissionRequest<DynamicObject>, context: &Context) -> Result<Findings, String> {
     let (config, object) = (&context.config, &request.object);
+    let is_by_operator =
+        request.user_info.username == Some(format!("system:serviceaccount:{}:{MANAGER}", config.namespace));
     Ok(match request.kind.kind.as_str() {
         kind if request.operation == Operation::Delete => judge_deletion(kind, &request.old_object)?,
         "PersistentVolumeOps" => operations::volume(&typed(object)?, context),
@@ -207,6 +217,12 @@ async fn judge(request: &AdmissionRequest<DynamicObject>, context: &Context) -> 
             let op = typed(object)?;
             operations::group_snapshot(&op, context).await
         }
+        "StorageBackupOps" => operations::restore(&typed(object)?, context),
+        "StorageBackupPolicy" => typed::<varve_crds::StorageBackupPolicy>(object).map(|_| Findings::default())?,
+        kind @ ("ReplicationSlot" | "StorageBackup") if !is_by_operator => {
+            return Err(format!("only the operator makes a {kind}"));
+        }
+        "ReplicationSlot" => Findings::default(),
         _ if request.namespace.as_ref() != Some(&config.namespace) => {
             return Err(format!(
                 "metadata.namespace: Varve's operator manages the namespace {} only",
@@ -226,9 +242,8 @@ async fn judge(request: &AdmissionRequest<DynamicObject>, context: &Context) -> 
         "StoragePool" => rules::pool(&typed(object)?),
         "StorageNode" => {
             let node = typed(object)?;
-            let operator = format!("system:serviceaccount:{}:{MANAGER}", config.namespace);
             let mut findings = rules::node(&node, context);
-            if request.old_object.is_some() && request.user_info.username != Some(operator) {
+            if request.old_object.is_some() && !is_by_operator {
                 findings.refusals.extend(rules::guarded_changes(&typed(&request.old_object)?, &node));
             }
             findings

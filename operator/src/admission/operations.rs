@@ -2,15 +2,15 @@
 
 use kube::ResourceExt;
 use varve_crds::{
-    ControlPlaneOps, OperatorOps, PersistentVolumeOps, StorageNodeOps, VolumeGroupSnapshotOps, cluster::DeviceClass,
-    ops::control_plane::Action,
+    ControlPlaneOps, OperatorOps, PersistentVolumeOps, StorageBackupOps, StorageNodeOps, VolumeGroupSnapshotOps,
+    cluster::DeviceClass, ops::control_plane::Action,
 };
 
 use super::rules::{Findings, Review};
 use crate::{
     context::{Context, Custom},
     deployment::draft,
-    ops::Operation,
+    ops::{Operation, catalogue::BlobStore},
     snapshot_api::{self, GROUP_SNAPSHOTS},
 };
 
@@ -36,8 +36,10 @@ pub(crate) fn control_plane(op: &ControlPlaneOps, context: &Context) -> Findings
     let mut review = Review::of(&op.spec);
     let is_remote =
         context.caches.control_planes.get(&op.spec.control_plane_ref).is_some_and(|it| it.spec.source.local.is_none());
-    review.refuse_if(is_remote, "controlPlaneRef", "the operator has not installed that control plane");
-    review.refuse_if(op.spec.action == Action::Backup, "action", "this release of Varve cannot back the store up");
+    let is_backup = op.spec.action == Action::Backup;
+    review.refuse_if(is_remote && !is_backup, "controlPlaneRef", "the operator has not installed that control plane");
+    let fault = op.spec.backup.as_ref().filter(|_| is_backup).and_then(|it| BlobStore::parse(&it.blob_store).err());
+    review.refuse_if(fault.is_some(), "backup.blobStore", fault.unwrap_or_default());
     review.images(&["upgrade.image"], &context.config);
     review.findings
 }
@@ -65,6 +67,15 @@ pub(super) async fn group_snapshot(op: &VolumeGroupSnapshotOps, context: &Contex
     let why = format!("a namespace has at most {MAX_OPEN_RESTORES} restores that have not ended");
     review.refuse_if(open.len() >= MAX_OPEN_RESTORES, "action", &why);
     review.refuse_if(is_missing, "volumeGroupSnapshotRef", "this namespace has no VolumeGroupSnapshot of that name");
+    review.findings
+}
+
+pub(super) fn restore(op: &StorageBackupOps, context: &Context) -> Findings {
+    let (mut review, why) =
+        (Review::of(&op.spec), format!("a namespace has at most {MAX_OPEN_RESTORES} restores that have not ended"));
+    let is_rival =
+        |it: &StorageBackupOps| it.namespace() == op.namespace() && it.name_any() != op.name_any() && !it.has_ended();
+    review.refuse_if(context.caches.backup_ops.select(is_rival).len() >= MAX_OPEN_RESTORES, "action", &why);
     review.findings
 }
 

@@ -140,7 +140,7 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
         .extend(check_distinct_name("cluster", &cluster.name_any()).err().map(|it| format!("metadata.name: {it}")));
     review.images(&["storageNodes.image"], config);
     review.tcp_only("fabricType");
-    review.unsupported(&["backup", "storageNodes.enableJournalDevice"]);
+    review.unsupported(&["storageNodes.enableJournalDevice"]);
     review.findings.refusals.extend(crate::placement::Settings::of(spec).err());
     let jobs = ["volumeAutoPlacement.enableLatencyBenchmark", "volumeMigrationSettings.rebalancerImage"];
     review.meaningless(&jobs, "latency is that of hosts' own commands, and no job measures it");
@@ -270,7 +270,6 @@ pub(super) fn deployment(config: &ClusterDeploymentConfig, before: Option<&Clust
 pub(crate) fn pool(pool: &StoragePool) -> Findings {
     let mut review = Review::of(&pool.spec);
     review.tcp_only("volumeDefaults.fabric");
-    review.unsupported(&["volumeDefaults.enableReplication"]);
     review.findings.refusals.extend(crate::pool::limits(pool).err());
     let field = "volumeDefaults.priorityClass";
     let fault = review.value(field).as_str().and_then(|class| class.parse::<varve_types::PriorityClass>().err());
@@ -292,10 +291,11 @@ pub(crate) fn driver(driver: &SimplyblockDriver, config: &Config) -> Findings {
         "snapshotMetadata",
         "healthMonitor",
         "nodeDriverRegistrar",
+        "csiAddons",
     ] {
         review.images(&[&format!("sidecarImages.{sidecar}")], config);
     }
-    review.unsupported(&["pnfs", "sidecarImages.csiAddons"]);
+    review.unsupported(&["pnfs"]);
     review.meaningless(&["enableServiceAccountAuth"], BY_CERTIFICATE);
     review.warn_if(
         driver.spec.tls.is_some(),

@@ -104,7 +104,10 @@ pub(crate) async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context
             if cluster.is_deleted() {
                 return let_go(&cluster, &context).await;
             }
-            waiting(Phase::Unavailable, format!("the control plane has no cluster {id}: restore its store"))
+            waiting(
+                Phase::Unavailable,
+                format!("the control plane has no cluster {id}: see the manual on disaster recovery"),
+            )
         }
         (Some(_), ..) => {
             waiting(Phase::Unavailable, "the control plane does not answer; attached volumes go on working".into())
@@ -139,11 +142,17 @@ async fn create(
         strip_bytes: None,
         settings: Some(settings(&cluster.spec)),
     };
-    Ok(match link.client.create_cluster(request).await {
+    let mut clusters = link.client.list_clusters(v1::ListClustersRequest {}).await?.clusters.into_iter();
+    let outcome = match clusters.find(|it| it.name == request.name && it.recovering) {
+        // Its scheme is not known until its nodes have been heard.
+        Some(recovering) => Ok(Some(recovering)),
+        None => link.client.create_cluster(request).await.map(|created| created.cluster),
+    };
+    Ok(match outcome {
         Ok(created) => StorageClusterStatus {
             phase: Some(Phase::Provisioning),
             step: step("AwaitingNodes"),
-            uuid: created.cluster.map(|cluster| cluster.id),
+            uuid: created.map(|cluster| cluster.id),
             cluster_name: Some(cluster.name_any()),
             erasure_coding_scheme: Some(format!("{data}x{parity}")),
             message: None,
@@ -161,6 +170,8 @@ async fn run(
     before: StorageClusterStatus,
 ) -> Result<()> {
     let (name, report) = (cluster.name_any(), overview.status.clone().unwrap_or_default());
+    // Its nodes have to run, and nothing else can be done or known.
+    let is_recovering = report.cluster.as_ref().is_some_and(|it| it.recovering);
     if cluster.is_deleted() && report.volumes == 0 {
         // The copy may lag behind a volume's creation.
         if link.client.get_status(v1::GetStatusRequest { cluster: name.clone() }).await?.volumes == 0 {
@@ -171,12 +182,13 @@ async fn run(
         (report.cluster.as_ref().and_then(|it| it.settings).unwrap_or_default(), settings(&cluster.spec));
     let refusal = rules::cluster(cluster, &context.config).require().err();
     if refusal.is_none()
+        && !is_recovering
         && wanted != (v1::ClusterSettings { repair_grace_seconds: None, scrub_interval_seconds: None, ..present })
     {
         link.client.update_cluster(v1::UpdateClusterRequest { cluster: name.clone(), settings: Some(wanted) }).await?;
     }
 
-    let keys = if refusal.is_none() { configure_keys(cluster, link).await? } else { None };
+    let keys = if refusal.is_none() && !is_recovering { configure_keys(cluster, link).await? } else { None };
 
     // Only slots that are on record count, so a restart cannot exceed the budget.
     let nodes = context.caches.nodes.select(|node| {
@@ -194,7 +206,7 @@ async fn run(
     status.provisioning_slots = joining::slots(cluster, &nodes, &overview, context);
     status.failure_domains = joining::failure_domains(cluster, &nodes);
 
-    if status.configured != Some(true) {
+    if status.configured != Some(true) && !is_recovering {
         let shortfall = joining::shortfall(&cluster.spec, &overview.nodes);
         if cluster.present_status().phase == Some(Phase::Activating) {
             make_default_pool(cluster, context).await?;

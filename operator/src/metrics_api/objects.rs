@@ -92,13 +92,6 @@ fn live_bytes(volume: &v1::Volume) -> Option<u64> {
     volume.stats.as_ref().map(|stats| stats.live_bytes).or((volume.epoch == 0).then_some(0))
 }
 
-fn claimed(claim: &Claim, context: &Context) -> Option<Arc<Persistent>> {
-    // A claim can name any volume. It has it only if the volume names it too.
-    let names_it =
-        |it: &Arc<Persistent>| it.claim() == claim.meta().namespace.as_deref().zip(claim.meta().name.as_deref());
-    context.caches.volumes.get(claim.volume_name()).filter(names_it)
-}
-
 impl Kind {
     pub(super) const ALL: [Self; 5] = [Self::Cluster, Self::Node, Self::Pool, Self::Device, Self::Volume];
 
@@ -246,7 +239,7 @@ impl Survey<'_> {
             (self.cluster.present_status().uuid, self.context.caches.claims.select(|it| self.scope.has(it)));
         let is_here = |it: &Arc<Persistent>| it.handle().is_some_and(|handle| Some(handle.cluster) == id.as_deref());
         let bound: Vec<_> =
-            claims.iter().filter_map(|claim| Some((claim, claimed(claim, self.context).filter(is_here)?))).collect();
+            claims.iter().filter_map(|claim| Some((claim, claim.volume(self.context).filter(is_here)?))).collect();
         let mut volumes =
             if bound.len() > FEW_CLAIMS { self.client.all_volumes(&self.name()).await? } else { Vec::new() };
         if bound.len() <= FEW_CLAIMS {

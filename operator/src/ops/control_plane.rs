@@ -52,9 +52,12 @@ impl Operation for ControlPlaneOps {
         Target::ControlPlane(self.spec.control_plane_ref.clone())
     }
 
-    /// The first step of either refuses a Backup.
     fn plan(&self) -> &'static Plan<Self> {
-        if self.spec.action == Action::Upgrade { &UPGRADE } else { &RESTART }
+        match self.spec.action {
+            Action::Restart => &RESTART,
+            Action::Upgrade => &UPGRADE,
+            Action::Backup => &super::catalogue::BACK_UP,
+        }
     }
 
     fn is_called_off(&self) -> bool {

@@ -1,11 +1,19 @@
 //! Probing workers for unused drives, and writing a draft. A probe only reads.
 
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{ResourceExt, api::LogParams, runtime::events::EventType};
+use kube::{
+    ResourceExt,
+    api::{LogParams, PostParams},
+    runtime::events::EventType,
+};
 use serde_json::json;
 use varve_crds::{
-    ClusterDeploymentConfig, OperatorOps, common::Time, names::fingerprint, node::Phase as NodePhase,
-    ops::discover::Discover, worker_plan::Offer,
+    ClusterDeploymentConfig, OperatorOps,
+    common::Time,
+    names::{REWRITES_DRAFT, fingerprint},
+    node::Phase as NodePhase,
+    ops::discover::Discover,
+    worker_plan::Offer,
 };
 
 use super::{OPERATION_LABEL, Operation, Plan, Turn, missing, plan, require, target::Target, wait_unless};
@@ -27,7 +35,7 @@ const CONCURRENT_PROBES: usize = 16;
 const PROBE_SECONDS: i64 = 300;
 const MAX_ANSWER_BYTES: i64 = 64 << 10;
 /// On a draft: the uid of the operation that wrote it.
-const WRITTEN_BY: &str = "varve.io/discovered-by";
+pub(crate) const WRITTEN_BY: &str = "varve.io/discovered-by";
 
 static DISCOVER: Plan<OperatorOps> =
     plan![Inspecting(BRIEF, Allowed) => inspect, Probing(BRIEF, Allowed) => probe, Writing(BRIEF, Allowed) => write];
@@ -191,8 +199,13 @@ async fn write(run: &mut Run) -> Result<Turn> {
     config.annotations_mut().insert(WRITTEN_BY.into(), run.uid());
     let api = run.context.api::<ClusterDeploymentConfig>();
     if !run.context.create(&api, &config).await? {
-        let is_ours = api.get(&name).await?.annotations().get(WRITTEN_BY) == Some(&run.uid());
-        require(is_ours, format!("there is a ClusterDeploymentConfig {name} already"))?;
+        let present = api.get(&name).await?;
+        if present.annotations().get(WRITTEN_BY) != Some(&run.uid()) {
+            let may_rewrite = run.op.annotations().contains_key(REWRITES_DRAFT) && !present.spec.approved;
+            require(may_rewrite, format!("there is a ClusterDeploymentConfig {name} already"))?;
+            config.metadata.resource_version = present.resource_version();
+            api.replace(&name, &PostParams::default(), &config).await?;
+        }
     }
     run.status.config_ref = Some(name.clone());
     let drives: usize = findings.iter().map(|it| it.offers.len()).sum();

@@ -291,6 +291,7 @@ impl<K: Operation> Run<K> {
     async fn save(&mut self) -> Result<()> {
         self.progress.observed_generation = self.op.meta().generation;
         self.status.set_progress(self.progress.clone());
+        K::note_step(&mut self.status);
         if self.op.status() != Some(&self.status) {
             let metadata = json!({"resourceVersion": self.op.resource_version()});
             let patch = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "status": self.status});

@@ -8,7 +8,7 @@ use kube::{
 use serde_json::{Value, json};
 use varve_crds::{
     VolumeGroupSnapshotOps,
-    names::CLAIM_PREFIX,
+    names::GROUP_LABEL,
     ops::group_snapshot::{Member, Restore},
 };
 
@@ -98,7 +98,7 @@ async fn claim_for(run: &Run, member: &Member) -> Result<PersistentVolumeClaim> 
     let claim = json!({
         "metadata": {
             "name": member.persistent_volume_claim_name,
-            "labels": group.map(|group| json!({format!("{CLAIM_PREFIX}consistency-group"): group})),
+            "labels": group.map(|group| json!({GROUP_LABEL: group})),
             "annotations": {RESTORED_BY: run.uid()},
         },
         "spec": {

@@ -4,6 +4,7 @@
 //! - A step that has to wait returns [`Error::Waiting`], as a refusal of the control plane does, and says why.
 //! - What decides a stop or a move is asked afresh, and never taken from a copy.
 
+pub(crate) mod catalogue;
 mod cluster;
 mod control_plane;
 mod device;
@@ -17,6 +18,8 @@ mod pool;
 pub(crate) mod raised;
 mod relocation;
 mod removal;
+pub(crate) mod replication;
+mod restore;
 mod rolling_restart;
 mod storage;
 mod target;
@@ -33,7 +36,7 @@ use varve_crds::{
 };
 
 use self::target::Target;
-pub(crate) use self::{engine::drive, maintenance::holds_worker};
+pub(crate) use self::{discover::WRITTEN_BY, engine::drive, maintenance::holds_worker};
 use crate::{
     Error, Result,
     caches::{Cache, Caches},
@@ -71,6 +74,8 @@ pub(crate) trait Operation:
     }
 
     fn note_queued(_: &mut Self::Status) {}
+
+    fn note_step(_: &mut Self::Status) {}
 
     fn progress(&self) -> Progress {
         self.status().map(HasProgress::progress).unwrap_or_default()

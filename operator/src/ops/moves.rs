@@ -48,7 +48,7 @@ pub(crate) fn movable(volumes: Vec<v1::Volume>, context: &Context) -> Vec<Movabl
     let all = context.caches.volumes.select(|_| true);
     let by_id: HashMap<_, _> = all.iter().filter_map(|it| Some((it.handle()?.volume, it))).collect();
     let of = |volume: v1::Volume| {
-        let persistent = by_id.get(volume.id.as_str())?;
+        let persistent = by_id.get(volume.identity.as_str())?;
         let claim = persistent.claim().and_then(|(namespace, name)| context.caches.claims.get_in(namespace, name));
         (!lacks_parity(&volume) && claim.is_none_or(|claim| claim.pin().is_none()))
             .then(|| Movable { persistent_volume: persistent.name_any(), volume })

@@ -29,6 +29,7 @@ pub(super) fn parameters(pool: &StoragePool) -> Labels {
         ("compression", switch(defaults.enable_compression)),
         ("client_compression", switch(defaults.enable_client_compression)),
         ("client_deduplication", switch(defaults.enable_client_deduplication)),
+        ("replicate", switch(defaults.enable_replication)),
         ("priority_class", defaults.priority_class),
         ("max_namespace_per_subsys", number(defaults.max_namespaces_per_subsystem.map(Into::into))),
         ("dhchap_node_selector", is_restricted.then(|| allowed_label(&pool.name_any()))),
