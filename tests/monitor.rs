@@ -76,10 +76,33 @@ fn every_command_is_counted(cluster: &Cluster, ports: &Ports) {
     wait_until("the counts show", || figures() == [[Some(7.0), Some(28672.0)], [Some(3.0), Some(24576.0)]]);
 }
 
+/// The metrics of another control plane, which has backed a volume up and replicated it.
+fn with_protection(dir: &Path) -> String {
+    let [origin, target] =
+        [(); 2].map(|()| Cluster::start(&std::env::temp_dir(), None, "--nodes 1 --stripe 1+0 --device-size 256Mi"));
+    origin.invite(&target, "link");
+    target.invite(&origin, "link");
+    stdout(origin.command("backup store set --folder").arg(dir));
+    for line in [
+        "volume create data --size 1M",
+        "backup policy set daily --schedule 1d,1",
+        "backup policy attach daily data",
+        "replication policy set often --pair link",
+        "replication enable data --policy often",
+    ] {
+        origin.json(line);
+    }
+    let token = fs::read_to_string(origin.dir().join("monitor-token")).unwrap().trim().into();
+    let ports = Ports { page: format!("http://127.0.2.1:{}/", origin.ports().start), token };
+    let shows = |name| sample(&ports.metrics(&ports.page), name, "").is_some();
+    wait_until("both are done", || shows("varve_backup_age_seconds") && shows("varve_replication_lag_seconds"));
+    ports.metrics(&ports.page)
+}
+
 fn the_rules_and_the_dashboard_use_what_is_exported(cluster: &Cluster, ports: &Ports, dir: &Path) {
     let (folder, head) =
         (format!("{ROOT}/deploy/monitoring"), ports.node(text(&cluster.json("volume show counted")["head"])));
-    let exported = [ports.metrics(&ports.page), ports.metrics(&head)];
+    let exported = [ports.metrics(&ports.page), ports.metrics(&head), with_protection(dir)];
     for metrics in &exported {
         fs::write(dir.join("metrics"), metrics).unwrap();
         stdout(Command::new("promtool").args(["check", "metrics"]).stdin(fs::File::open(dir.join("metrics")).unwrap()));

@@ -76,15 +76,16 @@ fn bucket(bucket: &Bucket) -> object_store::Result<Arc<dyn ObjectStore>> {
     let backoff =
         BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff: Duration::from_secs(2), base: 2.0 };
     // With both keys given, the client asks no metadata service for others.
-    let client = AmazonS3Builder::new()
+    let builder = AmazonS3Builder::new()
         .with_endpoint(&bucket.endpoint)
         .with_bucket_name(&bucket.name)
         .with_region(&bucket.region)
         .with_access_key_id(&bucket.access_key)
         .with_secret_access_key(&bucket.secret_key.0)
-        .with_client_options(options)
-        .with_retry(RetryConfig { backoff, max_retries: RETRIES, retry_timeout: timeout })
-        .build()?;
+        .with_retry(RetryConfig { backoff, max_retries: RETRIES, retry_timeout: timeout });
+    let build = |options| builder.clone().with_client_options(options).build();
+    // A machine without authorities of its own fails the first, even if the endpoint needs none.
+    let client = build(options.clone()).or_else(|_| build(options.with_no_system_certificates(true)))?;
     Ok(Arc::new(PrefixStore::new(client, Path::parse(&bucket.prefix)?)))
 }
 

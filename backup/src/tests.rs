@@ -223,3 +223,15 @@ async fn a_manifest_of_a_newer_format_is_named_and_keeps_every_layer() {
     fs::write(&path, text).unwrap();
     assert!(series.restored(second, 0).await.unwrap() == series.model);
 }
+
+#[tokio::test]
+async fn an_id_is_never_used_for_another_moment() {
+    let mut series = Series::new(4);
+    let (first, second) = (series.back_up(1).await, series.back_up(1).await);
+    let again = || Manifest { started_at: manifest(first).started_at + 1, ..manifest(first) };
+    assert!(matches!(series.store.begin(again(), Some(second)).await, Err(StoreError::Unusable(_))));
+    // Its layer is still needed.
+    series.store.delete(VOLUME, &[first], NOW_MS).await.unwrap();
+    assert!(matches!(series.store.begin(again(), Some(second)).await, Err(StoreError::Unusable(_))));
+    assert!(series.restored(second, 0).await.unwrap() == series.model);
+}

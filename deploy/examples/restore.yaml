@@ -5,7 +5,7 @@ metadata:
   name: data-restored
 spec:
   clusterRef: main
-  backupRef: BACKUP-ID
+  backupRef: 00000000-0000-0000-0000-000000000000
   action: Restore
   restore:
     claimName: data-restored

@@ -118,3 +118,22 @@ tests:
         exp_alerts:
           - exp_labels: {job: varve, instance: a, severity: warning}
             exp_annotations: {summary: "a does not answer scrapes."}
+  - interval: 1m
+    input_series:
+      - {series: 'varve_backup_age_seconds{policy="p"}', values: 100+0x29 130+60x30}
+      - {series: 'varve_backup_interval_seconds{policy="p"}', values: 60+0x60}
+      - {series: 'varve_replication_lag_seconds{volume="v"}', values: 20+0x29 40+60x30}
+      - {series: 'varve_replication_interval_seconds{volume="v"}', values: 10+0x60}
+    alert_rule_test:
+      - {alertname: VarveBackupsLate, eval_time: 44m}
+      - {alertname: VarveReplicationLate, eval_time: 44m}
+      - alertname: VarveBackupsLate
+        eval_time: 46m
+        exp_alerts:
+          - exp_labels: {policy: p, severity: warning}
+            exp_annotations: {summary: "Policy p has completed no backup for two of its intervals."}
+      - alertname: VarveReplicationLate
+        eval_time: 46m
+        exp_alerts:
+          - exp_labels: {volume: v, severity: warning}
+            exp_annotations: {summary: "The replica of volume v is falling behind."}

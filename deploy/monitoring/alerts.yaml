@@ -45,6 +45,16 @@ groups:
         expr: 'sum by (storage_cluster, volume) (increase(varve_volume_errors_total[10m])) > 0'
         labels: {severity: critical}
         annotations: {summary: "Commands to volume {{ $labels.volume }} have failed."}
+      - alert: VarveBackupsLate
+        expr: 'varve_backup_age_seconds > 2 * varve_backup_interval_seconds'
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Policy {{ $labels.policy }} has completed no backup for two of its intervals."}
+      - alert: VarveReplicationLate
+        expr: 'varve_replication_lag_seconds > 3 * varve_replication_interval_seconds or varve_replication_stuck == 1'
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The replica of volume {{ $labels.volume }} is falling behind."}
       - alert: VarveNoControlPlane
         expr: 'absent(varve_ready == 1 and on (instance) varve_build_info{role="control-plane"})'
         for: 5m

@@ -33,7 +33,8 @@ pub(super) fn await_backup(lab: &Lab, claim: &str) -> Value {
 
 /// From the example. Returns the operation's path.
 pub(super) fn restore(lab: &Lab, namespace: &str, backup: &Value, claim: &str) -> String {
-    let manifest = example("restore.yaml").replace("BACKUP-ID", text(&backup["metadata"]["name"]));
+    let manifest =
+        example("restore.yaml").replace("00000000-0000-0000-0000-000000000000", text(&backup["metadata"]["name"]));
     lab.apply_in(namespace, &manifest.replace("data-restored", claim));
     format!("{namespace}:storagebackupops/{claim}")
 }

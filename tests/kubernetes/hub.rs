@@ -165,6 +165,11 @@ fn a_hub_has_a_site_discover_size_and_deploy_its_storage_and_leaves_it_there() {
             assert_eq!([&draft["cluster"]["name"], &draft["cluster"]["vcpuCount"]], [&json!("edge"), &json!(2)]);
         }
         assert!(site.list("storageclusters").is_empty());
+        // What the site's own administrator adds stays.
+        site.patch(
+            "clusterdeploymentconfigs/site-draft",
+            &json!({"spec": {"images": {"nodeAgent": {"imagePullPolicy": "IfNotPresent"}}}}),
+        );
         hub.patch(REQUEST, &json!({"spec": {"approved": true}}));
         let status = hub.await_phase(REQUEST, "Online")["status"].take();
         let cluster = &status["storageCluster"];

@@ -80,6 +80,34 @@ impl Scene<'_> {
         worker.unmount(&volume);
     }
 
+    fn a_volume_is_mounted_from_its_replica(&self) {
+        let Self { rig: Rig { site, .. }, controller, worker } = self;
+        let volume = attached(controller, "moving", "xfs", &[("cluster_id", "main")]);
+        for line in [
+            "pair set near --with standby",
+            "replication policy set hourly --pair near --interval 1h",
+            "replication enable moving --policy hourly",
+        ] {
+            site.json(line);
+        }
+        worker.mount(&volume);
+        worker.run(&write(&volume));
+        let take_away = || {
+            worker.csi.unpublish(&volume).and_then(|()| worker.csi.unstage(&volume)).unwrap();
+            controller.detach(&volume, "guest").unwrap();
+        };
+        take_away();
+        site.json("replication migrate moving --timeout 600");
+        retry("attaching", || controller.attach(&volume, "guest"));
+        worker.mount(&volume);
+        worker.run(&compare(&volume));
+        let nqn = site.json("volume show moving --cluster standby")["nqn"].as_str().unwrap().to_owned();
+        let has_path = || worker.try_run(&format!("grep -qxF {nqn} /sys/class/nvme/*/subsysnqn")).is_ok();
+        assert!(has_path());
+        take_away();
+        assert!(!has_path());
+    }
+
     fn a_larger_clone_mounts_beside(&self, source: &Volume, bytes: u64) {
         let Self { controller, worker, .. } = self;
         let clone = controller.create(cloning("clone", bytes, source)).unwrap();
@@ -308,12 +336,14 @@ fn the_node_plugin_serves_real_volumes_and_never_formats_data() {
 }
 
 #[test]
-fn the_node_plugin_shares_subsystems_and_reduces_data() {
-    let Some(rig) = start("the node plugin's lab for services") else { return };
+fn the_node_plugin_shares_subsystems_reduces_data_and_follows_a_migration() {
+    let Some(mut rig) = start("the node plugin's lab for services") else { return };
     let (controller, worker) = (rig.controller("only"), GuestWorker::boot(&rig, false));
     let scene = Scene { rig: &rig, controller: &controller.csi, worker: &worker };
     scene.authenticated_volumes_share_their_paths();
     scene.dm_vdo_stores_a_copy_once_and_grows_and_is_restored();
+    rig.site.add_cluster("standby");
+    Scene { rig: &rig, controller: &controller.csi, worker: &worker }.a_volume_is_mounted_from_its_replica();
 }
 
 #[test]

@@ -1,5 +1,11 @@
-//! Replication between two clusters of one control plane: by resources, in drills, and through csi-addons.
+//! Replication by resources, in drills, and through csi-addons.
 
+use std::{
+    fs,
+    process::{Command, Stdio},
+};
+
+use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use tonic::Code;
 
@@ -11,9 +17,9 @@ use super::{
     rig::{Controller, Rig},
 };
 use crate::{
-    harness::{HOST, MIB, wait_until},
+    harness::{HOST, MIB, VARVE, stdout, succeeds, wait_until},
     ledger::Ledger,
-    site::Site,
+    site::{Daemon, Side, Site, control_plane_address},
 };
 
 const ANNOTATION: &str = "storage.simplyblock.io/replication-policy";
@@ -204,4 +210,72 @@ fn annotated_claims_are_replicated_drilled_failed_over_and_brought_back() {
     lab.await_gone("replicationpairs/offsite");
     assert_eq!((site.list("--cluster standby volume").len(), site.list("replication").len()), (1, 0));
     visit(site, "main", "pvc-data", &mut ledgers[0]);
+}
+
+#[test]
+fn a_class_replicates_to_a_cluster_of_another_control_plane() {
+    let Some(rig) = Rig::start("the lab of a remote pair") else { return };
+    let (Rig { lab, site }, controller, _operator) =
+        (&rig, rig.controller("controller"), Operator::start(&rig.lab, "first"));
+    rig.declare_the_site();
+    let (plane, there) = (format!("{}:14500", Side::Storage.hub_address()), lab.file("there"));
+    fs::create_dir(&there).unwrap();
+    let varve = |line: &str| {
+        let mut command = Command::new(VARVE);
+        command.args(line.split_whitespace()).current_dir(&there).env("VARVE_CONFIG", "ops");
+        command
+    };
+    for line in [
+        "cert init ca".into(),
+        "cert issue control-plane --ca ca --out plane".into(),
+        "cert issue node far --cluster standby --ca ca --out far".into(),
+        format!("cert issue admin ops --ca ca --out ops --control-plane https://{plane}"),
+        format!("cert issue partner offsite --cluster standby --ca ca --out ours --control-plane https://{plane}"),
+    ] {
+        stdout(&mut varve(&line));
+    }
+    let run = |line: String| Daemon(varve(&line).stderr(Stdio::null()).spawn().unwrap());
+    let _plane = run(format!("run control-plane --listen {plane} --store-dir store --tls-dir plane"));
+    wait_until("it answers", || succeeds(&mut varve("cluster create standby --stripe 1+0")));
+    fs::File::create(there.join("device")).unwrap().set_len(256 * MIB).unwrap();
+    let ports = format!("--peer-address {0}:14501 --nvme-address {0}:14502", Side::Storage.hub_address());
+    let _node = run(format!("run storage-node --control-plane https://{plane} --tls-dir far {ports} --device device"));
+
+    lab.apply(&example("replication.yaml").replace("interval: 5m", "interval: 1s"));
+    lab.await_message("replicationpairs/offsite", "copy the Secret offsite-invitation");
+    let files = ["ca.crt", "tls.crt", "tls.key"];
+    let theirs = files.map(|file| format!("--from-file {}", there.join("ours").join(file).display())).join(" ");
+    lab.kubectl(&format!("create secret generic offsite-partner {theirs} --from-literal urls=https://{plane}"));
+    lab.await_message("replicationpairs/offsite", "the partner says");
+    fs::create_dir(there.join("theirs")).unwrap();
+    for file in files {
+        let bytes: ByteString =
+            serde_json::from_value(lab.get("secrets/offsite-invitation")["data"][file].take()).unwrap();
+        fs::write(there.join("theirs").join(file), bytes.0).unwrap();
+    }
+    fs::write(
+        there.join("theirs/client.toml"),
+        format!("control_plane = ['https://{}']\ntls_dir = '.'", control_plane_address()),
+    )
+    .unwrap();
+    stdout(&mut varve("pair set offsite --invitation theirs"));
+    lab.await_object("replicationpairs/offsite", "is ready", |it| it["status"]["ready"] == true);
+
+    let class = json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "safe"},
+        "provisioner": "csi.simplyblock.io", "parameters": {"replicate": "true"}});
+    lab.apply(&class.to_string());
+    lab.kubectl("create namespace shop");
+    rig.claim_of_class(&controller, "shop", "data", BLOCK, &json!({}), "safe");
+    let mut ledger = Ledger::fill(site.json(&format!("volume publish pvc-data --host-nqn {HOST}")), 4 * MIB);
+    site.json(&format!("volume unpublish pvc-data --host-nqn {HOST}"));
+    await_state(lab, "data", "replicating");
+    let op = order(lab, "move", &json!({"action": "migration", "scope": "target", "ref": "offsite"}));
+    assert_eq!(results(lab, &op, "Succeeded"), ["often-data succeeded"]);
+    ledger.follow(
+        serde_json::from_str(&stdout(&mut varve(&format!("volume publish pvc-data --host-nqn {HOST} -o json"))))
+            .unwrap(),
+    );
+    ledger.check_every_block();
+    let manifests: Value = serde_json::from_str(&stdout(&mut varve("volume manifests -o json"))).unwrap();
+    assert_eq!([&manifests[1]["metadata"]["namespace"], &manifests[1]["spec"]["volumeMode"]], ["shop", "Block"]);
 }

@@ -71,18 +71,30 @@ impl Rig {
         form: &str,
         metadata: &Value,
     ) -> Volume {
+        self.claim_of_class(controller, namespace, name, form, metadata, "")
+    }
+
+    pub(crate) fn claim_of_class(
+        &self,
+        controller: &Controller,
+        namespace: &str,
+        name: &str,
+        form: &str,
+        metadata: &Value,
+        class: &str,
+    ) -> Volume {
         let (parameters, volume_name) =
             ([("cluster_id", "main"), ("pool_name", "main-default")], format!("pvc-{name}"));
         let volume = controller.csi.create(creation(&volume_name, form, 320 * MIB, &parameters)).unwrap();
         let (modes, size, mode) =
             (["ReadWriteOnce"], json!({"storage": "320Mi"}), if form == BLOCK { "Block" } else { "Filesystem" });
         let csi = json!({"driver": "csi.simplyblock.io", "volumeHandle": volume.id(), "fsType": (form != BLOCK).then_some(form)});
-        let spec = json!({"accessModes": modes, "capacity": size, "volumeMode": mode, "claimRef": {"namespace": namespace, "name": name}, "csi": csi});
+        let spec = json!({"accessModes": modes, "capacity": size, "storageClassName": class, "volumeMode": mode, "claimRef": {"namespace": namespace, "name": name}, "csi": csi});
         self.lab.apply(
             &json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume_name}, "spec": spec})
                 .to_string(),
         );
-        let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeMode": mode, "volumeName": volume_name, "storageClassName": ""});
+        let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeMode": mode, "volumeName": volume_name, "storageClassName": class});
         let mut claim =
             json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec});
         claim["metadata"]["name"] = name.into();

@@ -1,6 +1,10 @@
 //! A store or a head that fails. The outcome is a retry or a clear failure.
 
-use std::env::temp_dir;
+use std::{
+    env::temp_dir,
+    net::TcpStream,
+    process::{Command, Stdio},
+};
 
 use serde_json::{Value, json};
 
@@ -8,13 +12,15 @@ use super::{
     back_up,
     backups::lab,
     check_restore, found_in,
-    minio::{BUCKET, use_bucket},
+    minio::{BUCKET, KEYS, use_bucket},
     proxy::{Fault, Proxy},
     text,
 };
 use crate::{
-    harness::{Cluster, HOST, MIB, stdout, wait_until},
+    can_run,
+    harness::{Cluster, HOST, MIB, free_ports, stdout, wait_until},
     ledger::Ledger,
+    site::Daemon,
 };
 
 fn is_pack(line: &str, method: &str) -> bool {
@@ -76,6 +82,7 @@ fn a_store_that_throttles_times_out_or_pages_is_waited_for_and_one_that_is_wrong
     let key_with = |part: String| format!("/{}", keys.iter().find(|key| key.contains(&part)).unwrap());
     stdout(minio.curl(&key_with(format!("{backup}/0"))).args(["-X", "DELETE"]));
     refused("lacks layers/");
+    check_restore(&cluster, &back_up(&cluster, "data"), &data);
     stdout(minio.curl(&key_with(format!("{backup}/index"))).args(["-X", "PUT", "--data-binary", "rubbish"]));
     refused("index in the backup store is damaged");
     stdout(minio.curl(&key_with(format!("{backup}.json"))).args(["-X", "PUT", "--data-binary", "{}"]));
@@ -90,7 +97,7 @@ fn a_backup_and_a_restore_go_on_where_they_were_when_their_head_and_the_control_
     let Some((minio, _network)) = lab() else { return };
     let (proxy, cluster) = (Proxy::start(minio.port), Cluster::start(&temp_dir(), None, "--device-size 256Mi"));
     use_bucket(&cluster, proxy.port, "");
-    let data = Ledger::fill(cluster.volume("data", "64M"), PACKS as u64 * 4 * MIB);
+    let mut data = Ledger::fill(cluster.volume("data", "64M"), PACKS as u64 * 4 * MIB);
     let hold_up = |method: &'static str| {
         let mut allowed = 0..PACKS * 2 / 3;
         proxy.follow(move |line| (is_pack(line, method) && allowed.next().is_none()).then_some(Fault::Silence));
@@ -122,4 +129,45 @@ fn a_backup_and_a_restore_go_on_where_they_were_when_their_head_and_the_control_
     kill_head_of("restored");
     show(&cluster, &task, "--wait");
     found_in(&cluster, "restored", &data);
+
+    // A difference must not be taken for a whole backup in a store that lacks its base.
+    proxy.follow(|line| is_pack(line, "PUT").then_some(Fault::Silence));
+    data.follow(cluster.json(&format!("volume publish data --host-nqn {HOST} --timeout 600")));
+    data.rewrite([5]);
+    let task = cluster.json("backup create data");
+    wait_until("it is stuck", || proxy.count(|_, fault| fault.is_some()) > 0);
+    cluster.json(&format!("backup store set --folder {}", cluster.dir().display()));
+    cluster.kill_all();
+    cluster.restart();
+    assert!(cluster.refusal(&format!("task show {} --wait", task["id"])).contains("store has changed"));
+    cluster.json("volume delete restored --force");
+    check_restore(&cluster, &back_up(&cluster, "data"), &data);
+}
+
+#[test]
+fn a_store_behind_tls_is_used_only_with_its_authority() {
+    let Some((minio, _network)) = lab().filter(|_| can_run("the lab with TLS", &["openssl", "socat"], "/proc/self"))
+    else {
+        return;
+    };
+    let (cluster, port) = (Cluster::start(&temp_dir(), None, "--device-size 256Mi"), free_ports());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=s3 -keyout s3.key -out s3.crt \
+                   -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+    stdout(Command::new("openssl").args(request.split_whitespace()).current_dir(cluster.dir()));
+    let ends = [
+        format!("OPENSSL-LISTEN:{port},bind=127.0.0.1,fork,cert=s3.crt,key=s3.key,verify=0"),
+        format!("TCP:127.0.0.1:{}", minio.port),
+    ];
+    let _front =
+        Daemon(Command::new("socat").args(ends).current_dir(cluster.dir()).stderr(Stdio::null()).spawn().unwrap());
+    wait_until("it listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let set = |flags: &str| {
+        let line = format!("backup store set --endpoint https://127.0.0.1:{port} --bucket {BUCKET} {flags}");
+        String::from_utf8(cluster.command(&line).envs(KEYS).current_dir(cluster.dir()).output().unwrap().stderr)
+            .unwrap()
+    };
+    assert!(set("").contains("certificate"), "{}", set(""));
+    assert_eq!(set("--ca-file s3.crt"), "");
+    let data = Ledger::fill(cluster.volume("data", "64M"), 4 * MIB);
+    check_restore(&cluster, &back_up(&cluster, "data"), &data);
 }

@@ -37,8 +37,17 @@ impl Sites {
     /// Once so many more bytes have passed between the sites, all vanish.
     fn cut_after(&self, bytes: u64) {
         let (there, back) = (self.origin.mark_calls_to(&self.target), self.target.mark_calls_to(&self.origin));
-        let rules = format!("{there}; {back}; ct mark 1 quota over {bytes} bytes counter drop");
-        tool("nft", &[&format!("table inet link {{ chain out {{ type filter hook output priority 0; {rules}; }}; }}")]);
+        self.drop_marked(&format!("{there}; {back}; ct mark 1 quota over {bytes} bytes"));
+    }
+
+    /// The last rule picks the packets that vanish.
+    fn drop_marked(&self, rules: &str) {
+        tool(
+            "nft",
+            &[&format!(
+                "table inet link {{ chain out {{ type filter hook output priority 0; {rules} counter drop; }}; }}"
+            )],
+        );
     }
 
     fn await_cut(&self) {
@@ -136,6 +145,17 @@ fn a_lost_site_fails_over_comes_back_fenced_and_takes_its_volume_back_by_the_cha
         await_side(from, "data", "secondary");
     }
     sites.mend();
+
+    // A demoted copy that has not heard of the other's promotion cannot take its place back.
+    unpublish(origin, "data");
+    origin.json("replication demote data --timeout 600");
+    sites.drop_marked(&format!("{}; ct mark 1", target.mark_calls_to(origin)));
+    target.json("replication promote data");
+    assert!(origin.refusal("replication promote data").contains("has been promoted meanwhile"));
+    found_in(target, "data", &data);
+    sites.mend();
+    origin.json("replication failback data --force --timeout 600");
+    let data = found_in(origin, "data", &data);
     origin.json("replication disable data --delete-standby");
     assert_eq!(target.json("status")["volumes"], 0);
     data.check_every_block();

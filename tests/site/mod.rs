@@ -85,7 +85,7 @@ impl Site {
         site.revive_control_plane();
         site.run(&format!("cluster create main --stripe {stripe} --repair-grace {repair_grace}"));
         for _ in 0..nodes {
-            let node = site.provide(None);
+            let node = site.provide("main", None);
             site.power_on(node);
         }
         wait_until("all nodes are online", || site.json("status")["devices_online"] == nodes);
@@ -146,7 +146,7 @@ impl Site {
 
     /// Starts one more node, with `device` or else a new file.
     pub(crate) fn add_node(&mut self, device: Option<&Path>) -> u8 {
-        let node = self.provide(device);
+        let node = self.provide("main", device);
         self.revive(node);
         node
     }
@@ -156,8 +156,7 @@ impl Site {
         let config = self.file("ops/client.toml");
         fs::write(&config, fs::read_to_string(&config).unwrap() + "cluster = 'main'\n").unwrap();
         self.run(&format!("cluster create {name} --stripe 1+0"));
-        let node = self.provide(None);
-        self.run(&format!("cert issue node node-{node} --cluster {name} --ca ca --out node-{node}"));
+        let node = self.provide(name, None);
         self.power_on(node);
         wait_until("its node is online", || self.json(&format!("status --cluster {name}"))["devices_online"] == 1);
     }
@@ -217,9 +216,9 @@ impl Site {
     }
 
     /// Gives the next node its identity, its machine and its device.
-    fn provide(&mut self, device: Option<&Path>) -> u8 {
+    fn provide(&mut self, cluster: &str, device: Option<&Path>) -> u8 {
         let node = self.devices.keys().last().map_or(1, |last| last + 1);
-        self.run(&format!("cert issue node node-{node} --cluster main --ca ca --out node-{node}"));
+        self.run(&format!("cert issue node node-{node} --cluster {cluster} --ca ca --out node-{node}"));
         self.network.add(node);
         let file = self.dir.path().join(format!("node-{node}/device.img"));
         self.devices.insert(node, device.map_or(file, PathBuf::from));

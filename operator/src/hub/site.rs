@@ -38,7 +38,11 @@ pub(crate) async fn reconcile(request: Arc<StorageSiteDeployment>, context: Arc<
     (status.observed_generation, status.work_name) = (request.metadata.generation, Some(site.work_name()));
     let (phase, message) = match advance(&request, &site, &mut status).await {
         Ok(settled) => settled,
-        Err(Error::Waiting(why)) => (status.phase.filter(|it| *it != Phase::Failed).unwrap_or(Phase::Pending), why),
+        Err(Error::Waiting(why)) => match status.phase {
+            None | Some(Phase::Pending | Phase::Failed) => (Phase::Pending, why),
+            Some(Phase::Discovering | Phase::Drafted) => (Phase::Discovering, why),
+            Some(Phase::Deploying | Phase::Online) => (Phase::Deploying, why),
+        },
         Err(Error::Refused(why)) => (Phase::Failed, why),
         Err(error) => return Err(error),
     };
