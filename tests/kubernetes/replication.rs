@@ -173,6 +173,10 @@ fn annotated_claims_are_replicated_drilled_failed_over_and_brought_back() {
     }
     let op = order(lab, "again", &json!({"action": "failover", "scope": "target", "ref": "offsite"}));
     assert_eq!(results(lab, &op, "Succeeded"), ["often-data skipped", "often-log skipped"]);
+    // Its deposed source may have the only copy of some writes.
+    let op =
+        order(lab, "tidy", &json!({"action": "migration", "scope": "policy", "ref": "often", "deleteSource": true}));
+    assert_eq!((results(lab, &op, "Succeeded").len(), site.list("replication").len()), (2, 2));
     controller.csi.attach(&volumes[0], "worker-1").unwrap();
     assert_eq!(site.json("volume show pvc-data --cluster standby")["hosts"].as_array().unwrap().len(), 1);
 
@@ -278,4 +282,10 @@ fn a_class_replicates_to_a_cluster_of_another_control_plane() {
     ledger.check_every_block();
     let manifests: Value = serde_json::from_str(&stdout(&mut varve("volume manifests -o json"))).unwrap();
     assert_eq!([&manifests[1]["metadata"]["namespace"], &manifests[1]["spec"]["volumeMode"]], ["shop", "Block"]);
+
+    // The claim that was left behind goes, and the other site's volume keeps its replica.
+    await_state(lab, "data", "cutover_done");
+    lab.kubectl("delete --namespace shop pvc data");
+    lab.await_gone(&slot("data"));
+    assert!(stdout(&mut varve("replication list")).contains("primary") && site.list("replication").len() == 1);
 }

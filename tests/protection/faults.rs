@@ -136,10 +136,12 @@ fn a_backup_and_a_restore_go_on_where_they_were_when_their_head_and_the_control_
     data.rewrite([5]);
     let task = cluster.json("backup create data");
     wait_until("it is stuck", || proxy.count(|_, fault| fault.is_some()) > 0);
+    cluster.nodes().iter().for_each(|node| cluster.kill(node));
     cluster.json(&format!("backup store set --folder {}", cluster.dir().display()));
-    cluster.kill_all();
+    cluster.kill("control-plane");
     cluster.restart();
-    assert!(cluster.refusal(&format!("task show {} --wait", task["id"])).contains("store has changed"));
+    assert!(cluster.refusal(&format!("task show {} --wait", task["id"])).contains("the backup store"));
+    assert!(cluster.json("backup list").as_array().unwrap().iter().all(|backup| backup["state"] != "available"));
     cluster.json("volume delete restored --force");
     check_restore(&cluster, &back_up(&cluster, "data"), &data);
 }

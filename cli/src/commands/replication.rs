@@ -34,7 +34,7 @@ pub(crate) enum Command {
     Disable {
         #[arg(value_parser = parse::name("volume"))]
         volume: String,
-        /// Also delete the other copy
+        /// Also delete the other copy, unless it is deposed
         #[arg(long)]
         delete_standby: bool,
     },

@@ -320,7 +320,7 @@ pub(super) async fn steer(
     }
 }
 
-/// Returns whether it was replicated. A copy is deleted only while the other is known to lead.
+/// Returns whether it was replicated. A copy is deleted only while the other is known to lead, and never if it is deposed.
 pub(super) async fn disable(
     protector: &Protector,
     cluster: ClusterId,
@@ -330,16 +330,22 @@ pub(super) async fn disable(
         Err(Refusal::NotFound { .. } | Refusal::VolumeUnfit { .. }) => return Ok(false),
         found => found?,
     };
+    let has_led = copies.own()?.role.leads();
     if request.delete_standby {
-        copies
-            .there(Action::None, false)
-            .await
-            .or_else(|status| if copies.own()?.role.leads() { Err(status) } else { Ok(()) })?;
+        copies.there(Action::None, false).await.or_else(|status| if has_led { Err(status) } else { Ok(()) })?;
     }
     let own = copies.own()?;
+    if has_led && !own.role.leads() {
+        return Err(Status::failed_precondition(format!(
+            "volume {} has just been replaced by its replica",
+            copies.name
+        )));
+    }
+    let is_deposed = own.role == Role::Deposed || copies.other.as_ref().is_some_and(|it| it.role == Role::Deposed);
+    let delete_standby = request.delete_standby && !is_deposed;
     if own.role.leads() {
         copies.here(Act::Disable).await?;
-        if request.delete_standby {
+        if delete_standby {
             copies.tell(&own, Action::Delete, false).await?;
         }
         return Ok(true);
@@ -350,7 +356,7 @@ pub(super) async fn disable(
             "volume {} is the only copy left: promote it, or delete it",
             copies.name
         ))),
-        Some(_) if request.delete_standby => copies.here(Act::Delete).await,
+        Some(_) if delete_standby => copies.here(Act::Delete).await,
         Some(_) => Ok(true),
     }
 }

@@ -302,9 +302,14 @@ impl Controller {
         // A replica goes with its primary. A primary never goes with its replica.
         if copy.and_then(|copy| copy.replication).is_some_and(|it| it.side() == api::Side::Primary) {
             let (cluster, volume) = (cluster.clone(), name.clone());
-            self.client
-                .disable_replication(api::DisableReplicationRequest { cluster, volume, delete_standby: true })
-                .await?;
+            let request = api::DisableReplicationRequest { cluster, volume, delete_standby: true };
+            match self.client.disable_replication(request).await {
+                // The other site may be gone for good.
+                Err(status) if status.code() == Code::FailedPrecondition => {
+                    tracing::warn!(volume = name, "its replica stays: {}", status.message())
+                }
+                outcome => _ = outcome?,
+            }
         }
         unless_gone(
             self.client.delete_volume(api::DeleteVolumeRequest { cluster, name, force: false, id: None }).await,

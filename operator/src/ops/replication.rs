@@ -35,6 +35,8 @@ const POLICIES: &str = "policies";
 const OPEN: &str = "volume.";
 const MOVES: &str = "moves";
 const STAYS: &str = "stays";
+/// And its source has yet to be deleted.
+const MOVED: &str = "moved";
 
 const CUTTING_OVER: &str = "CuttingOver";
 
@@ -195,24 +197,32 @@ async fn cut_over(run: &mut Run) -> Result<Turn> {
             run.context.backend.read(&cluster, |mirror| mirror.volumes.get(&id).cloned()).flatten().unwrap_or_default();
         let steered = async {
             let (cluster, volume) = (cluster.clone(), id.clone());
+            if run.recall(&key) == Some(MOVED) {
+                link.client
+                    .disable_replication(v1::DisableReplicationRequest { cluster, volume, delete_standby: true })
+                    .await?;
+                return Ok(v1::SteerReplicationResponse {
+                    replication: known.replication.clone(),
+                    ..Default::default()
+                });
+            }
             let request = v1::SteerReplicationRequest {
-                cluster: cluster.clone(),
-                volume: volume.clone(),
+                cluster,
+                volume,
                 action: action.into(),
                 force: false,
                 timeout_ms: Some(0),
             };
-            let response = link.client.steer_replication(request).await?;
-            if spec.delete_source == Some(true) {
-                link.client
-                    .disable_replication(v1::DisableReplicationRequest { cluster, volume, delete_standby: true })
-                    .await?;
-            }
-            Ok::<_, tonic::Status>(response)
+            link.client.steer_replication(request).await
         };
         let (status, detail, copy) = match steered.await {
             Ok(response) if !response.changed && run.recall(&key) == Some(STAYS) => {
                 (Outcome::Skipped, Some("it was there already".into()), response.replication)
+            }
+            Ok(_) if spec.delete_source == Some(true) && run.recall(&key) != Some(MOVED) => {
+                waiting_for = Some("deleting the copies that were left".into());
+                run.note(&key, MOVED);
+                continue;
             }
             Ok(response) => (Outcome::Succeeded, None, response.replication),
             Err(status) if status.code() == Code::Unavailable => return Err(status.into()),
@@ -238,12 +248,14 @@ async fn cut_over(run: &mut Run) -> Result<Turn> {
     require(failed == 0, &summary).map(|()| Turn::Done(summary))
 }
 
-/// A copy that is still waiting for its hosts to leave takes new ones again.
+/// A copy that is still waiting for its hosts to leave takes new ones again, if this control plane has it.
 async fn call_off(run: &mut Run) -> Result<()> {
     let (link, cluster) = (link(run)?, run.recall(CLUSTER).unwrap_or_default().to_owned());
     for id in open(run) {
-        let identity =
-            link.client.get_volume(v1::GetVolumeRequest { cluster: cluster.clone(), name: id }).await?.identity;
+        let identity = match link.client.get_volume(v1::GetVolumeRequest { cluster: cluster.clone(), name: id }).await {
+            Err(status) if status.code() == Code::NotFound => continue,
+            outcome => outcome?.identity,
+        };
         let leader =
             link.client.locate_volume(v1::GetVolumeRequest { cluster: cluster.clone(), name: identity }).await?;
         if leader.replication.is_some_and(|it| it.side() == Side::Leaving) {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::{Api, ResourceExt};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use kube::{Api, ResourceExt, api::PostParams};
 use tonic::Code;
 use varve_crds::{StorageBackupOps, backup::BackupPhase, claim::Claim, ops::backup::Restore};
 use varve_proto::v1;
@@ -111,13 +111,27 @@ async fn validate(run: &mut Run) -> Result<Turn> {
         classes.iter().find(|it| **it == then.storage_class).or(classes.first()).cloned().unwrap_or_default();
     let driver = caches.children[&Kind::CsiDriver].select(|_| true).first().map(|it| it.name_any()).unwrap_or_default();
     let (name, persistent_volume) = (wish.claim_name, format!("pvc-{}", run.uid()));
+    let size_bytes = backup.size_bytes;
     (run.status.backup_id, run.status.restored_lvol_id) = (Some(backup.id), Some(run.uid()));
     (run.status.claim_name, run.status.persistent_volume_name) = (Some(name.clone()), Some(persistent_volume.clone()));
     run.note(
         LABELS,
         serde_json::json!(Claim { namespace, name, persistent_volume, storage_class, driver, ..then }.labels()),
     );
+    // So that no volume is made for a claim that a quota or a rule refuses.
+    let trial = PostParams { dry_run: true, ..Default::default() };
+    claims(run).create(&trial, &binding(run, "", size_bytes).1).await?;
     Ok(Turn::Next)
+}
+
+fn binding(run: &Run, handle: &str, size_bytes: u64) -> (PersistentVolume, PersistentVolumeClaim) {
+    let (wish, described) = (wish(run), claim(run));
+    let reclaim_policy =
+        run.context.caches.classes.get(&described.storage_class).and_then(|class| class.reclaim_policy.clone());
+    let (persistent, mut claim) = described.binding(handle, size_bytes, reclaim_policy.as_deref().unwrap_or("Retain"));
+    claim.labels_mut().extend(wish.claim_labels.into_iter().flatten().chain([(RESTORED_BY.into(), run.uid())]));
+    claim.metadata.annotations = wish.claim_annotations;
+    (persistent, claim)
 }
 
 async fn restore(run: &mut Run) -> Result<Turn> {
@@ -162,14 +176,11 @@ async fn await_volume(run: &mut Run) -> Result<Turn> {
 }
 
 async fn bind(run: &mut Run) -> Result<Turn> {
-    let (context, wish, described) = (run.context.clone(), wish(run), claim(run));
+    let (context, wish) = (run.context.clone(), wish(run));
     let Some(claim) = restored(run).await? else {
-        let (volume, class) = (volume(run).await?, context.caches.classes.get(&described.storage_class));
-        let reclaim_policy = class.and_then(|class| class.reclaim_policy.clone()).unwrap_or("Retain".into());
-        let handle = format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.id);
-        let (persistent, mut claim) = described.binding(&handle, volume.size_bytes, &reclaim_policy);
-        claim.labels_mut().extend(wish.claim_labels.into_iter().flatten().chain([(RESTORED_BY.into(), run.uid())]));
-        claim.metadata.annotations = wish.claim_annotations;
+        let volume = volume(run).await?;
+        let (persistent, claim) =
+            binding(run, &format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.id), volume.size_bytes);
         context.create(&Api::all(context.client.clone()), &persistent).await?;
         context.create(&claims(run), &claim).await?;
         return Err(Error::Waiting("waiting for the claim to be bound".into()));

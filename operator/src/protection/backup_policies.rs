@@ -114,6 +114,17 @@ async fn apply(
             wanted.remove(&volume);
         }
     }
+    // They stay attached, for when they come back.
+    let stands_by = |id: &String| {
+        let side = context.backend.read(&cluster, |mirror| Some(mirror.volumes.get(id)?.replication.as_ref()?.side()));
+        matches!(side.flatten(), Some(v1::Side::Secondary | v1::Side::Deposed))
+    };
+    if let Some((_, claim)) = wanted.extract_if(.., |id, _| stands_by(id)).last() {
+        trouble = Some(format!(
+            "claims such as {} are not backed up: another cluster serves them, and needs a policy",
+            claim.name
+        ));
+    }
     for earlier in before.attached_claims.iter().flatten() {
         wanted.entry(earlier.lvol_id.clone()).and_modify(|claim| claim.attached_at = earlier.attached_at);
     }

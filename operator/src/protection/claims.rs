@@ -70,8 +70,11 @@ fn new_slot(persistent: &Persistent, context: &Context) -> Option<ReplicationSlo
         |claim: &Arc<Claim>| claim.volume_name() == persistent.name_any() && claim.meta().deletion_timestamp.is_none();
     let claim = context.caches.claims.get_in(namespace, name).filter(is_bound)?;
     let Wish::Policy(policy_ref) = wish(&claim, handle.cluster, context) else { return None };
-    let slot_name = object_name(&format!("{policy_ref}-{name}"));
-    context.caches.slots.get_in(namespace, &slot_name).is_none().then(|| {
+    // Another policy and claim may spell the usual name too.
+    let slots = ['-', '/'].map(|joint| object_name(&format!("{policy_ref}{joint}{name}")));
+    let slots = slots.map(|slot_name| (context.caches.slots.get_in(namespace, &slot_name), slot_name));
+    let has_one = slots.iter().flat_map(|(slot, _)| slot).any(|slot| slot.spec.pvc_ref == name);
+    slots.into_iter().find(|(slot, _)| slot.is_none() && !has_one).map(|(_, slot_name)| {
         let spec = ReplicationSlotSpec { policy_ref, pvc_ref: name.into(), volume_id: handle.whole.into() };
         let mut slot = ReplicationSlot::new(&slot_name, spec);
         (slot.metadata.namespace, slot.metadata.owner_references) =

@@ -30,13 +30,16 @@ pub(crate) async fn reconcile(slot: Arc<ReplicationSlot>, context: Arc<Context>)
         return context.release(&*slot).await.map(|()| false);
     };
     let has_the_volume = |claim: &Arc<Claim>| {
-        claim.meta().deletion_timestamp.is_none()
-            && claim.volume(&context).is_some_and(|it| it.handle().is_some_and(|it| it.whole == handle.whole))
+        claim.volume(&context).is_some_and(|it| it.handle().is_some_and(|it| it.whole == handle.whole))
     };
     let claim =
         context.caches.claims.get_in(&slot.namespace().unwrap_or_default(), &slot.spec.pvc_ref).filter(has_the_volume);
     let wish = claim.as_ref().map_or(Wish::Off, |claim| wish(claim, handle.cluster, &context));
-    if slot.is_deleted() && wish != Wish::Off {
+    // One that was made anew, as in a recovery, has not asked for the end of anything.
+    let is_remade = claim
+        .as_ref()
+        .is_some_and(|claim| slot.owner_references().iter().all(|it| Some(&it.uid) != claim.meta().uid.as_ref()));
+    if slot.is_deleted() && (wish != Wish::Off || is_remade) {
         return context.release(&*slot).await.map(|()| false);
     }
     if !slot.is_deleted() && wish != Wish::Unknown && wish != Wish::Policy(slot.spec.policy_ref.clone()) {
@@ -86,7 +89,7 @@ async fn attach(
     }
 }
 
-/// The standby stays if the claim is gone and its PersistentVolume is retained.
+/// Only the site that leads ends it. If the claim is gone the standby stays, or the driver deletes it with the volume.
 async fn detach(
     slot: &ReplicationSlot,
     has_claim: bool,
@@ -100,13 +103,12 @@ async fn detach(
         it.claim() == Some((&namespace, &slot.spec.pvc_ref))
             && it.handle().is_some_and(|it| it.whole == slot.spec.volume_id)
     });
-    if let Some((persistent, copy)) = own.first().zip(copies.iter().find(|copy| copy.replication.is_some())) {
-        let (cluster, volume, delete_standby) =
-            (copy.cluster_id.clone(), copy.id.clone(), has_claim || !persistent.is_retained);
-        // A standby whose primary is a plain volume already has nothing left to end.
-        if copies.iter().all(|copy| copy.replication.is_some()) {
-            link.client.disable_replication(v1::DisableReplicationRequest { cluster, volume, delete_standby }).await?;
-        }
+    let primary = copies.iter().find(|copy| copy.replication.as_ref().is_some_and(|it| it.side() == Side::Primary));
+    if let Some(copy) = primary.filter(|_| own.first().is_some_and(|persistent| has_claim || persistent.is_retained)) {
+        let (cluster, volume) = (copy.cluster_id.clone(), copy.id.clone());
+        link.client
+            .disable_replication(v1::DisableReplicationRequest { cluster, volume, delete_standby: has_claim })
+            .await?;
     }
     Ok(())
 }
@@ -131,14 +133,9 @@ fn describe(handle: &Handle<'_>, copies: &[v1::Volume], before: ReplicationSlotS
     let is_sending = own.side() == Side::Primary;
     let state = match status.state {
         _ if sides.iter().any(|side| matches!(side, Side::Leaving | Side::Demoted)) => State::CutoverPending,
-        Some(State::CutoverPending | State::CutoverDone | State::FailedOver | State::Replicating)
-            if is_sending == own.at_origin =>
-        {
-            State::Replicating
-        }
+        _ if own.side() == Side::Deposed => State::FailedOver,
         _ if is_sending == own.at_origin && own.synced_unix_millis.is_none() => State::Attaching,
         _ if is_sending == own.at_origin => State::Replicating,
-        _ if own.side() == Side::Deposed => State::FailedOver,
         Some(State::FailedOver) => State::FailedOver,
         Some(State::CutoverPending | State::CutoverDone) => State::CutoverDone,
         _ if own.at_origin => State::CutoverDone,

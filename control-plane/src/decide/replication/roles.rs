@@ -85,6 +85,7 @@ pub fn act(cluster: &Cluster, id: VolumeId, act: Act) -> Result<Decision<bool>, 
         (Act::Withdraw { .. }, _) => return Err(unfit(stored, "has been promoted meanwhile")),
 
         (Act::Delete, _) if side.leads() => return Err(unfit(stored, "is the copy that leads, so it is not deleted")),
+        (Act::Delete, Side::Deposed) => return Err(unfit(stored, "may have the only copy of some writes")),
         (Act::Delete, _) => return Ok(Decision::new(cluster, volumes::removal(cluster, stored), true)),
         (Act::Disable, _) => return pairs::disable(cluster, stored),
     }
