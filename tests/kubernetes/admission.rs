@@ -236,7 +236,7 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     const LAB: &str = "the admission lab";
     let Some(network) = can_run(LAB, &PROGRAMS, "/proc/self").then(|| Network::enter(LAB)).flatten() else { return };
     let lab = Lab::without_workers(&network);
-    lab.install_chart(&json!({"controlPlane": {"create": false}, "allowedImagePrefixes": ["localhost/"]}));
+    lab.install_chart(&json!({"controlPlane": {"create": false}, "hub": true, "allowedImagePrefixes": ["localhost/"]}));
     let _operator = Operator::start(&lab, "only");
     define_snapshots(&lab);
     for entry in fs::read_dir(format!("{ROOT}/deploy/examples")).unwrap() {

@@ -11,7 +11,7 @@ use varve_crds::{
     claim::Claim,
     common::{Step, Time},
     drill::{Phase, Recovered, Report, Scope, TestFailoverStatus},
-    names::fingerprint,
+    names::{CONTROL_PLANE, fingerprint},
 };
 use varve_proto::{admin::Client, v1};
 
@@ -287,6 +287,9 @@ async fn tear_down(drill: &TestFailover, context: &Context) -> Result<()> {
             "waiting for {} to delete the claims, which pods may still use",
             bubble.cluster
         )));
+    }
+    if context.caches.control_planes.get(CONTROL_PLANE).is_none() {
+        return Ok(());
     }
     let (client, prefix) = (client(context)?, prefix(drill));
     let clones =

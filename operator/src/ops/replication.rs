@@ -193,8 +193,8 @@ async fn cut_over(run: &mut Run) -> Result<Turn> {
     let mut waiting_for = None;
     for id in open(run) {
         let key = format!("{OPEN}{id}");
-        let known =
-            run.context.backend.read(&cluster, |mirror| mirror.volumes.get(&id).cloned()).flatten().unwrap_or_default();
+        let known = run.context.backend.read(&cluster, |mirror| mirror.volumes.get(&id).cloned());
+        let known = known.ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?.unwrap_or_default();
         let steered = async {
             let (cluster, volume) = (cluster.clone(), id.clone());
             if run.recall(&key) == Some(MOVED) {
@@ -250,8 +250,8 @@ async fn cut_over(run: &mut Run) -> Result<Turn> {
 
 /// A copy that is still waiting for its hosts to leave takes new ones again, if this control plane has it.
 async fn call_off(run: &mut Run) -> Result<()> {
-    let (link, cluster) = (link(run)?, run.recall(CLUSTER).unwrap_or_default().to_owned());
     for id in open(run) {
+        let (link, cluster) = (link(run)?, run.recall(CLUSTER).unwrap_or_default().to_owned());
         let identity = match link.client.get_volume(v1::GetVolumeRequest { cluster: cluster.clone(), name: id }).await {
             Err(status) if status.code() == Code::NotFound => continue,
             outcome => outcome?.identity,
