@@ -367,10 +367,14 @@ fn a_small_device_is_mostly_usable_and_keeps_its_reserves() {
     let for_clients = fill(0, Priority::Client);
     assert!(for_clients > 1024 * 9 / 10, "{for_clients}");
     assert_eq!(fill(for_clients, Priority::Maintenance) - for_clients, 32);
-    let journal = |recovered| Request::CreateJournal { id: JOURNAL, recovered, members: 1, write_quorum: 1 };
+    let id = JournalId { epoch: Epoch(2), ..JOURNAL };
+    let journal = |recovered| Request::CreateJournal { id, recovered, members: 1, write_quorum: 1 };
     assert_eq!(bench.ask(journal(Epoch(0))), Err(DeviceError::Fenced(Epoch(1))), "it passes over the shards' epoch");
     bench.ask(journal(Epoch(1))).unwrap();
-    let crowded = |sequence| bench.journal(sequence, 60).unwrap().response == Response::Appended { crowded: true };
+    let crowded = |sequence| {
+        bench.send(Request::AppendJournal { id }, batch(sequence, 60)).unwrap().response
+            == Response::Appended { crowded: true }
+    };
     assert!((1..).find(|sequence| crowded(*sequence)).unwrap() > 24);
 
     bench.restart();
