@@ -3,7 +3,7 @@
 SHELL := /bin/bash
 CARGO := . scripts/env.sh && cargo
 
-.PHONY: build demo test e2e manifests sim sabotage bench fuzz lint
+.PHONY: build demo test e2e zfs manifests sim sabotage bench fuzz lint
 
 # The varve executable, optimized.
 build:
@@ -24,6 +24,11 @@ test:
 e2e:
 	@scripts/setup lab
 	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture --test-threads 1 kubernetes::upstream
+
+# Real ZFS in the kernel lab. The first run builds its modules, which takes about ten minutes.
+zfs:
+	@scripts/setup lab zfs
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture kubernetes::pillar
 
 # Writes crds/manifests from the types in crds/src.
 manifests:

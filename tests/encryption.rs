@@ -1,21 +1,18 @@
 //! Encrypted volumes, with their wrapping keys in files and in a real Vault.
 
-use std::{
-    fs::{self, File},
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::Path, process::Command};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::{
     can_run,
-    harness::{Cluster, HOST, MIB, free_ports, stdout, wait_until},
+    harness::{Cluster, HOST, MIB, stdout, wait_until},
     host::Host,
     kubernetes::lab::{Lab, PROGRAMS},
     ledger::Ledger,
-    site::{Daemon, Network},
+    site::Network,
+    vault::Vault,
 };
 
 /// The files under `dir` that hold the text.
@@ -80,60 +77,6 @@ fn a_known_plaintext_is_on_no_device_of_an_encrypted_volume() {
     check();
 }
 
-struct Vault {
-    url: String,
-    dir: PathBuf,
-    daemon: Daemon,
-}
-
-impl Vault {
-    fn start(dir: PathBuf) -> Self {
-        fs::create_dir(&dir).unwrap();
-        let (address, mut command) = (format!("127.0.0.1:{}", free_ports()), Command::new("vault"));
-        command.args(["server", "-dev-tls", "-dev-no-store-token", "-dev-root-token-id=root"]);
-        command.args(["-dev-listen-address", &address, "-dev-tls-cert-dir"]).arg(&dir).env("HOME", &dir);
-        let log = File::create(dir.join("log")).unwrap();
-        let daemon = Daemon(command.stderr(log.try_clone().unwrap()).stdout(log).spawn().unwrap());
-        let vault = Self { url: format!("https://{address}"), dir, daemon };
-        wait_until("Vault has started", || vault.unseal_key().is_some());
-        vault
-    }
-
-    fn unseal_key(&self) -> Option<String> {
-        let log = fs::read_to_string(self.dir.join("log")).unwrap();
-        Some(log.split_once("Unseal Key: ")?.1.split_once('\n')?.0.into())
-    }
-
-    fn run(&self, line: &str) -> String {
-        let mut command = Command::new("vault");
-        command.args(line.split_whitespace()).env("VAULT_ADDR", &self.url).env("VAULT_TOKEN", "root");
-        stdout(command.env("VAULT_CACERT", self.dir.join("vault-ca.pem")).env("HOME", &self.dir)).trim().into()
-    }
-
-    /// For the service account `varve`, with no more than the manual's policy.
-    fn trust(&self, lab: &Lab) {
-        let policy = r#"path "secret/data/varve/*" { capabilities = ["create", "read"] }"#;
-        fs::write(self.dir.join("policy"), policy).unwrap();
-        self.run(&format!("policy write varve {}", self.dir.join("policy").display()));
-        for account in ["varve", "stranger"] {
-            lab.kubectl(&format!("create serviceaccount {account} -n default"));
-        }
-        lab.kubectl(
-            "create clusterrolebinding reviews --clusterrole system:auth-delegator --group system:serviceaccounts",
-        );
-        let (server, authority) = (lab.kubectl("config view -o jsonpath={..server}"), lab.file("lab/pki/ca.crt"));
-        self.run("auth enable kubernetes");
-        self.run(&format!(
-            "write auth/kubernetes/config disable_local_ca_jwt=true kubernetes_host={server} kubernetes_ca_cert=@{}",
-            authority.display()
-        ));
-        self.run(
-            "write auth/kubernetes/role/varve bound_service_account_names=varve bound_service_account_namespaces=default \
-             policies=varve",
-        );
-    }
-}
-
 fn running_volumes_go_on_and_others_wait_while_it_is_down(cluster: &Cluster, vault: &Vault, ledger: &mut Ledger) {
     vault.run("operator seal");
     ledger.under_load(|load| {
@@ -171,14 +114,19 @@ fn vault_keeps_the_wrapping_keys_with_a_token_or_kubernetes_auth() {
     let programs = [&PROGRAMS[..], &["vault"]].concat();
     let Some(network) = can_run(LAB, &programs, "/proc/self").then(|| Network::enter(LAB)).flatten() else { return };
     let lab = Lab::without_workers(&network);
-    let (vault, cluster) =
-        (Vault::start(lab.file("vault")), Cluster::start(&std::env::temp_dir(), None, "--device-size 256Mi"));
+    let (vault, cluster) = (
+        Vault::start(lab.file("vault"), "127.0.0.1"),
+        Cluster::start(&std::env::temp_dir(), None, "--device-size 256Mi"),
+    );
     let settings = cluster.dir().join("vault");
     let set = |file: &str, text: &str| {
         fs::create_dir_all(&settings).and_then(|()| fs::write(settings.join(file), text)).unwrap()
     };
     let create = "volume create running --size 64M --encrypt";
-    vault.trust(&lab);
+    for account in ["varve", "stranger"] {
+        lab.kubectl(&format!("create serviceaccount {account} -n default"));
+    }
+    vault.trust(&lab, "kubernetes", ["default", "varve"]);
     assert!(cluster.refusal("key set --vault http://vault.test:8200").contains("use https"));
     cluster.json(&format!("key set --vault {}", vault.url));
 

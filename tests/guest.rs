@@ -21,6 +21,7 @@ use crate::{
 };
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab");
+pub(crate) const FIRST_ADDRESS: &str = "10.77.0.2";
 
 /// It fetches the kernel, so it has to come before the test enters its network.
 pub(crate) fn can_boot(lab: &str) -> bool {
@@ -50,13 +51,24 @@ pub(crate) struct Guest {
 impl Guest {
     /// The script finds each publication as a file with the volume's name: NQN and namespace, then connect lines.
     pub(crate) fn boot(network: &Network, script: &str, publications: &[Value]) -> Self {
+        Self::boot_at(network, FIRST_ADDRESS, &[], script, publications)
+    }
+
+    /// `flags` are for guest-run.
+    pub(crate) fn boot_at(
+        network: &Network,
+        address: &str,
+        flags: &[&str],
+        script: &str,
+        publications: &[Value],
+    ) -> Self {
         let share = TempDir::new().unwrap();
         publications.iter().for_each(|publication| describe(share.path(), publication));
         fs::copy(format!("{SCRIPTS}/common.sh"), share.path().join("common.sh")).unwrap();
         let output = fs::File::create(share.path().join("output")).unwrap();
-        let interface = format!("{},10.77.0.2/24", Side::Hosts.bridge());
+        let interface = format!("{},{address}/24", Side::Hosts.bridge());
         let mut command = Command::new(format!("{SCRIPTS}/guest-run"));
-        command.args(["-t", "1500", "-n", network.hub(), "-i", &interface, "-d"]).arg(share.path());
+        command.args(flags).args(["-t", "1500", "-n", network.hub(), "-i", &interface, "-d"]).arg(share.path());
         command.args([&format!("{SCRIPTS}/{script}"), HOST]).stderr(output.try_clone().unwrap()).stdout(output);
         Self { process: command.spawn().unwrap(), share }
     }

@@ -24,5 +24,6 @@ mod services;
 mod site;
 mod snapshots;
 mod upkeep;
+mod vault;
 
 use machine::{can_run, skip, tool};

@@ -144,6 +144,13 @@ spec:
                           endpoint:
                             pattern: ^https?://[a-zA-Z0-9.-]+(:[0-9]{1,5})?(/.*)?$
                             type: string
+                          profile:
+                            description: >-
+                              Logs in by the entries PROFILE.role and so on of the Secret varve-vault, and by
+                              no others.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                            type: string
                         required:
                         - endpoint
                         type: object

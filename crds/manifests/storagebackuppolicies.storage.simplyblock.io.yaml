@@ -47,6 +47,11 @@ spec:
                           type: string
                         operator:
                           type: string
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
                         values:
                           items:
                             type: string

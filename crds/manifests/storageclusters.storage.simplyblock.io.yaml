@@ -47,6 +47,11 @@ spec:
                   Activates the cluster with max(k+m, 2m+1) nodes in place of k+2m, which may
                   leave none to repair onto.
                 type: boolean
+              allowPair:
+                description: >-
+                  Activates a 1+1 cluster with two nodes. Only a pool with minCopies 1 then
+                  serves with one of them down.
+                type: boolean
               backup:
                 description: The bucket for backups.
                 properties:
@@ -78,6 +83,15 @@ spec:
                   The interface on which hosts reach the nodes. Unset, it is the one on which
                   they reach each other.
                 type: string
+              clientNetworks:
+                description: >-
+                  CIDRs. Hosts reach a node at its address in one of these, in place of
+                  clientDataIfname.
+                items:
+                  maxLength: 43
+                  type: string
+                maxItems: 64
+                type: array
               criticalThreshold:
                 description: When it raises the alarm.
                 properties:
@@ -128,6 +142,9 @@ spec:
               enableVolumeAutoPlacement:
                 description: Moves volumes away from nodes that have become slow.
                 type: boolean
+              encryptAllVolumes:
+                description: Every new volume is encrypted, whatever its pool and its class say.
+                type: boolean
               fabricType:
                 description: tcp, the only one.
                 type: string
@@ -149,6 +166,13 @@ spec:
                     properties:
                       endpoint:
                         pattern: ^https?://[a-zA-Z0-9.-]+(:[0-9]{1,5})?(/.*)?$
+                        type: string
+                      profile:
+                        description: >-
+                          Logs in by the entries PROFILE.role and so on of the Secret varve-vault, and by
+                          no others.
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                         type: string
                     required:
                     - endpoint
@@ -179,6 +203,15 @@ spec:
                 maximum: 65535.0
                 minimum: 1024.0
                 type: integer
+              peerNetworks:
+                description: >-
+                  CIDRs. Nodes reach each other at their addresses in these, in place of the data
+                  interfaces.
+                items:
+                  maxLength: 43
+                  type: string
+                maxItems: 64
+                type: array
               rpcBasePort:
                 default: 8080
                 description: A node serves its peers on this port plus its slot.

@@ -82,6 +82,36 @@ spec:
                         type: integer
                     type: object
                 type: object
+              redundancy:
+                description: In place of its cluster's scheme.
+                properties:
+                  dataChunks:
+                    format: int32
+                    maximum: 16.0
+                    minimum: 1.0
+                    type: integer
+                  minCopies:
+                    description: >-
+                      The fewest copies with which a write is acknowledged while failure domains are
+                      down.
+                    format: int32
+                    maximum: 5.0
+                    minimum: 1.0
+                    type: integer
+                  parityChunks:
+                    format: int32
+                    maximum: 4.0
+                    minimum: 0.0
+                    type: integer
+                required:
+                - dataChunks
+                - minCopies
+                - parityChunks
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .minCopies
+                  message: is at most parityChunks + 1
+                  rule: self.minCopies <= self.parityChunks + 1
               volumeDefaults:
                 description: What its volumes get where their class says nothing.
                 properties:
@@ -149,6 +179,9 @@ spec:
             - fieldPath: .clusterRef
               message: cannot be changed
               rule: "(has(oldSelf.clusterRef)) ? (has(self.clusterRef)) && self.clusterRef == oldSelf.clusterRef : !(has(self.clusterRef))"
+            - fieldPath: .redundancy
+              message: cannot be changed
+              rule: "(has(oldSelf.redundancy)) ? (has(self.redundancy)) && self.redundancy == oldSelf.redundancy : !(has(self.redundancy))"
             - fieldPath: .volumeDefaults
               message: cannot be changed once it is set
               rule: "!(has(oldSelf.volumeDefaults)) || (has(self.volumeDefaults)) && self.volumeDefaults == oldSelf.volumeDefaults"

@@ -35,6 +35,16 @@ parts! {
         pub stripe: Option<Stripe>,
         /// Activates the cluster with max(k+m, 2m+1) nodes in place of k+2m, which may leave none to repair onto.
         pub allow_compact: Option<bool>,
+        /// Activates a 1+1 cluster with two nodes. Only a pool with minCopies 1 then serves with one of them down.
+        pub allow_pair: Option<bool>,
+        /// CIDRs. Hosts reach a node at its address in one of these, in place of clientDataIfname.
+        #[schemars(length(max = 64), inner(length(max = 43)))]
+        pub client_networks: Option<Vec<String>>,
+        /// CIDRs. Nodes reach each other at their addresses in these, in place of the data interfaces.
+        #[schemars(length(max = 64), inner(length(max = 43)))]
+        pub peer_networks: Option<Vec<String>>,
+        /// Every new volume is encrypted, whatever its pool and its class say.
+        pub encrypt_all_volumes: Option<bool>,
         /// tcp, the only one.
         pub fabric_type: Option<String>,
         /// The interface on which hosts reach the nodes. Unset, it is the one on which they reach each other.
@@ -119,6 +129,9 @@ parts! {
     pub struct Vault {
         #[schemars(pattern(URL))]
         pub endpoint: String,
+        /// Logs in by the entries PROFILE.role and so on of the Secret varve-vault, and by no others.
+        #[schemars(length(max = 63), pattern(crate::common::NAME))]
+        pub profile: Option<String>,
     }
 
     pub struct Threshold {

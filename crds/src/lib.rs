@@ -5,6 +5,7 @@
 #![expect(unreachable_pub, reason = "kube derives a private copy of each kind that has a rule on its name")]
 
 pub mod backup;
+pub mod block_device;
 pub mod claim;
 pub mod cluster;
 pub mod common;
@@ -13,9 +14,13 @@ pub mod deployment;
 pub mod device;
 pub mod drill;
 pub mod driver;
+pub mod elastic;
+pub mod filesystem;
 pub mod names;
+pub mod nfs_export;
 pub mod node;
 pub mod ops;
+pub mod pillar;
 pub mod placement;
 pub mod pool;
 pub mod replication;
@@ -27,17 +32,24 @@ pub mod volume_state;
 pub mod worker_plan;
 
 pub use backup::{StorageBackup, StorageBackupPolicy};
+pub use block_device::BlockDevice;
 pub use cluster::StorageCluster;
 pub use control_plane::ControlPlane;
 pub use deployment::ClusterDeploymentConfig;
 pub use device::StorageDevice;
 pub use drill::TestFailover;
 pub use driver::SimplyblockDriver;
+pub use elastic::{class::ElasticStorageClass, cluster::ElasticCluster};
+pub use nfs_export::NFSExport;
 pub use node::StorageNode;
 pub use ops::{
     backup::StorageBackupOps, cluster::StorageClusterOps, control_plane::ControlPlaneOps, device::StorageDeviceOps,
     discover::OperatorOps, group_snapshot::VolumeGroupSnapshotOps, node::StorageNodeOps, pool::StoragePoolOps,
     replication::ReplicationOps, volume::PersistentVolumeOps,
+};
+pub use pillar::{
+    agent::PillarAgent, class::PillarStorageClass, protocol::PillarProtocol, store::PillarStore,
+    volume::PillarVolumeState,
 };
 pub use pool::StoragePool;
 pub use replication::{ReplicationPair, ReplicationPolicy, ReplicationSlot};

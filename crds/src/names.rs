@@ -24,6 +24,14 @@ pub const REWRITES_DRAFT: &str = "varve.io/rewrites-draft";
 pub const LOCK_ANNOTATION: &str = "storage.simplyblock.io/active-ops";
 /// On a StorageNode: further blank devices for it to take, with commas between.
 pub const ADDED_DEVICES_ANNOTATION: &str = "varve.io/added-devices";
+/// On that of an ElasticCluster: the `attachment` of each BlockDevice that it may take while that is blank.
+pub const PICKED_ANNOTATION: &str = "varve.io/picked-attachments";
+
+/// On what an ElasticCluster has been expanded into: its name.
+pub const ELASTIC_LABEL: &str = "varve.io/elastic-cluster";
+
+/// The topology key whose value is the worker's name. The kubelet makes it a label once the node plugin has registered.
+pub const WORKER_KEY: &str = "topology.varve.io/worker";
 
 pub const VOLUME_ID_LABEL: &str = "varve.io/volume-id";
 

@@ -1,6 +1,9 @@
 //! StoragePool.
 
-use crate::schema::{immutable, parts, requires, set_once, words};
+use crate::{
+    filesystem::Filesystem,
+    schema::{immutable, parts, requires, set_once, words},
+};
 
 parts! {
     #[derive(kube::CustomResource)]
@@ -13,7 +16,7 @@ parts! {
     #[kube(printcolumn(name = "Classes", type_ = "string", json_path = ".status.storageClassNames"))]
     #[kube(printcolumn(name = "UUID", type_ = "string", json_path = ".status.uuid", priority = "1"))]
     #[kube(printcolumn(name = "Message", type_ = "string", json_path = ".status.message"))]
-    #[schemars(transform = immutable(&["clusterRef"]), transform = set_once(&["volumeDefaults"]))]
+    #[schemars(transform = immutable(&["clusterRef", "redundancy"]), transform = set_once(&["volumeDefaults"]))]
     #[schemars(transform = requires(
         "self.?allowedNodes.orValue([]).size() == 0 || self.?volumeDefaults.?enableDHCHAP.orValue(false)",
         "requires volumeDefaults.enableDHCHAP",
@@ -29,6 +32,19 @@ parts! {
         pub limits: Option<Limits>,
         /// What its volumes get where their class says nothing.
         pub volume_defaults: Option<VolumeDefaults>,
+        /// In place of its cluster's scheme.
+        pub redundancy: Option<Redundancy>,
+    }
+
+    #[schemars(transform = requires("self.minCopies <= self.parityChunks + 1", "is at most parityChunks + 1", Some("minCopies")))]
+    pub struct Redundancy {
+        #[schemars(range(min = 1, max = 16))]
+        pub data_chunks: u8,
+        #[schemars(range(max = 4))]
+        pub parity_chunks: u8,
+        /// The fewest copies with which a write is acknowledged while failure domains are down.
+        #[schemars(range(min = 1, max = 5))]
+        pub min_copies: u8,
     }
 
     pub struct Limits {
@@ -106,7 +122,4 @@ parts! {
 
 words! {
     pub enum Phase { Pending, Ready, Deleting }
-
-    #[serde(rename_all = "lowercase")]
-    pub enum Filesystem { Xfs, Ext4 }
 }

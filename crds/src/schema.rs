@@ -96,6 +96,10 @@ fn check_as_in_a_pod(fields: &mut Value) {
             fields[amounts]["additionalProperties"]["pattern"] = QUANTITY.into();
         }
     }
+    if fields.get("matchExpressions").is_some() {
+        fields["matchExpressions"]["items"]["properties"]["operator"]["enum"] =
+            json!(["In", "NotIn", "Exists", "DoesNotExist"]);
+    }
     if fields.get("tolerationSeconds").is_some() {
         fields["operator"]["enum"] = json!(["", "Equal", "Exists", "Gt", "Lt"]);
         fields["effect"]["enum"] = json!(["", "NoSchedule", "PreferNoSchedule", "NoExecute"]);
@@ -136,7 +140,16 @@ fn tidy(schema: &mut Value, is_borrowed: bool) {
 
 pub fn definitions() -> Vec<Value> {
     let all = [
+        BlockDevice::crd(),
         ClusterDeploymentConfig::crd(),
+        ElasticCluster::crd(),
+        ElasticStorageClass::crd(),
+        NFSExport::crd(),
+        PillarAgent::crd(),
+        PillarProtocol::crd(),
+        PillarStorageClass::crd(),
+        PillarStore::crd(),
+        PillarVolumeState::crd(),
         ControlPlane::crd(),
         ControlPlaneOps::crd(),
         OperatorOps::crd(),

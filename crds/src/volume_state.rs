@@ -93,3 +93,29 @@ parts! {
 words! {
     pub enum Phase { Provisioning, Ready, ControllerPublished }
 }
+
+impl Publication {
+    /// Adds it, unless it is there.
+    pub fn join(self, others: &mut Vec<Self>, is_shared: bool) -> Result<(), Clash> {
+        let keeps_out =
+            |it: &&Self| it.initiator_id != self.initiator_id && (!is_shared || it.access_mode != self.access_mode);
+        if let Some(other) = others.iter().find(keeps_out) {
+            return Err(Clash::AttachedTo(other.node_id.clone()));
+        }
+        match others.iter().find(|present| present.initiator_id == self.initiator_id) {
+            None => others.push(self),
+            Some(present) if present.revoking => return Err(Clash::BeingDetached),
+            Some(present) if *present != self => return Err(Clash::AttachedAs(present.access_mode.clone())),
+            Some(_) => {}
+        }
+        Ok(())
+    }
+}
+
+/// Why a worker cannot be given a volume.
+pub enum Clash {
+    AttachedTo(String),
+    /// To that very worker, with this access mode.
+    AttachedAs(String),
+    BeingDetached,
+}

@@ -23,6 +23,9 @@ pub struct WorkerPlan {
     /// The first with an address is used. Without any, the worker's address is.
     pub peer_interfaces: Vec<String>,
     pub client_interface: Option<String>,
+    /// CIDRs. If there are any, they count in place of those interfaces.
+    pub peer_networks: Vec<String>,
+    pub client_networks: Vec<String>,
     pub nodes: Vec<NodePlan>,
     /// The names of the nodes that have never joined. Only they take blank devices that no name picks, or erase any.
     pub newcomers: Vec<String>,
@@ -53,6 +56,8 @@ pub struct DeviceChoice {
     pub names: Vec<String>,
     /// Taken beside the rest, if they are there and are blank or its own.
     pub added: Vec<String>,
+    /// If it is set, no filter picks further ones, and a blank one has to have one of these attachments.
+    pub picked: Option<Vec<String>>,
     pub may_erase: bool,
     pub nvme_only: bool,
     pub allowed_addresses: Vec<String>,

@@ -1,45 +1,16 @@
 //! How a volume is to be used.
 
-use std::fmt;
-
 use tonic::Status;
+pub(crate) use varve_crds::filesystem::Filesystem;
+use varve_crds::volume_state::{Clash, Publication};
 
 use crate::v1::{
     VolumeCapability,
     volume_capability::{AccessType, access_mode::Mode},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Filesystem {
-    Ext4,
-    Xfs,
-}
-
-impl Filesystem {
-    pub(crate) const USUAL: Self = Self::Ext4;
-
-    pub(crate) fn parse(name: &str) -> Result<Self, String> {
-        match name.to_ascii_lowercase().as_str() {
-            "ext4" => Ok(Self::Ext4),
-            "xfs" => Ok(Self::Xfs),
-            _ => Err(format!("fstype is {name:.40?}, and may be ext4 or xfs")),
-        }
-    }
-
-    /// mkfs refuses less, or leaves the journal out.
-    pub(crate) fn least_bytes(self) -> u64 {
-        match self {
-            Self::Ext4 => 16 << 20,
-            Self::Xfs => 300 << 20,
-        }
-    }
-}
-
-impl fmt::Display for Filesystem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Ext4 { "ext4" } else { "xfs" })
-    }
-}
+/// The fstype that asks for an export with layouts, whatever the access mode. Its filesystem is xfs.
+const EXPORTED: &str = "pnfs";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
@@ -55,32 +26,47 @@ pub(crate) enum Form {
 pub(crate) struct Access {
     pub(crate) form: Form,
     pub(crate) mode: Mode,
+    /// One worker mounts it, and all use it over NFS.
+    pub(crate) is_exported: bool,
+    pub(crate) has_layouts: bool,
 }
 
 impl Access {
     pub(crate) fn parse(capability: Option<&VolumeCapability>) -> Result<Self, Status> {
         let capability = capability.ok_or_else(|| Status::invalid_argument("volume_capability is missing"))?;
-        let form = match &capability.access_type {
+        let (form, asks_for_export) = match &capability.access_type {
             None => return Err(Status::invalid_argument("volume_capability has neither block nor mount")),
-            Some(AccessType::Block(_)) => Form::Block,
+            Some(AccessType::Block(_)) => (Form::Block, false),
             Some(AccessType::Mount(mount)) => {
-                let filesystem = (!mount.fs_type.is_empty()).then(|| Filesystem::parse(&mount.fs_type)).transpose();
-                Form::Mount {
-                    filesystem: filesystem.map_err(Status::invalid_argument)?,
-                    options: mount.mount_flags.clone(),
-                }
+                let asks_for_export = mount.fs_type.eq_ignore_ascii_case(EXPORTED);
+                let filesystem = match mount.fs_type.as_str() {
+                    _ if asks_for_export => Some(Filesystem::Xfs),
+                    "" => None,
+                    name => Some(Filesystem::parse(name).map_err(Status::invalid_argument)?),
+                };
+                (Form::Mount { filesystem, options: mount.mount_flags.clone() }, asks_for_export)
             }
         };
         match capability.access_mode.unwrap_or_default().mode() {
             Mode::Unknown => Err(Status::invalid_argument("volume_capability has no access_mode")),
-            Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter if form != Form::Block => {
-                Err(Status::invalid_argument(
-                    "accessModes: ReadWriteMany takes volumeMode Block, since ext4 and xfs serve one worker",
-                ))
-            }
             Mode::MultiNodeSingleWriter => Err(Status::invalid_argument("access_mode: all workers write, or none")),
-            mode => Ok(Self { form, mode }),
+            mode => {
+                let is_exported = asks_for_export || mode == Mode::MultiNodeMultiWriter && form != Form::Block;
+                Ok(Self { form, mode, is_exported, has_layouts: asks_for_export })
+            }
         }
+    }
+
+    /// Adds the worker to those that a volume is attached to, unless one of them keeps it out.
+    pub(crate) fn record(&self, worker: &str, readonly: bool, others: &mut Vec<Publication>) -> Result<(), Status> {
+        let (node_id, initiator_id, access_mode) =
+            (worker.into(), crate::host_nqn(worker)?, self.mode.as_str_name().into());
+        let publication = Publication { node_id, initiator_id, access_mode, readonly, revoking: false };
+        publication.join(others, self.is_shared()).map_err(|clash| match clash {
+            Clash::AttachedTo(other) => Status::failed_precondition(format!("the volume is still attached to {other}")),
+            Clash::AttachedAs(mode) => Status::already_exists(format!("it is attached there as {mode}")),
+            Clash::BeingDetached => Status::aborted("the volume is still being detached"),
+        })
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
@@ -95,6 +81,7 @@ impl Access {
     pub(crate) fn filesystem(&self) -> Option<Filesystem> {
         match self.form {
             Form::Block => None,
+            Form::Mount { filesystem: None, .. } if self.is_exported => Some(Filesystem::Xfs),
             Form::Mount { filesystem, .. } => Some(filesystem.unwrap_or(Filesystem::USUAL)),
         }
     }

@@ -3,7 +3,10 @@
 use std::fmt;
 
 use tonic::Status;
-use varve_crds::names::{HOST_PREFIX, object_name};
+use varve_crds::{
+    names::{HOST_PREFIX, fingerprint, object_name},
+    nfs_export::is_server_nqn,
+};
 use varve_proto::{
     limits::MAX_NAME_BYTES,
     names::{check_distinct_name, check_name, check_nqn},
@@ -41,6 +44,14 @@ impl Handle {
     /// For `LocateVolume`.
     pub(crate) fn request(self) -> v1::GetVolumeRequest {
         v1::GetVolumeRequest { cluster: self.cluster.to_string(), name: self.volume.to_string() }
+    }
+}
+
+/// The UUID that a worker's kernel knows the volume by, for a handle of a cluster or of a pillar agent.
+pub(crate) fn identity_of(volume_id: &str) -> Result<VolumeId, Status> {
+    match crate::pillar::Handle::parse(volume_id) {
+        Ok(_) => Ok(VolumeId(fingerprint(volume_id))),
+        Err(_) => Ok(Handle::parse(volume_id)?.volume),
     }
 }
 
@@ -97,5 +108,5 @@ pub fn host_nqn(worker: &str) -> Result<String, Status> {
 }
 
 pub(crate) fn worker_of(nqn: &str) -> Option<&str> {
-    nqn.strip_prefix(HOST_PREFIX)
+    nqn.strip_prefix(HOST_PREFIX).filter(|_| !is_server_nqn(nqn))
 }

@@ -12,6 +12,8 @@ use crate::{
 
 pub(crate) struct Identity {
     pub(crate) driver_name: String,
+    /// Otherwise they are in pillar agents' pools, which have no topology, groups or changed-block lists.
+    pub(crate) has_cluster_volumes: bool,
 }
 
 #[tonic::async_trait]
@@ -25,14 +27,16 @@ impl v1::identity_server::Identity for Identity {
         &self,
         _: Request<v1::GetPluginCapabilitiesRequest>,
     ) -> Reply<v1::GetPluginCapabilitiesResponse> {
-        let kinds = [
-            Type::Service(Service { r#type: service::Type::ControllerService.into() }),
-            Type::Service(Service { r#type: service::Type::VolumeAccessibilityConstraints.into() }),
-            Type::Service(Service { r#type: service::Type::GroupControllerService.into() }),
-            Type::Service(Service { r#type: service::Type::SnapshotMetadataService.into() }),
-            Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() }),
+        let more = [
+            service::Type::VolumeAccessibilityConstraints,
+            service::Type::GroupControllerService,
+            service::Type::SnapshotMetadataService,
         ];
-        let capabilities = kinds.map(|kind| v1::PluginCapability { r#type: Some(kind) }).into();
+        let services =
+            [service::Type::ControllerService].into_iter().chain(more.into_iter().filter(|_| self.has_cluster_volumes));
+        let growth = Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() });
+        let kinds = services.map(|kind| Type::Service(Service { r#type: kind.into() })).chain([growth]);
+        let capabilities = kinds.map(|kind| v1::PluginCapability { r#type: Some(kind) }).collect();
         Ok(Response::new(v1::GetPluginCapabilitiesResponse { capabilities }))
     }
 

@@ -4,14 +4,16 @@
 pub mod addons;
 mod attributes;
 mod capability;
+mod claims;
 mod controller;
 mod handle;
 mod identity;
 mod node;
 mod parameters;
+mod pillar;
 mod reduction;
 mod services;
-mod turns;
+mod sizes;
 
 use std::{
     fs, io,
@@ -27,6 +29,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Response, Status, service::Routes, transport::Server};
+use varve_crds::names::WORKER_KEY;
 use varve_proto::{
     admin::Client,
     dial::{DialError, Directory, root_cause},
@@ -44,8 +47,6 @@ pub mod v1 {
 
 type Reply<T> = Result<Response<T>, Status>;
 
-/// The topology key whose value is the worker's name.
-const WORKER_KEY: &str = "topology.varve.io/worker";
 /// The topology key that workers with dm-vdo have, as `true`.
 const VDO_KEY: &str = "topology.varve.io/vdo";
 const ZONE_KEY: &str = "topology.kubernetes.io/zone";
@@ -54,11 +55,22 @@ const REGION_KEY: &str = "topology.kubernetes.io/region";
 pub struct Config {
     pub socket: PathBuf,
     pub driver_name: String,
-    pub control_plane: Directory,
+    pub backing: Backing,
     /// Serves the controller service, with the StorageNodes of this namespace.
     pub controller: Option<String>,
     /// Serves the node service, as this worker.
     pub node: Option<String>,
+}
+
+/// Where the driver's volumes are.
+pub enum Backing {
+    Clusters {
+        control_plane: Directory,
+        /// The namespace of the NFSExports. Without one there are no shared filesystems.
+        exports: Option<String>,
+    },
+    /// The controller shows the agents the admin's identity in this folder.
+    PillarAgents { tls_dir: PathBuf },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,24 +104,42 @@ pub fn run(config: Config) -> Result<(), DriverError> {
     outcome
 }
 
-async fn serve(Config { socket, driver_name, control_plane, controller, node }: Config) -> Result<(), DriverError> {
-    let client = Client::new(control_plane)?;
+async fn serve(Config { socket, driver_name, backing, controller, node }: Config) -> Result<(), DriverError> {
     let kubernetes = kube::Client::try_default().await.map_err(|error| DriverError::Kubernetes(error.into()))?;
-    let mut routes = Routes::new(IdentityServer::new(identity::Identity { driver_name: driver_name.clone() }));
-    if let Some(namespace) = controller {
-        let plugin = Arc::new(controller::Plugin::start(client.clone(), kubernetes.clone(), &namespace));
-        routes = routes.add_service(ControllerServer::from_arc(plugin.clone()));
-        routes = routes.add_service(SnapshotMetadataServer::from_arc(plugin.clone()));
-        routes = routes.add_service(GroupControllerServer::from_arc(plugin));
-        routes = routes
-            .add_service(addons::identity::identity_server::IdentityServer::new(identity::Identity { driver_name }));
-        routes = routes.add_service(addons::replication::controller_server::ControllerServer::new(addons::Replicator(
-            client.clone(),
-        )));
-    }
-    if let Some(worker) = node {
-        let plugin = node::Plugin::start(client, kubernetes, worker).map_err(DriverError::Worker)?;
-        routes = routes.add_service(NodeServer::new(plugin));
+    let has_cluster_volumes = matches!(backing, Backing::Clusters { .. });
+    let identity = || identity::Identity { driver_name: driver_name.clone(), has_cluster_volumes };
+    let mut routes = Routes::new(IdentityServer::new(identity()));
+    let node = match backing {
+        Backing::Clusters { control_plane, exports } => {
+            let (client, exports) =
+                (Client::new(control_plane)?, exports.map(|it| kube::Api::namespaced(kubernetes.clone(), &it)));
+            if let Some(namespace) = controller {
+                let plugin = Arc::new(controller::Plugin::start(
+                    client.clone(),
+                    kubernetes.clone(),
+                    &namespace,
+                    exports.clone(),
+                ));
+                routes = routes
+                    .add_service(ControllerServer::from_arc(plugin.clone()))
+                    .add_service(SnapshotMetadataServer::from_arc(plugin.clone()))
+                    .add_service(GroupControllerServer::from_arc(plugin))
+                    .add_service(addons::identity::identity_server::IdentityServer::new(identity()))
+                    .add_service(addons::replication::controller_server::ControllerServer::new(addons::Replicator(
+                        client.clone(),
+                    )));
+            }
+            node.map(|worker| node::Plugin::for_clusters(client, kubernetes, worker, exports))
+        }
+        Backing::PillarAgents { tls_dir } => {
+            if controller.is_some() {
+                routes = routes.add_service(ControllerServer::new(pillar::Plugin::start(kubernetes.clone(), tls_dir)?));
+            }
+            node.map(|worker| node::Plugin::for_pillar_agents(kubernetes, worker))
+        }
+    };
+    if let Some(plugin) = node {
+        routes = routes.add_service(NodeServer::new(plugin.map_err(DriverError::Worker)?));
     }
     let failed = |cause| DriverError::Serve { path: socket.clone(), cause };
     let listener = listen(&socket).map_err(|error| failed(error.to_string()))?;
@@ -129,6 +159,20 @@ fn listen(socket: &Path) -> io::Result<UnixListener> {
 
 fn required<'a>(field: &str, value: &'a str) -> Result<&'a str, Status> {
     if value.is_empty() { Err(Status::invalid_argument(format!("{field} is missing"))) } else { Ok(value) }
+}
+
+/// For calls that have nothing to do if the volume is not there.
+fn unless_gone<T>(outcome: Result<T, Status>) -> Result<Option<T>, Status> {
+    match outcome {
+        Err(status) if status.code() == tonic::Code::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+async fn check_worker(kubernetes: &kube::Client, worker: &str) -> Result<(), Status> {
+    let workers = kube::Api::<k8s_openapi::api::core::v1::Node>::all(kubernetes.clone());
+    let found = workers.get_metadata_opt(worker).await.map_err(from_kubernetes)?;
+    found.map(drop).ok_or_else(|| Status::not_found(format!("there is no worker {worker}")))
 }
 
 fn signed(bytes: u64) -> i64 {

@@ -30,8 +30,6 @@ pub(crate) struct Parameters {
     pub(crate) services: Services,
     mkfs_options: String,
     reserved_percent: Option<String>,
-    /// Its namespace and name.
-    pub(crate) claim: Option<(String, String)>,
 }
 
 pub(crate) fn number<T: std::str::FromStr>(value: &str) -> Result<T, String> {
@@ -57,8 +55,7 @@ impl Parameters {
             ),
             _ => return Err("parameters distr_ndcs and distr_npcs: give both or neither".into()),
         };
-        let claim = |part| given.get(&format!("{KUBERNETES_PREFIX}pvc/{part}")).cloned();
-        Ok(Self { claim: claim("namespace").zip(claim("name")), ..parsed })
+        Ok(parsed)
     }
 
     fn take(&mut self, key: &str, value: &str, chunks: &mut [Option<u8>; 2]) -> Result<(), String> {
@@ -108,29 +105,15 @@ impl Parameters {
     }
 }
 
-/// Only flags that shape the filesystem pass, each with one value, so none can name another file or device.
 pub(crate) fn mkfs_arguments(filesystem: Filesystem, options: &str) -> Result<Vec<&str>, String> {
-    let flags: &[&str] = match filesystem {
-        Filesystem::Ext4 => &["-b", "-C", "-E", "-G", "-I", "-i", "-J", "-L", "-m", "-N", "-O", "-T"],
-        Filesystem::Xfs => &["-b", "-d", "-i", "-L", "-l", "-m", "-n"],
-    };
-    let is_harmless = |value: &str| {
-        let names_a_device = |part: &str| {
-            let key = part.split('=').next().unwrap_or_default();
-            ["name", "file", "logdev", "device", "offset"].contains(&key)
-        };
-        !value.starts_with('-')
-            && value.chars().all(|c| c.is_ascii_alphanumeric() || "_=,.^-".contains(c))
-            && !value.split(',').any(names_a_device)
-    };
-    let words: Vec<_> = options.split_whitespace().collect();
-    match words.chunks(2).find(|pair| !matches!(pair, [flag, value] if flags.contains(flag) && is_harmless(value))) {
-        None => Ok(words),
-        Some(pair) => Err(format!(
-            "parameter {MKFS_OPTIONS} has {:.100?}: mkfs.{filesystem} is given only {}, each with a plain value after a space",
-            pair.join(" "),
-            flags.join(", ")
-        )),
+    filesystem.mkfs_arguments(options).map_err(|why| format!("parameter {MKFS_OPTIONS} has {why}"))
+}
+
+/// For a snapshot class.
+pub(crate) fn refuse_parameters(parameters: &HashMap<String, String>) -> Result<(), tonic::Status> {
+    match parameters.keys().filter(|key| !key.starts_with(KUBERNETES_PREFIX)).min() {
+        Some(key) => Err(tonic::Status::invalid_argument(format!("parameter {key:.100}: a snapshot class takes none"))),
+        None => Ok(()),
     }
 }
 
@@ -172,10 +155,7 @@ mod tests {
         .unwrap();
         assert_eq!(parsed.cluster, ClusterChoice::ByTopology(ZONE_KEY, [("a".into(), "main".into())].into()));
         assert_eq!((&*parsed.pool, parsed.scheme, parsed.max_size_bytes), ("fast", "4+2".parse().ok(), Some(10 << 30)));
-        assert_eq!(
-            (parsed.strip, &parsed.claim),
-            (StripSize::new(64 << 10).ok(), &Some(("shop".into(), "data".into())))
-        );
+        assert_eq!(parsed.strip, StripSize::new(64 << 10).ok());
         let options = parsed.services.options().unwrap();
         assert_eq!(options.ceilings.unwrap().into_array(), [Some(0), None, Some(3 << 20), None]);
         assert_eq!(
@@ -205,15 +185,5 @@ mod tests {
         }
         assert!(parse(&[("cluster_id", "a"), ("region_cluster_map", "{}")]).unwrap_err().contains("only one"));
         assert!(parse(&[("distr_ndcs", "2"), ("dataLayout.dataChunks", "4")]).unwrap_err().contains("other spelling"));
-    }
-
-    #[test]
-    fn mkfs_options_cannot_reach_beyond_the_volume() {
-        assert_eq!(mkfs_arguments(Filesystem::Xfs, "-m crc=1,reflink=0 -L db").unwrap().len(), 4);
-        for options in ["/dev/sda", "-f", "-L", "-l logdev=sda", "-d size=1g,name=x", "-L a;b", "-L -f", "-p x"] {
-            assert!(mkfs_arguments(Filesystem::Xfs, options).is_err(), "{options}");
-        }
-        assert!(mkfs_arguments(Filesystem::Ext4, "-d etc").is_err());
-        assert!(mkfs_arguments(Filesystem::Ext4, "-J device=LABEL=x").is_err());
     }
 }

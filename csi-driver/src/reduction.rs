@@ -52,7 +52,7 @@ impl Reduction {
     }
 
     pub(crate) fn admit(self, access: &Access) -> Result<(), Status> {
-        match self != Self::None && access.is_shared() {
+        match self != Self::None && (access.is_shared() || access.is_exported) {
             true => Err(Status::invalid_argument("accessModes: client compression and deduplication serve one worker")),
             false => Ok(()),
         }

@@ -3,7 +3,7 @@
 varve-operator:
   namespaced:
     - apiGroups: [storage.simplyblock.io]
-      resources: [controlplanes, simplyblockdrivers, controlplaneops, operatorops, storageclusterops, storagedeviceops, storagepoolops]
+      resources: [controlplanes, nfsexports, simplyblockdrivers, controlplaneops, operatorops, storageclusterops, storagedeviceops, storagepoolops]
       verbs: [get, list, watch, patch]
     - apiGroups: [storage.simplyblock.io]
       resources: [clusterdeploymentconfigs, storageclusters, storagenodes, storagepools]
@@ -38,6 +38,13 @@ varve-operator:
         - storagesitedeployments/status
         - testfailovers/status
       verbs: [patch]
+    - {apiGroups: [storage.simplyblock.io], resources: [nfsexports/status, nfsexports/finalizers], verbs: [update]}
+    - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch]}
+    {{- if .Values.elastic.enabled }}
+    - {apiGroups: [storage.deckhouse.io], resources: [elasticclusters, elasticstorageclasses], verbs: [list, watch, patch]}
+    - {apiGroups: [storage.deckhouse.io], resources: [elasticclusters/status, elasticstorageclasses/status], verbs: [patch]}
+    - {apiGroups: [storage.simplyblock.io], resources: [storageclusters, storagepools], verbs: [delete]}
+    {{- end }}
     - {apiGroups: [varve.io], resources: [shardgroups/status], verbs: [patch]}
     # Some clusters ask for this of whoever makes an owner reference.
     - apiGroups: [storage.simplyblock.io]
@@ -89,6 +96,17 @@ varve-operator:
     - {apiGroups: [work.open-cluster-management.io], resources: [manifestworks], verbs: [get, list, create, patch, delete]}
     - {apiGroups: [view.open-cluster-management.io], resources: [managedclusterviews], verbs: [get, list, create, patch, delete]}
     {{- end }}
+    {{- if .Values.elastic.enabled }}
+    - {apiGroups: [varve.io], resources: [blockdevices], verbs: [list, watch]}
+    {{- end }}
+    {{- if .Values.pillar.enabled }}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillaragents, pillarprotocols, pillarstores], verbs: [list, watch, patch]}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillarstorageclasses, pillarvolumestates], verbs: [list, watch]}
+    - apiGroups: [pillar-csi.bhyoo.com]
+      resources: [pillaragents/status, pillarprotocols/status, pillarstorageclasses/status, pillarstores/status, pillarvolumestates/status]
+      verbs: [patch]
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillarstorageclasses/finalizers], verbs: [update]}
+    {{- end }}
     # To restore a backup or a group.
     - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
     - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots, volumesnapshotcontents], verbs: [get, list]}
@@ -122,6 +140,7 @@ varve-operator:
 varve-csi-controller:
   namespaced:
     - {apiGroups: [storage.simplyblock.io], resources: [storagenodes], verbs: [list, watch]}
+    - {apiGroups: [storage.simplyblock.io], resources: [nfsexports], verbs: [get, create, patch, delete]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
     # The sidecar of csi-addons announces itself, under the name of its Deployment.
     - {apiGroups: [csiaddons.openshift.io], resources: [csiaddonsnodes], verbs: [get, watch, create, update]}
@@ -130,6 +149,11 @@ varve-csi-controller:
   everywhere:
     - {apiGroups: [varve.io], resources: [volumestates], verbs: [get, list, create, delete]}
     - {apiGroups: [varve.io], resources: [volumestates/status], verbs: [update]}
+    {{- if .Values.pillar.enabled }}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillaragents, pillarprotocols, pillarstorageclasses, pillarstores], verbs: [get]}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillarvolumestates], verbs: [get, list, create, delete]}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillarvolumestates/status], verbs: [update]}
+    {{- end }}
     - {apiGroups: [varve.io], resources: [volumereverts], verbs: [list, watch]}
     - {apiGroups: [varve.io], resources: [volumereverts/status], verbs: [patch]}
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
@@ -158,8 +182,23 @@ varve-csi-controller:
 varve-csi-node:
   namespaced:
     - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+    - {apiGroups: [storage.simplyblock.io], resources: [nfsexports], verbs: [get, list, watch]}
+    - {apiGroups: [storage.simplyblock.io], resources: [nfsexports/status], verbs: [patch]}
   everywhere:
     - {apiGroups: [""], resources: [nodes], verbs: [get]}
+    {{- if .Values.pillar.enabled }}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillarvolumestates], verbs: [get]}
+    - {apiGroups: [pillar-csi.bhyoo.com], resources: [pillarvolumestates/status], verbs: [update]}
+    {{- end }}
+
+{{- if .Values.elastic.enabled }}
+varve-inventory:
+  namespaced:
+    - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  everywhere:
+    - {apiGroups: [""], resources: [nodes], verbs: [get]}
+    - {apiGroups: [varve.io], resources: [blockdevices], verbs: [list, create, patch, delete]}
+{{- end }}
 
 # Its pods are given no token, and so have no access to Kubernetes.
 varve-storage-node:

@@ -8,6 +8,17 @@ jsonLogs: false
 # On a hub of Open Cluster Management: lets the operator put objects on managed clusters, for drills and deployments.
 hub: false
 
+# ElasticCluster and ElasticStorageClass, with an inventory of every worker's disks. See docs/elastic.md.
+elastic:
+  enabled: false
+
+# Volumes in LVM and ZFS pools that exist. See docs/pillar.md.
+pillar:
+  enabled: false
+  agent:
+    # The pools of the agents on workers: {lvm: {volumeGroup: VG, thinPool: LV}} or {zfs: {pool: POOL, parentDataset: PATH}}.
+    backends: []
+
 operator:
   replicas: 1
   resources:

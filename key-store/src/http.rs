@@ -1,32 +1,27 @@
 //! JSON over HTTPS, which is all that Vault and the API server need here. It follows no redirect.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{error::Error, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnectorBuilder};
+use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, pem::PemObject},
-};
 use serde_json::Value;
 
-use crate::{KeyStoreError, Result};
+use crate::{KeyStoreError, Result, trust::Trust};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// A full Secret, in JSON.
 const MAX_ANSWER_BYTES: usize = 4 << 20;
 
-type Failure = Box<dyn Error + Send + Sync>;
+pub(crate) type Failure = Box<dyn Error + Send + Sync>;
 
 pub(crate) struct Service {
     /// For errors.
     pub(crate) name: &'static str,
     pub(crate) url: String,
-    /// In PEM form. Without one, the system's authorities are trusted.
-    pub(crate) authority: Option<String>,
+    pub(crate) trust: Trust,
     /// Sent as a bearer's, which both kinds of service take.
     pub(crate) token: Option<String>,
 }
@@ -58,7 +53,7 @@ impl Service {
         body: Option<Value>,
     ) -> std::result::Result<(u16, Value), Failure> {
         let connector =
-            HttpsConnectorBuilder::new().with_tls_config(self.tls()?).https_or_http().enable_http1().build();
+            HttpsConnectorBuilder::new().with_tls_config(self.trust.config()?).https_or_http().enable_http1().build();
         let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let mut request =
             Request::builder().method(method).uri(format!("{}{path}", self.url)).header("content-type", kind);
@@ -70,19 +65,5 @@ impl Service {
         let status = response.status().as_u16();
         let answer = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await?.to_bytes();
         Ok((status, serde_json::from_slice(&answer).unwrap_or_default()))
-    }
-
-    fn tls(&self) -> std::result::Result<ClientConfig, Failure> {
-        #[expect(deprecated, reason = "tonic and kube use ring too, and one provider is enough to build")]
-        let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let (config, mut roots) = (config.with_safe_default_protocol_versions()?, RootCertStore::empty());
-        let Some(pem) = &self.authority else { return Ok(config.with_native_roots()?.with_no_client_auth()) };
-        for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
-            roots.add(certificate?)?;
-        }
-        if roots.is_empty() {
-            return Err("ca.crt holds no certificate".into());
-        }
-        Ok(config.with_root_certificates(roots).with_no_client_auth())
     }
 }

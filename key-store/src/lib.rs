@@ -8,6 +8,7 @@ mod files;
 mod folder;
 mod http;
 mod secret;
+mod trust;
 mod vault;
 
 use std::{io, path::PathBuf};

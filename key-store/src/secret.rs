@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::Method;
 use serde_json::{Value, json};
 
-use crate::{ACCOUNT_DIR, KeyStoreError, Result, files::read, http::Service};
+use crate::{ACCOUNT_DIR, KeyStoreError, Result, files::read, http::Service, trust::Trust};
 
 async fn call(method: Method, secret: &str, body: Option<Value>) -> Result<Value> {
     let name = "the API server";
@@ -15,7 +15,8 @@ async fn call(method: Method, secret: &str, body: Option<Value>) -> Result<Value
     };
     let url = if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
     let [authority, token, namespace] = ["ca.crt", "token", "namespace"].map(|file| Path::new(ACCOUNT_DIR).join(file));
-    let service = Service { name, url, authority: Some(read(&authority).await?), token: Some(read(&token).await?) };
+    let service =
+        Service { name, url, trust: Trust::Authority(read(&authority).await?), token: Some(read(&token).await?) };
     service.call(method, &format!("/api/v1/namespaces/{}/secrets/{secret}", read(&namespace).await?), body).await
 }
 

@@ -22,10 +22,11 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use varve_crds::{
-    ControlPlane, ControlPlaneOps, OperatorOps, PersistentVolumeOps, ReplicationOps, ReplicationPair,
-    ReplicationPolicy, ReplicationSlot, ShardGroup, StorageBackup, StorageBackupOps, StorageBackupPolicy,
-    StorageCluster, StorageClusterOps, StorageDevice, StorageDeviceOps, StorageNode, StorageNodeOps, StoragePool,
-    StoragePoolOps, StorageSiteDeployment, TestFailover, VolumeGroupSnapshotOps,
+    BlockDevice, ControlPlane, ControlPlaneOps, ElasticCluster, ElasticStorageClass, NFSExport, OperatorOps,
+    PersistentVolumeOps, PillarAgent, PillarProtocol, PillarStorageClass, PillarStore, PillarVolumeState,
+    ReplicationOps, ReplicationPair, ReplicationPolicy, ReplicationSlot, ShardGroup, StorageBackup, StorageBackupOps,
+    StorageBackupPolicy, StorageCluster, StorageClusterOps, StorageDevice, StorageDeviceOps, StorageNode,
+    StorageNodeOps, StoragePool, StoragePoolOps, StorageSiteDeployment, TestFailover, VolumeGroupSnapshotOps,
 };
 
 use crate::{
@@ -52,6 +53,19 @@ where
 {
     fn start(api: Api<K>, kind: K::DynamicType, config: watcher::Config, changes: &watch::Sender<()>) -> Self {
         Self::start_with(api, kind, config, changes, |_| {})
+    }
+
+    /// Unless `is_on` it stays empty. Another product may then have kinds of that name, in another form.
+    fn start_if(is_on: bool, api: Api<K>, changes: &watch::Sender<()>) -> Self
+    where
+        K::DynamicType: Default,
+    {
+        if is_on {
+            return Self::start(api, Default::default(), watcher::Config::default(), changes);
+        }
+        let mut writer = Writer::<K>::default();
+        writer.apply_watcher_event(&watcher::Event::InitDone);
+        Self { store: writer.as_reader(), kind: Default::default(), namespace: None }
     }
 
     /// `slim` drops what is not needed of an object.
@@ -133,6 +147,15 @@ pub(crate) struct Caches {
     pub(crate) replication_ops: Cache<ReplicationOps>,
     pub(crate) drills: Cache<TestFailover>,
     pub(crate) sites: Cache<StorageSiteDeployment>,
+    pub(crate) exports: Cache<NFSExport>,
+    pub(crate) elastic_clusters: Cache<ElasticCluster>,
+    pub(crate) elastic_classes: Cache<ElasticStorageClass>,
+    pub(crate) block_devices: Cache<BlockDevice>,
+    pub(crate) pillar_agents: Cache<PillarAgent>,
+    pub(crate) pillar_stores: Cache<PillarStore>,
+    pub(crate) pillar_protocols: Cache<PillarProtocol>,
+    pub(crate) pillar_classes: Cache<PillarStorageClass>,
+    pub(crate) pillar_volumes: Cache<PillarVolumeState>,
     pub(crate) children: HashMap<Kind, Cache<DynamicObject>>,
     pub(crate) snapshot_apis: HashMap<SnapshotApi, Cache<CustomResourceDefinition>>,
 }
@@ -141,10 +164,11 @@ impl Caches {
     /// Claims change too often to wake every controller for, so they tell `claim_changes`.
     pub(crate) fn start(
         client: &Client,
-        namespace: &str,
+        config: &crate::Config,
         changes: &watch::Sender<()>,
         claim_changes: &watch::Sender<()>,
     ) -> Self {
+        let (namespace, elastic, pillar) = (&*config.namespace, config.elastic, config.pillar_backends.is_some());
         let all = watcher::Config::default;
         let ours = || all().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
         macro_rules! here {
@@ -195,6 +219,15 @@ impl Caches {
             replication_ops: here!(all()),
             drills: here!(all()),
             sites: here!(all()),
+            exports: here!(all()),
+            elastic_clusters: Cache::start_if(elastic, Api::namespaced(client.clone(), namespace), changes),
+            elastic_classes: Cache::start_if(elastic, Api::namespaced(client.clone(), namespace), changes),
+            block_devices: Cache::start_if(elastic, Api::all(client.clone()), changes),
+            pillar_agents: Cache::start_if(pillar, Api::all(client.clone()), changes),
+            pillar_stores: Cache::start_if(pillar, Api::all(client.clone()), changes),
+            pillar_protocols: Cache::start_if(pillar, Api::all(client.clone()), changes),
+            pillar_classes: Cache::start_if(pillar, Api::all(client.clone()), changes),
+            pillar_volumes: Cache::start_if(pillar, Api::all(client.clone()), claim_changes),
             children: Kind::WATCHED.map(child).into(),
             snapshot_apis: SnapshotApi::ALL.map(definition).into(),
         }
@@ -216,6 +249,9 @@ impl Caches {
         );
         tokio::join!(self.backup_ops.filled(), self.pairs.filled(), self.replication_policies.filled());
         tokio::join!(self.replication_ops.filled(), self.drills.filled(), self.sites.filled());
+        tokio::join!(self.exports.filled(), self.elastic_clusters.filled(), self.elastic_classes.filled());
+        tokio::join!(self.block_devices.filled(), self.pillar_agents.filled(), self.pillar_stores.filled());
+        tokio::join!(self.pillar_protocols.filled(), self.pillar_classes.filled(), self.pillar_volumes.filled());
         for cache in self.children.values() {
             cache.filled().await;
         }

@@ -25,6 +25,7 @@ pub(crate) const WORKLOAD_LABEL: &str = "varve.io/workload";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Service,
+    EndpointSlice,
     StatefulSet,
     DaemonSet,
     Deployment,
@@ -35,12 +36,20 @@ pub(crate) enum Kind {
 
 impl Kind {
     /// cert-manager need not be installed.
-    pub(crate) const WATCHED: [Self; 6] =
-        [Self::Service, Self::StatefulSet, Self::DaemonSet, Self::Deployment, Self::CsiDriver, Self::DisruptionBudget];
+    pub(crate) const WATCHED: [Self; 7] = [
+        Self::Service,
+        Self::EndpointSlice,
+        Self::StatefulSet,
+        Self::DaemonSet,
+        Self::Deployment,
+        Self::CsiDriver,
+        Self::DisruptionBudget,
+    ];
 
     pub(crate) fn resource(self) -> ApiResource {
         let (group, kind) = match self {
             Self::Service => ("", "Service"),
+            Self::EndpointSlice => ("discovery.k8s.io", "EndpointSlice"),
             Self::StatefulSet => ("apps", "StatefulSet"),
             Self::DaemonSet => ("apps", "DaemonSet"),
             Self::Deployment => ("apps", "Deployment"),
@@ -119,6 +128,13 @@ pub(crate) fn with(mut base: Value, more: Value) -> Value {
     base
 }
 
+/// Keeps a pod to these workers.
+pub(crate) fn only_on<'a>(workers: impl IntoIterator<Item = &'a str>) -> Value {
+    let term = |name| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
+    let terms: Vec<_> = workers.into_iter().map(term).collect();
+    json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}})
+}
+
 /// A count in a workload's status. Kubernetes leaves out a zero.
 pub(crate) fn count(workload: &DynamicObject, field: &str) -> u32 {
     workload.data["status"][field].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0)
@@ -142,11 +158,22 @@ impl Context {
         annotations: Value,
         spec: Value,
     ) -> Result<Arc<DynamicObject>> {
+        self.apply_whole(owner, kind, name, json!({"metadata": {"annotations": annotations}, "spec": spec})).await
+    }
+
+    /// `manifest` has all but the object's kind, its name and its owner.
+    pub(crate) async fn apply_whole(
+        &self,
+        owner: Owner,
+        kind: Kind,
+        name: &str,
+        manifest: Value,
+    ) -> Result<Arc<DynamicObject>> {
         let ApiResource { api_version, kind: kind_name, .. } = kind.resource();
-        let owners = owner.references();
-        let labels = json!({MANAGED_BY.0: MANAGED_BY.1});
-        let metadata = json!({"name": name, "labels": labels, "annotations": annotations, "ownerReferences": owners});
-        let mut manifest = json!({"apiVersion": api_version, "kind": kind_name, "metadata": metadata, "spec": spec});
+        let mut manifest = with(manifest, json!({"apiVersion": api_version, "kind": kind_name}));
+        let metadata = &mut manifest["metadata"];
+        (metadata["name"], metadata["ownerReferences"]) = (name.into(), json!(owner.references()));
+        metadata["labels"][MANAGED_BY.0] = MANAGED_BY.1.into();
         drop_nulls(&mut manifest);
         let (key, wanted) = ((kind, name.to_owned()), digest(&manifest));
         let applied = || self.applied.0.lock().expect("nothing panics while it holds the map");

@@ -53,7 +53,7 @@ const CONCURRENT_OBJECTS: u16 = 8;
 const TROUBLED: [&str; 4] = ["Degraded", "Unavailable", "Failed", "Offline"];
 
 pub(crate) trait Custom:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    Resource<DynamicType = ()>
     + HasStatus<Status: Serialize + PartialEq + Clone + Default + Sync>
     + Clone
     + Debug
@@ -74,6 +74,14 @@ pub(crate) trait Custom:
 
 impl Custom for varve_crds::ClusterDeploymentConfig {}
 impl Custom for varve_crds::ControlPlane {}
+impl Custom for varve_crds::ElasticCluster {}
+impl Custom for varve_crds::ElasticStorageClass {}
+impl Custom for varve_crds::NFSExport {}
+impl Custom for varve_crds::PillarAgent {}
+impl Custom for varve_crds::PillarProtocol {}
+impl Custom for varve_crds::PillarStorageClass {}
+impl Custom for varve_crds::PillarStore {}
+impl Custom for varve_crds::PillarVolumeState {}
 impl Custom for varve_crds::ReplicationPair {}
 impl Custom for varve_crds::ReplicationPolicy {}
 impl Custom for varve_crds::ReplicationSlot {}
@@ -104,6 +112,9 @@ pub(crate) struct Context {
     pub(crate) disruptions: Mutex<()>,
     pub(crate) is_leading: AtomicBool,
     pub(crate) listings: Listings,
+    pub(crate) agents_seen: crate::pillar::agents::Seen,
+    /// Held from when it is found which ports are free until one has been written down.
+    pub(crate) ports: Mutex<()>,
     changes: watch::Sender<()>,
     claim_changes: watch::Sender<()>,
     recorder: Recorder,
@@ -114,7 +125,7 @@ impl Context {
         let [changes, claim_changes] = [(); 2].map(watch::Sender::new);
         let reporter = Reporter { controller: MANAGER.into(), instance: Some(config.identity.clone()) };
         Arc::new(Self {
-            caches: Caches::start(&client, &config.namespace, &changes, &claim_changes),
+            caches: Caches::start(&client, &config, &changes, &claim_changes),
             backend: Backend::new(changes.clone()),
             applied: Applied::default(),
             offered: Offered::default(),
@@ -125,6 +136,8 @@ impl Context {
             client,
             config,
             listings: Listings::default(),
+            agents_seen: Default::default(),
+            ports: Mutex::default(),
             changes,
             claim_changes,
         })
@@ -134,9 +147,9 @@ impl Context {
         Api::namespaced(self.client.clone(), &self.config.namespace)
     }
 
-    /// For a kind that may be in any namespace.
-    pub(crate) fn api_of<K: Custom>(&self, object: &K) -> Api<K> {
-        Api::namespaced(self.client.clone(), object.meta().namespace.as_ref().unwrap_or(&self.config.namespace))
+    /// For a kind that may be in any namespace, or in none.
+    pub(crate) fn api_of<K: Custom>(&self, object: &K) -> Api<DynamicObject> {
+        self.untyped(&ApiResource::erase::<K>(&()), object.meta().namespace.as_ref())
     }
 
     pub(crate) fn untyped(&self, resource: &ApiResource, namespace: Option<&String>) -> Api<DynamicObject> {
@@ -242,8 +255,9 @@ impl Context {
     }
 
     /// Never returns.
-    pub(crate) fn drive<K: Custom, F>(self: &Arc<Self>, reconcile: fn(Arc<K>, Arc<Self>) -> F) -> BoxFuture<'static, ()>
+    pub(crate) fn drive<K, F>(self: &Arc<Self>, reconcile: fn(Arc<K>, Arc<Self>) -> F) -> BoxFuture<'static, ()>
     where
+        K: Custom<Scope = NamespaceResourceScope>,
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let attempt = move |object: Arc<K>, context: Arc<Self>| {
@@ -349,14 +363,14 @@ impl Context {
         let others = object.owner_references().iter().filter(|reference| reference.controller != Some(true)).cloned();
         let owners: Vec<_> = others.chain(owner.controller_owner_ref(&())).collect();
         let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "ownerReferences": owners}});
-        self.api::<K>().patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
         Ok(true)
     }
 
     /// Makes a resource that only reports on something else equal to `wanted`.
     pub(crate) async fn mirror<K>(&self, present: Option<&K>, mut wanted: K, owner: &impl Custom) -> Result<()>
     where
-        K: Custom + HasSpec<Spec: PartialEq>,
+        K: Custom<Scope = NamespaceResourceScope> + HasSpec<Spec: PartialEq>,
     {
         let status = wanted.status_mut().take().unwrap_or_default();
         wanted.owner_references_mut().extend(owner.controller_owner_ref(&()));

@@ -18,12 +18,15 @@ mod control_plane;
 mod deployment;
 mod devices;
 mod driver;
+mod elastic;
 mod election;
+mod exports;
 mod hub;
 mod metrics_api;
 mod monitoring;
 mod node;
 mod ops;
+mod pillar;
 mod placement;
 mod pods;
 mod pool;
@@ -57,6 +60,10 @@ pub struct Config {
     /// The cert-manager ClusterIssuer that the authority comes from, if not from the operator.
     pub cluster_issuer: Option<String>,
     pub certificate_days: u16,
+    /// Whether it serves ElasticClusters and their classes.
+    pub elastic: bool,
+    /// Set if it serves pillar-csi's kinds: the pools of the agents that it runs, as their `--backends` takes them.
+    pub pillar_backends: Option<String>,
     /// Whether the pods that it makes log in JSON.
     pub json_logs: bool,
     pub webhook_listen: SocketAddr,
@@ -166,6 +173,15 @@ async fn serve(context: Arc<Context>, election: &Election) -> Result<()> {
             context.tend(|caches| &caches.slots, protection::slots::reconcile),
             context.tend(|caches| &caches.drills, hub::drill::reconcile),
             context.tend(|caches| &caches.sites, hub::site::reconcile),
+            context.keep(control_plane::members::reconcile),
+            context.tend(|caches| &caches.exports, exports::reconcile),
+            context.tend(|caches| &caches.elastic_clusters, elastic::reconcile),
+            context.tend(|caches| &caches.elastic_classes, elastic::class::reconcile),
+            context.keep(pillar::install),
+            context.tend(|caches| &caches.pillar_agents, pillar::agents::reconcile),
+            context.tend(|caches| &caches.pillar_stores, pillar::stores::reconcile),
+            context.tend(|caches| &caches.pillar_protocols, pillar::classes::reconcile_protocol),
+            context.tend(|caches| &caches.pillar_classes, pillar::classes::reconcile),
             placement::drive(&context),
             ops::drive::<varve_crds::ReplicationOps>(&context),
             ops::drive::<varve_crds::StorageBackupOps>(&context),

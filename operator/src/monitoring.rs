@@ -27,6 +27,7 @@ pub(crate) const SECRET: &str = "varve-monitor";
 pub(crate) const PORT: u16 = 9090;
 /// It is on the worker's own network, where the usual one may be taken.
 pub(crate) const NODE_PLUGIN_PORT: u16 = 50000;
+pub(crate) const PILLAR_NODE_PLUGIN_PORT: u16 = 49999;
 
 /// Made once. An administrator may put another in its place.
 pub(crate) async fn token(context: &Context) -> Result<String> {
@@ -71,7 +72,10 @@ impl Operator {
         let of_pod = |pod: &Arc<Pod>| {
             let (daemon, port) = match pod.labels().get(WORKLOAD_LABEL)? {
                 name if name == REPLICAS => ("control-plane", PORT),
-                name if name.ends_with("-csi-controller") => ("csi-driver", PORT),
+                name if name == crate::pillar::NODE_PLUGIN => ("csi-driver", PILLAR_NODE_PLUGIN_PORT),
+                name if name.ends_with("-csi-controller") || name == crate::pillar::CONTROLLER_PLUGIN => {
+                    ("csi-driver", PORT)
+                }
                 name if name.ends_with("-csi-node") => ("csi-driver", NODE_PLUGIN_PORT),
                 _ => return None,
             };

@@ -39,6 +39,11 @@ pub(crate) fn worker(pod: &Pod) -> Option<&str> {
     spec.node_name.as_ref().or_else(intended).map(String::as_str)
 }
 
+/// That of its first container.
+pub(crate) fn image(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.containers.first()?.image.as_deref()
+}
+
 pub(crate) fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
@@ -106,6 +111,14 @@ pub(crate) fn powerless() -> Value {
 
 pub(crate) fn from_field(variable: &str, field: &str) -> Value {
     json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}})
+}
+
+pub(crate) fn mount(name: &str, path: &str) -> Value {
+    json!({"name": name, "mountPath": path})
+}
+
+pub(crate) fn host_path(name: &str, path: &str, kind: &str) -> Value {
+    json!({"name": name, "hostPath": {"path": path, "type": kind}})
 }
 
 pub(crate) fn secret_volume(name: &str, secret: &str) -> Value {

@@ -31,3 +31,9 @@ pub(crate) fn admits(worker: &Node, tolerations: &[Toleration]) -> bool {
         |taint: &Taint| taint.effect == "PreferNoSchedule" || tolerations.iter().any(|it| tolerates(it, taint));
     worker.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).all(is_borne)
 }
+
+/// Those of one type, such as InternalIP.
+pub(crate) fn addresses<'a>(worker: &'a Node, kind: &'a str) -> impl Iterator<Item = std::net::IpAddr> + 'a {
+    let all = worker.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    all.filter(move |it| it.type_ == kind).filter_map(|it| it.address.parse().ok())
+}

@@ -65,6 +65,7 @@ impl Authority {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
         let (names, usages) = match holder {
             Holder::Varve(Identity::ControlPlane) => (vec![SERVER_NAME.into()], vec![ServerAuth]),
+            Holder::Varve(Identity::PillarAgent) => (vec![varve_proto::pools::SERVER_NAME.into()], vec![ServerAuth]),
             Holder::Plain(names) if !names.is_empty() => (names.clone(), vec![ClientAuth, ServerAuth]),
             _ => (Vec::new(), vec![ClientAuth]),
         };

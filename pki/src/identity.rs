@@ -11,6 +11,8 @@ const URI_SCHEME: &str = "varve://";
 pub enum Identity {
     /// Serves the API, and calls none of it.
     ControlPlane,
+    /// Serves the API for LVM and ZFS pools, and calls nothing.
+    PillarAgent,
     /// Speaks for this one node of this one cluster, and administers nothing.
     Node {
         cluster: String,
@@ -51,6 +53,7 @@ impl Identity {
         let (Some(path), None) = (paths.next(), paths.next()) else { return None };
         let identity = match path.split('/').collect::<Vec<_>>()[..] {
             ["control-plane"] => Self::ControlPlane,
+            ["pillar-agent"] => Self::PillarAgent,
             ["node", cluster, name] => Self::Node { cluster: cluster.into(), name: name.into() },
             ["partner", cluster, pair] => Self::Partner { cluster: cluster.into(), pair: pair.into() },
             ["admin", name] => Self::Admin { name: name.into() },
@@ -63,7 +66,7 @@ impl Identity {
 
     pub(crate) fn check(&self) -> Result<(), NameError> {
         match self {
-            Self::ControlPlane => Ok(()),
+            Self::ControlPlane | Self::PillarAgent => Ok(()),
             Self::Node { cluster, name } => check_name("cluster", cluster).and(check_name("node", name)),
             Self::Partner { cluster, pair } => check_name("cluster", cluster).and(check_name("pair", pair)),
             Self::Admin { name } | Self::ReadOnly { name } | Self::Host { name } => check_name("user", name),
@@ -76,6 +79,7 @@ impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ControlPlane => write!(f, "{URI_SCHEME}control-plane"),
+            Self::PillarAgent => write!(f, "{URI_SCHEME}pillar-agent"),
             Self::Node { cluster, name } => write!(f, "{URI_SCHEME}node/{cluster}/{name}"),
             Self::Partner { cluster, pair } => write!(f, "{URI_SCHEME}partner/{cluster}/{pair}"),
             Self::Admin { name } => write!(f, "{URI_SCHEME}admin/{name}"),

@@ -172,6 +172,7 @@ calls! {
     list_extents(ListExtentsRequest) -> v1::ListExtentsResponse;
     get_keyring(KeyringRequest) -> v1::Keyring;
     update_keyring(UpdateKeyringRequest) -> v1::Keyring;
+    rotate_keyring(KeyringRequest) -> v1::Keyring;
     resize_volume(ResizeVolumeRequest) -> v1::ResizeVolumeResponse;
     delete_volume(DeleteVolumeRequest) -> v1::DeleteVolumeResponse;
     publish_volume(PublishVolumeRequest) -> v1::PublishVolumeResponse;

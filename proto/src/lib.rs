@@ -9,6 +9,8 @@ pub mod leader;
 pub mod limits;
 pub mod mirror;
 pub mod names;
+pub mod pools;
+pub mod turns;
 
 pub use convert::{
     ConvertError, NodeHello, advertised_address, chap_secret, device_ids_from_wire, id_from_wire, link_key,

@@ -78,6 +78,8 @@ pub enum NodeError {
     Agent(#[from] AgentError),
     #[error("cannot listen on {address}: {cause}")]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot get another descriptor for a device: {0}")]
+    Descriptor(io::Error),
     #[error("cannot watch for signals: {0}")]
     Signals(io::Error),
     #[error("the connection to the control plane has ended")]

@@ -293,6 +293,8 @@ fn export(volume: &VolumeAssignment, secret: &PeerKey) -> Export {
         hosts: volume.hosts.iter().map(|host| (host.clone(), access(host))).collect(),
         controller_ids: volume.controller_ids.clone(),
         paths: volume.paths.iter().map(|path| path.address).collect(),
+        is_open: false,
+        capsule_bytes: varve_nvme::CAPSULE_BYTES,
         is_raw: false,
     }
 }

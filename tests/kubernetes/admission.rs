@@ -5,6 +5,7 @@ use std::{fs, process::Command};
 use serde_json::{Value, json};
 
 use super::{
+    extensions,
     lab::{Lab, PROGRAMS, ROOT, example, text},
     operator::Operator,
     snapshot_api::define_snapshots,
@@ -223,7 +224,7 @@ fn only_accounts_that_need_to_may_be_privileged(lab: &Lab) {
 fn a_control_plane_leaves_only_its_store_keys_and_authorities(lab: &Lab) {
     lab.kubectl("delete controlplane simplyblock");
     let left = lab.kubectl("get statefulsets,services,secrets -l app.kubernetes.io/managed-by=varve-operator -o name");
-    let left: Vec<_> = left.lines().filter(|name| !name.contains("-csi-")).collect();
+    let left: Vec<_> = left.lines().filter(|name| !name.contains("-csi-") && !name.contains("-pillar-")).collect();
     assert_eq!(
         left,
         ["authority", "etcd-authority", "keys", "monitor", "webhook-authority"].map(|it| format!("secret/varve-{it}"))
@@ -236,7 +237,8 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     const LAB: &str = "the admission lab";
     let Some(network) = can_run(LAB, &PROGRAMS, "/proc/self").then(|| Network::enter(LAB)).flatten() else { return };
     let lab = Lab::without_workers(&network);
-    lab.install_chart(&json!({"controlPlane": {"create": false}, "hub": true, "allowedImagePrefixes": ["localhost/"]}));
+    let on = json!({"enabled": true});
+    lab.install_chart(&json!({"controlPlane": {"create": false}, "hub": true, "elastic": on, "pillar": on, "allowedImagePrefixes": ["localhost/"]}));
     let _operator = Operator::start(&lab, "only");
     define_snapshots(&lab);
     for entry in fs::read_dir(format!("{ROOT}/deploy/examples")).unwrap() {
@@ -253,6 +255,8 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     manifests_are_read_as_people_type_them(&lab);
     values_work_or_are_refused_by_field(&lab);
     what_is_fixed_cannot_change(&lab);
+    extensions::bad_manifests_are_refused_by_field(&lab);
+    extensions::what_is_fixed_cannot_change(&lab);
     lab.kubectl("delete varve --all --wait=false");
     lab.await_message("storagepools/databases", "its deletion waits until the class databases is deleted");
     lab.kubectl("delete storageclass databases shop");

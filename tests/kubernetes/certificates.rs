@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     lab::{Lab, PROGRAMS, text},
@@ -29,16 +29,6 @@ fn issue(lab: &Lab, name: &str, flags: &str) {
     lab.apply(
         &lab.kubectl(&format!("create secret tls {name} --cert {path}.crt --key {path}.key --dry-run=client -o json")),
     );
-}
-
-/// Lays a Secret out as the kubelet would.
-fn mount(lab: &Lab, secret: &str) -> String {
-    let stored = lab.await_object(&format!("secrets/{secret}"), "exists", Value::is_object);
-    let secret: k8s_openapi::api::core::v1::Secret = serde_json::from_value(stored).unwrap();
-    let dir = lab.file(&secret.metadata.name.unwrap());
-    fs::create_dir_all(&dir).unwrap();
-    secret.data.into_iter().flatten().for_each(|(name, bytes)| fs::write(dir.join(name), bytes.0).unwrap());
-    dir.display().to_string()
 }
 
 #[test]
@@ -73,7 +63,7 @@ fn certificates_come_from_the_named_authorities_and_are_renewed() {
         lab.file("service-ca.crt").display()
     ));
 
-    let (admin, own) = (mount(&lab, "varve-admin"), mount(&lab, "varve-control-plane"));
+    let (admin, own) = (lab.mount("varve-admin"), lab.mount("varve-control-plane"));
     fs::write(format!("{admin}/client.toml"), "control_plane = '127.0.0.1:14400'\ntls_dir = '.'").unwrap();
     let line = format!("run control-plane --listen 127.0.0.1:14400 --tls-dir {own} --store-dir {own}/store");
     let _plane = Daemon(Command::new(VARVE).args(line.split(' ')).spawn().unwrap());
@@ -95,6 +85,6 @@ fn certificates_come_from_the_named_authorities_and_are_renewed() {
     lab.await_object("secrets/varve-admin", "is renewed", |it| text(&it["data"]["tls.crt"]) != text(&certificate));
     wait_until("the replicas are due to restart", || template() != before);
     let config = fs::read(format!("{admin}/client.toml")).unwrap();
-    fs::write(format!("{}/client.toml", mount(&lab, "varve-admin")), config).unwrap();
+    fs::write(format!("{}/client.toml", lab.mount("varve-admin")), config).unwrap();
     assert!(is_admitted());
 }

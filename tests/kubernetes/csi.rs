@@ -171,6 +171,11 @@ impl Csi {
         call!(self, ControllerClient.create_snapshot(request)).unwrap().snapshot.unwrap()
     }
 
+    pub(crate) fn delete_snapshot(&self, snapshot: &v1::Snapshot) -> Result<(), Status> {
+        let request = v1::DeleteSnapshotRequest { snapshot_id: snapshot.snapshot_id.clone() };
+        call!(self, ControllerClient.delete_snapshot(request)).map(drop)
+    }
+
     /// The offset and the length of each, which come one to a message.
     pub(crate) fn extents(
         &self,

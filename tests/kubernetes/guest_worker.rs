@@ -1,76 +1,67 @@
-//! The worker `guest`: a QEMU guest with Linux's nvme-tcp driver, in which the node plugin runs.
+//! A worker that is a QEMU guest with Linux's nvme-tcp driver, in which the node plugin runs.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-};
+use std::ops::Deref;
 
 use super::{
     csi::{Csi, Volume},
+    guest_shell::GuestShell,
+    lab::Lab,
     rig::Rig,
 };
 use crate::{
-    guest::Guest,
+    guest::FIRST_ADDRESS,
     harness::{VARVE, wait_until},
-    site::control_plane_address,
 };
 
-const ADDRESS: &str = "10.77.0.2";
-
-/// Its power is cut when it is dropped.
 pub(super) struct GuestWorker {
     pub(super) csi: Csi,
     plugin: String,
-    _guest: Guest,
+    shell: GuestShell,
+}
+
+impl Deref for GuestWorker {
+    type Target = GuestShell;
+
+    fn deref(&self) -> &GuestShell {
+        &self.shell
+    }
 }
 
 impl GuestWorker {
-    /// With `is_controller_too`, the plugin serves all of CSI.
+    /// The worker `guest`. With `is_controller_too`, the plugin serves all of CSI.
     pub(super) fn boot(rig: &Rig, is_controller_too: bool) -> Self {
-        let (account, identity, more) = match is_controller_too {
-            true => ("varve-csi-controller", "ops", "--controller varve"),
-            false => {
-                rig.site.json("cert issue host csi-node --ca ca --out host");
-                ("varve-csi-node", "host", "")
-            }
+        let (account, flags) = match is_controller_too {
+            true => ("varve-csi-controller", format!("{} --controller varve", rig.access_of("ops"))),
+            false => ("varve-csi-node", rig.access_of("host")),
         };
+        Self::on(
+            GuestShell::boot(&rig.site.network, FIRST_ADDRESS, &[]),
+            &rig.lab,
+            account,
+            &format!("--node guest {flags}"),
+        )
+    }
+
+    /// Starts a plugin with those flags, under a service account of the chart.
+    pub(super) fn on(shell: GuestShell, lab: &Lab, account: &str, flags: &str) -> Self {
+        let kubeconfig = lab.kubeconfig_of(account);
         let plugin = format!(
-            "KUBECONFIG={} PATH=/run/tools {VARVE} run csi-driver --socket /run/csi.sock --node guest --tls-dir {} \
-             --control-plane https://{} {more}",
-            rig.lab.kubeconfig_of(account).display(),
-            rig.site.file(identity).display(),
-            control_plane_address(),
+            "KUBECONFIG={} PATH=/run/tools {VARVE} run csi-driver --socket /run/csi.sock {flags}",
+            kubeconfig.display()
         );
-        let mut guest = Guest::boot(&rig.site.network, "worker", &[]);
-        // An earlier guest had the same address.
-        guest.when_asked("serving", || crate::tool("ip", &["neighbour", "flush", "all"]));
         let worker =
-            Self { csi: Csi::new(rig.lab.runtime.handle(), format!("http://{ADDRESS}:10000")), plugin, _guest: guest };
+            Self { csi: Csi::new(lab.runtime.handle(), format!("http://{}:10000", shell.address)), plugin, shell };
         worker.start_plugin();
         worker
     }
 
     pub(super) fn start_plugin(&self) {
-        self.run(&format!("{} &>/run/output & echo $! >/run/plugin.pid", self.plugin));
+        self.start("plugin", &self.plugin);
         self.csi.await_ready();
     }
 
     pub(super) fn kill_plugin(&self) {
-        self.run("kill -KILL $(</run/plugin.pid)");
-    }
-
-    /// What a shell script printed, by whether it succeeded.
-    pub(super) fn try_run(&self, script: &str) -> Result<String, String> {
-        let (mut shell, mut output) = (TcpStream::connect((ADDRESS, 2200)).unwrap(), String::new());
-        writeln!(shell, "(set -e -o pipefail; trap '' PIPE; {script}) </dev/null 2>&1; echo \"status $?\"; exit")
-            .unwrap();
-        shell.read_to_string(&mut output).unwrap();
-        output.strip_suffix("status 0\n").map(|printed| printed.trim().into()).ok_or(output)
-    }
-
-    #[track_caller]
-    pub(super) fn run(&self, script: &str) -> String {
-        self.try_run(script).unwrap_or_else(|output| panic!("{script}: {output}"))
+        self.kill("plugin");
     }
 
     /// The address and the state of each of the kernel's controllers, in order.

@@ -92,7 +92,9 @@ fn url(resource: &str) -> String {
         plural if plural.starts_with("replication") => ("apis/storage.simplyblock.io/v1alpha1", true),
         "shardgroups" => ("apis/varve.io/v1alpha1", true),
         "volumereverts" => ("apis/varve.io/v1alpha1", true),
-        "volumestates" => ("apis/varve.io/v1alpha1", false),
+        plural if plural.starts_with("elastic") => ("apis/storage.deckhouse.io/v1alpha1", true),
+        plural if plural.starts_with("pillar") => ("apis/pillar-csi.bhyoo.com/v1alpha1", false),
+        "blockdevices" | "volumestates" => ("apis/varve.io/v1alpha1", false),
         _ => ("apis/storage.simplyblock.io/v1alpha2", true),
     };
     if is_namespaced { format!("/{group}/namespaces/{namespace}/{resource}") } else { format!("/{group}/{resource}") }
@@ -111,6 +113,16 @@ pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
+/// Null if its status has none of that type.
+pub(crate) fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|it| it["type"] == kind)
+        .unwrap_or(&Value::Null)
+}
+
 impl Lab {
     /// On the hosts' side of the network that the test is in.
     pub(crate) fn without_workers(_: &Network) -> Self {
@@ -123,10 +135,10 @@ impl Lab {
         Self::connect(Servers::up("kube-up", &other.address, &[]), other.address.clone())
     }
 
-    /// Named node1 and so on. The calling thread is on their network for as long as the lab lives.
-    pub(crate) fn with_workers(count: u8) -> Self {
+    /// Named node1 and so on, with kube-node-up's `options`. The calling thread is on their network while the lab lives.
+    pub(crate) fn with_workers(count: u8, options: &[&str]) -> Self {
         let address = "10.200.0.1".to_owned();
-        let servers = Servers::up("kube-node-up", &address, &[&count.to_string()]);
+        let servers = Servers::up("kube-node-up", &address, &[&[&*count.to_string()], options].concat());
         let hub = fs::read_to_string(servers.dir.path().join("lab/hub.pid")).unwrap();
         setns(File::open(format!("/proc/{}/ns/net", hub.trim())).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
         Self::connect(servers, address)
@@ -229,6 +241,16 @@ impl Lab {
         path
     }
 
+    /// Lays a Secret out as the kubelet would, and returns the folder.
+    pub(crate) fn mount(&self, secret: &str) -> String {
+        let stored = self.await_object(&format!("secrets/{secret}"), "exists", Value::is_object);
+        let secret: k8s_openapi::api::core::v1::Secret = serde_json::from_value(stored).unwrap();
+        let dir = self.file(&secret.metadata.name.unwrap());
+        fs::create_dir_all(&dir).unwrap();
+        secret.data.into_iter().flatten().for_each(|(name, bytes)| fs::write(dir.join(name), bytes.0).unwrap());
+        dir.display().to_string()
+    }
+
     /// Null if there is no such thing.
     pub(crate) fn get(&self, resource: &str) -> Value {
         let request = hyper::Request::get(url(resource)).body(Vec::new()).unwrap();
@@ -266,6 +288,17 @@ impl Lab {
 
     pub(crate) fn await_message(&self, resource: &str, words: &str) {
         self.await_object(resource, &format!("says {words}"), |it| text(&it["status"]["message"]).contains(words));
+    }
+
+    /// Waits until the condition of that type has that reason, and returns its message.
+    pub(crate) fn await_reason(&self, resource: &str, kind: &str, reason: &str) -> String {
+        let object =
+            self.await_object(resource, &format!("has {kind}: {reason}"), |it| condition(it, kind)["reason"] == reason);
+        text(&condition(&object, kind)["message"]).into()
+    }
+
+    pub(crate) fn await_ready(&self, resource: &str) -> Value {
+        self.await_object(resource, "is ready", |it| condition(it, "Ready")["status"] == "True")
     }
 
     pub(crate) fn await_gone(&self, resource: &str) {

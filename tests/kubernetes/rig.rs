@@ -27,6 +27,21 @@ pub(crate) struct Controller {
     log: PathBuf,
 }
 
+impl Controller {
+    /// `flags` are split at spaces.
+    pub(crate) fn start(lab: &Lab, name: &str, flags: &str) -> Self {
+        let [socket, log] = ["sock", "log"].map(|extension| lab.file(&format!("{name}.{extension}")));
+        let mut command = Command::new(VARVE);
+        command.args(["run", "csi-driver", "--controller", "varve", "--socket"]).arg(&socket);
+        command.args(flags.split_whitespace()).env("KUBECONFIG", lab.kubeconfig_of("varve-csi-controller"));
+        let daemon = Daemon(command.stderr(File::create(&log).unwrap()).spawn().unwrap());
+        let controller =
+            Self { csi: Csi::new(lab.runtime.handle(), format!("unix://{}", socket.display())), daemon, log };
+        controller.csi.await_ready();
+        controller
+    }
+}
+
 impl Drop for Controller {
     fn drop(&mut self) {
         if thread::panicking() {
@@ -44,22 +59,18 @@ impl Rig {
         lab.install_chart(&json!({"controlPlane": {"create": false}, "driver": {"create": false}}));
         let workers = WORKERS.map(|name| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}}));
         lab.apply(&json!({"apiVersion": "v1", "kind": "List", "items": workers}).to_string());
+        site.json("cert issue host csi-node --ca ca --out host");
         site.await_health("ok");
         Some(Self { lab, site })
     }
 
+    /// The flags with which a plugin reaches the control plane as `ops`, an admin, or as `host`.
+    pub(crate) fn access_of(&self, identity: &str) -> String {
+        format!("--tls-dir {} --control-plane https://{}", self.site.file(identity).display(), control_plane_address())
+    }
+
     pub(crate) fn controller(&self, name: &str) -> Controller {
-        let [socket, log] = ["sock", "log"].map(|extension| self.lab.file(&format!("{name}.{extension}")));
-        let mut command = Command::new(VARVE);
-        command.args(["run", "csi-driver", "--controller", "varve", "--socket"]).arg(&socket);
-        command.arg("--tls-dir").arg(self.site.file("ops"));
-        command.args(["--control-plane", &format!("https://{}", control_plane_address())]);
-        command.env("KUBECONFIG", self.lab.kubeconfig_of("varve-csi-controller"));
-        let daemon = Daemon(command.stderr(File::create(&log).unwrap()).spawn().unwrap());
-        let csi = Csi::new(self.lab.runtime.handle(), format!("unix://{}", socket.display()));
-        let controller = Controller { csi, daemon, log };
-        controller.csi.await_ready();
-        controller
+        Controller::start(&self.lab, name, &self.access_of("ops"))
     }
 
     /// A volume `pvc-NAME` of the cluster `main`, and its bound claim, as the provisioner would make them.

@@ -44,7 +44,7 @@ fn several_workers_share_a_block_volume_and_its_changes_are_listed(rig: &Rig, cs
     refused(
         csi.attach(&Volume { form: "xfs".into(), ..writers.clone() }, "worker-1"),
         Code::InvalidArgument,
-        "volumeMode Block",
+        "enablePNFS",
     );
     let (workers, data) = (["worker-1", "worker-2"], noise(3, 8192));
     workers.iter().for_each(|worker| csi.attach(&writers, worker).unwrap());

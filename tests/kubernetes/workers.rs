@@ -1,4 +1,4 @@
-//! Four real kubelets, each with Varve's image and a blank drive.
+//! Real kubelets with Varve's image: as a rule four, each with a blank drive.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
@@ -23,16 +23,26 @@ pub(super) struct Workers {
 impl Workers {
     /// `None` if the lab has to be skipped.
     pub(super) fn start(name: &str) -> Option<Self> {
+        let lab = Self::without_drives(name, 4, &[])?.lab;
+        let drives = (1..=4).map(|it| Loop::new(&lab.file(&format!("drive-{it}")), 512 * MIB, 4096)).collect();
+        Some(Self { lab, drives })
+    }
+
+    /// `options` are for kube-node-up.
+    pub(super) fn without_drives(name: &str, count: u8, options: &[&str]) -> Option<Self> {
         let programs =
-            ["kubelet", "kube-proxy", "containerd", "runc", "coredns", "nft", "busybox", "losetup", "mkfs.xfs"];
+            ["kubelet", "kube-proxy", "containerd", "runc", "coredns", "nft", "busybox", "losetup", "mkfs.xfs", "lvm"];
         // That folder is there with cgroup v1 only.
         can_run(name, &[&PROGRAMS[..], &programs].concat(), "/sys/fs/cgroup/memory").then_some(())?;
-        let lab = Lab::with_workers(4);
-        stdout(Command::new(format!("{ROOT}/tests/lab/image-root")).arg(lab.file("image")).arg(VARVE));
-        let drives = (1..=4).map(|it| Loop::new(&lab.file(&format!("drive-{it}")), 512 * MIB, 4096)).collect();
-        let workers = Self { lab, drives };
+        let workers = Self { lab: Lab::with_workers(count, options), drives: Vec::new() };
+        stdout(Command::new(format!("{ROOT}/tests/lab/image-root")).arg(workers.lab.file("image")).arg(VARVE));
         workers.load_image("varve", &workers.lab.file("image"));
         Some(workers)
+    }
+
+    /// A shell script, inside the worker with that number.
+    pub(super) fn run(&self, worker: u8, script: &str) -> String {
+        stdout(self.lab.script("kube-node-up", "node").arg(worker.to_string()).args(["sh", "-ec", script]))
     }
 
     pub(super) fn load_image(&self, name: &str, root: &Path) {

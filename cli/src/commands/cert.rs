@@ -42,6 +42,7 @@ pub(crate) struct Issue {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Role {
     ControlPlane,
+    PillarAgent,
     Node,
     Admin,
     ReadOnly,
@@ -64,7 +65,8 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
 fn issue(Issue { role, name, ca, out, days, control_plane }: Issue, globals: &Globals) -> Result<()> {
     let identity = match (role, name) {
         (Role::ControlPlane, None) => Identity::ControlPlane,
-        (Role::ControlPlane, Some(_)) => bail!("a control plane's certificate takes no name"),
+        (Role::PillarAgent, None) => Identity::PillarAgent,
+        (Role::ControlPlane | Role::PillarAgent, Some(_)) => bail!("this certificate takes no name"),
         (_, None) => bail!("this certificate needs a name, after the role"),
         (Role::Node, Some(name)) => {
             Identity::Node { cluster: globals.cluster.clone().context("a node's certificate needs --cluster")?, name }

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use varve_crds::{driver::SidecarImages, names::DRIVER};
+use varve_csi::Backing;
 use varve_proto::dial::Directory;
 
 #[derive(clap::Args)]
@@ -40,6 +41,12 @@ pub(super) struct Operator {
     /// How long certificates are valid. They are renewed with a third of that left
     #[arg(long, value_name = "DAYS", default_value_t = 365, value_parser = clap::value_parser!(u16).range(1..))]
     certificate_days: u16,
+    /// Serve ElasticClusters and their classes
+    #[arg(long)]
+    elastic: bool,
+    /// Serve pillar-csi's kinds, and give the agents on workers these pools
+    #[arg(long, value_name = "YAML")]
+    pillar_backends: Option<String>,
     /// Where the webhook listens. With an IPv6 address, the control plane listens on IPv6 too
     #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:9443")]
     webhook_listen: SocketAddr,
@@ -68,6 +75,8 @@ impl From<Operator> for varve_operator::Config {
             kubelet_dir: flags.kubelet_dir,
             cluster_issuer: flags.cluster_issuer,
             certificate_days: flags.certificate_days,
+            elastic: flags.elastic,
+            pillar_backends: flags.pillar_backends,
             json_logs: false,
             webhook_listen: flags.webhook_listen,
             webhook_address: flags.webhook_address,
@@ -91,21 +100,27 @@ pub(super) struct CsiDriver {
     #[arg(long, value_name = "NAME", default_value = DRIVER)]
     driver_name: String,
     /// The URL of each replica of the control plane
-    #[arg(long, value_name = "URL", required = true, value_delimiter = ',')]
+    #[arg(long, value_name = "URL", required_unless_present = "pillar", value_delimiter = ',')]
     control_plane: Vec<String>,
+    /// Have shared filesystems, with their NFSExports in this namespace
+    #[arg(long, value_name = "NAMESPACE")]
+    exports: Option<String>,
+    /// Provide the volumes of pillar agents, in place of those of clusters
+    #[arg(long, conflicts_with_all = ["control_plane", "exports"])]
+    pillar: bool,
     /// The folder with an admin's identity or, for the node plugin alone, a host's
     #[arg(long, value_name = "DIR")]
     tls_dir: PathBuf,
 }
 
 impl From<CsiDriver> for varve_csi::Config {
-    fn from(CsiDriver { socket, controller, node, driver_name, control_plane, tls_dir }: CsiDriver) -> Self {
-        Self {
-            socket,
-            driver_name,
-            control_plane: Directory::Folder { urls: control_plane, tls_dir },
-            controller,
-            node,
-        }
+    fn from(
+        CsiDriver { socket, controller, node, driver_name, control_plane, exports, pillar, tls_dir }: CsiDriver,
+    ) -> Self {
+        let backing = match pillar {
+            true => Backing::PillarAgents { tls_dir },
+            false => Backing::Clusters { control_plane: Directory::Folder { urls: control_plane, tls_dir }, exports },
+        };
+        Self { socket, driver_name, backing, controller, node }
     }
 }

@@ -64,12 +64,20 @@ enum Daemon {
     StorageNode(storage_node::Flags),
     /// Serve one block device or file as it is, with no cluster and no redundancy
     Export(ExportFlags),
+    /// Make volumes in this machine's LVM and ZFS pools, and export them
+    PillarAgent(AgentFlags),
     /// Run a cluster from the custom resources of one namespace
     Operator(kubernetes::Operator),
     /// Provide volumes to Kubernetes
     CsiDriver(kubernetes::CsiDriver),
     /// Run the storage nodes that the operator has planned for this worker
     Worker(worker::Args),
+    /// Keep this worker's BlockDevices current
+    Inventory {
+        /// The worker's name in Kubernetes
+        #[arg(long)]
+        name: String,
+    },
     /// Wait for news of the worker's nodes, and end with it as a container's last words
     #[command(hide = true)]
     WorkerReport(worker::ReportArgs),
@@ -106,6 +114,22 @@ struct ExportFlags {
 }
 
 #[derive(clap::Args)]
+struct AgentFlags {
+    /// The address to serve gRPC on
+    #[arg(long, value_name = "IP:PORT")]
+    listen: SocketAddr,
+    /// The folder that `cert issue pillar-agent` made
+    #[arg(long, value_name = "DIR")]
+    tls_dir: PathBuf,
+    /// Where it keeps its exports, so that they return after a restart; created if missing
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/varve/pillar-agent")]
+    state_dir: PathBuf,
+    /// The pools, as in '[{lvm: {volumeGroup: data, thinPool: thin}}, {zfs: {pool: tank, parentDataset: k8s}}]'
+    #[arg(long, value_name = "YAML")]
+    backends: String,
+}
+
+#[derive(clap::Args)]
 struct KeyFlags {
     /// Keep the keys that wrap volumes' keys in this folder, which all replicas have to share; created if missing
     #[arg(long, value_name = "DIR", conflicts_with = "key_secret")]
@@ -134,6 +158,7 @@ pub(crate) fn run(Args { daemon, detach, monitor_listen, monitor_token_file }: A
             Daemon::ControlPlane { .. } => ("control-plane", &varve_control_plane::PAGE[..]),
             Daemon::StorageNode(_) => ("storage-node", &[][..]),
             Daemon::Export(_) => ("export", &[][..]),
+            Daemon::PillarAgent(_) => ("pillar-agent", &[][..]),
             Daemon::Operator(_) => ("operator", &[][..]),
             Daemon::CsiDriver(_) => ("csi-driver", &[][..]),
             _ => bail!("--monitor-listen is not for this daemon"),
@@ -163,6 +188,10 @@ pub(crate) fn run(Args { daemon, detach, monitor_listen, monitor_token_file }: A
         }
         Daemon::CsiDriver(flags) => Ok(varve_csi::run(flags.into())?),
         Daemon::Worker(args) => worker::run(args, globals.output),
+        Daemon::PillarAgent(AgentFlags { listen, tls_dir, state_dir, backends }) => {
+            Ok(varve_pillar_agent::run(varve_pillar_agent::Config { listen, tls_dir, state_dir, backends })?)
+        }
+        Daemon::Inventory { name } => worker::inventory(&name),
         Daemon::Probe { search } => worker::probe(&search),
         Daemon::Guard => worker::guard(),
         Daemon::WorkerReport(args) => worker::report(&args),

@@ -25,8 +25,8 @@ pub(super) struct Chosen {
 /// A whole disk that is attached to the worker itself.
 pub(super) struct Disk {
     pub(super) path: PathBuf,
-    size_bytes: u64,
-    model: String,
+    pub(super) size_bytes: u64,
+    pub(super) model: String,
     /// Set for an NVMe drive.
     pub(super) pci_address: Option<String>,
 }
@@ -69,6 +69,15 @@ impl Disk {
     }
 }
 
+/// What tells this disk from any that had or will have its name. Before Linux 5.15 that holds only across boots.
+pub(super) fn attachment(root: &Path, path: &Path) -> String {
+    let (text, name) =
+        (|file: PathBuf| fs::read_to_string(file).unwrap_or_default(), path.file_name().unwrap_or_default());
+    let (boot, number) =
+        (text(root.join("proc/sys/kernel/random/boot_id")), text(root.join("sys/block").join(name).join("diskseq")));
+    format!("{}/{}/{}", boot.trim(), name.display(), number.trim())
+}
+
 /// The real paths of the local devices that have that name or PCI address.
 pub(super) fn resolve(root: &Path, disks: &[Disk], name: &str) -> Vec<PathBuf> {
     if is_pci_address(name) {
@@ -91,6 +100,16 @@ enum Mark {
     Ours,
     /// Of another cluster, or not readable by this release.
     Other,
+}
+
+/// It can be read while a node has the device.
+pub(super) fn superblock(path: &Path) -> Result<Superblock, SuperblockError> {
+    let read = |offset| {
+        let mut page = vec![0; PAGE_BYTES];
+        File::open(path).and_then(|file| file.read_exact_at(&mut page, offset)).map(|()| page).unwrap_or_default()
+    };
+    let [first, second] = SUPERBLOCK_OFFSETS.map(read);
+    Superblock::choose([&first, &second])
 }
 
 fn is_blank(path: &Path) -> bool {
@@ -121,12 +140,7 @@ impl Chooser {
     }
 
     fn mark(&self, path: &Path) -> Mark {
-        let read = |offset| {
-            let mut page = vec![0; PAGE_BYTES];
-            File::open(path).and_then(|file| file.read_exact_at(&mut page, offset)).map(|()| page).unwrap_or_default()
-        };
-        let [first, second] = SUPERBLOCK_OFFSETS.map(read);
-        match Superblock::choose([&first, &second]) {
+        match superblock(path) {
             Ok(superblock) if superblock.label.cluster == self.cluster => Mark::Ours,
             Err(SuperblockError::Absent) => Mark::None,
             _ => Mark::Other,
@@ -153,14 +167,18 @@ impl Chooser {
         let is_in_place = |name: &String| self.resolve(name).iter().any(|path| self.mark(path) == Mark::Ours);
         is_short |= !is_new && !choice.added.iter().all(is_in_place);
         // A device whose name has changed is found by its label.
-        let is_candidate = |disk: &&Disk| is_short || choice.names.is_empty() && disk.passes(choice);
+        let is_candidate =
+            |disk: &&Disk| is_short || choice.names.is_empty() && choice.picked.is_none() && disk.passes(choice);
         for disk in self.disks.iter().filter(|disk| !self.named.contains(&disk.path)).filter(is_candidate) {
             if self.mark(&disk.path) == Mark::Ours || is_new && is_blank(&disk.path) {
                 chosen.push(Chosen { path: disk.path.clone(), erase: false });
             }
         }
         for path in choice.added.iter().flat_map(|name| self.resolve(name)) {
-            if path.starts_with(self.root.join("dev")) && (self.mark(&path) == Mark::Ours || is_blank(&path)) {
+            let is_picked = choice.picked.as_ref().is_none_or(|all| all.contains(&attachment(&self.root, &path)));
+            if path.starts_with(self.root.join("dev"))
+                && (self.mark(&path) == Mark::Ours || is_picked && is_blank(&path))
+            {
                 chosen.push(Chosen { path, erase: false });
             }
         }
@@ -234,6 +252,11 @@ pub(super) mod tests {
             may_erase: true,
             ..Default::default()
         };
+        let picked = |attachments: [&str; 2]| DeviceChoice {
+            added: vec!["sda".into(), "sdd".into()],
+            picked: Some(attachments.map(Into::into).into()),
+            ..Default::default()
+        };
         let nvme = DeviceChoice { nvme_only: true, may_erase: true, ..Default::default() };
         for (choice, is_new, expected) in [
             (named("sda /dev/sdc sdb"), true, Some("sda! sdc sdb")),
@@ -250,6 +273,8 @@ pub(super) mod tests {
                 Some("sdb nvme0n1"),
             ),
             (DeviceChoice { added: vec!["absent".into()], ..named("sdd") }, false, Some("sdd sdb")),
+            (picked(["/sda/", "/sdd/"]), true, Some("sdd")),
+            (picked(["earlier-boot/sdd/", "/sdd/7"]), false, Some("sdb")),
             (nvme.clone(), true, Some("nvme0n1")),
             (nvme.clone(), false, None),
             (DeviceChoice { denied_addresses: vec!["0000:5e:00.0".into()], ..nvme }, true, None),

@@ -3,6 +3,7 @@
 use std::{fs, net::IpAddr};
 
 use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 use nix::{
     ifaddrs::getifaddrs,
     sched::{CpuSet, sched_getaffinity},
@@ -10,20 +11,28 @@ use nix::{
 };
 use varve_crds::worker_plan::NodePlan;
 
-/// An address of the first interface that has one, of the same family as `usual` if it can. Without interfaces, `usual`.
-pub(super) fn address(interfaces: &[String], usual: IpAddr) -> Result<IpAddr> {
-    if interfaces.is_empty() {
+/// An address in the first network that has one or, without networks, of the first such interface. It is `usual` itself
+/// if that will do, and else of its family if it can.
+pub(super) fn address(networks: &[String], interfaces: &[String], usual: IpAddr) -> Result<IpAddr> {
+    if networks.is_empty() && interfaces.is_empty() {
         return Ok(usual);
     }
     let ranked = getifaddrs()?.filter_map(|entry| {
-        let (rank, address) = (interfaces.iter().position(|name| *name == entry.interface_name)?, entry.address?);
+        let address = entry.address?;
         let v6 =
             || address.as_sockaddr_in6().map(|it| it.ip()).filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6);
         let ip = address.as_sockaddr_in().map(|it| IpAddr::V4(it.ip())).or_else(v6)?;
-        Some(((rank, ip.is_ipv4() != usual.is_ipv4()), ip))
+        let rank = match networks {
+            [] => interfaces.iter().position(|name| *name == entry.interface_name)?,
+            _ => networks.iter().position(|cidr| cidr.parse::<IpNet>().is_ok_and(|network| network.contains(&ip)))?,
+        };
+        Some(((rank, ip != usual, ip.is_ipv4() != usual.is_ipv4()), ip))
     });
     let best = ranked.min_by_key(|(rank, _)| *rank).map(|(_, ip)| ip);
-    best.with_context(|| format!("this worker has no address on the interface {}", interfaces.join(" or ")))
+    best.with_context(|| match networks {
+        [] => format!("this worker has no address on the interface {}", interfaces.join(" or ")),
+        _ => format!("this worker has no address in {}", networks.join(" or ")),
+    })
 }
 
 /// For a list such as `0,2-3`.
@@ -68,7 +77,10 @@ mod tests {
             reserving("0-9999").is_err() && reserving("9999").unwrap() == sched_getaffinity(Pid::from_raw(0)).unwrap()
         );
         let usual = IpAddr::from([10, 0, 0, 1]);
-        assert_eq!(address(&["absent0".into(), "lo".into()], usual).unwrap(), IpAddr::from([127, 0, 0, 1]));
-        assert!(address(&["absent0".into()], usual).is_err() && address(&[], usual).unwrap() == usual);
+        let (absent, loopback) = (["absent0".into()], IpAddr::from([127, 0, 0, 1]));
+        assert_eq!(address(&[], &["absent0".into(), "lo".into()], usual).unwrap(), loopback);
+        assert!(address(&[], &absent, usual).is_err() && address(&[], &[], usual).unwrap() == usual);
+        assert_eq!(address(&["203.0.113.0/32".into(), "127.0.0.9/8".into()], &absent, usual).unwrap(), loopback);
+        assert!(address(&["203.0.113.0/32".into()], &["lo".into()], usual).is_err());
     }
 }

@@ -2,6 +2,7 @@
 //! flags of each storage node, and keeps each of them running.
 
 mod devices;
+mod inventory;
 mod machine;
 mod probe;
 mod supervisor;
@@ -28,6 +29,7 @@ use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, SERVER_NAME_FILE};
 
 use self::devices::Chooser;
 pub(crate) use self::{
+    inventory::run as inventory,
     probe::probe,
     troubles::{ReportArgs, report},
 };
@@ -110,8 +112,8 @@ impl Launcher {
         let devices = Chooser::new(Path::new("/"), plan, others.cloned().collect())?.choose(&node.devices, is_new)?;
         claims[index] = devices.iter().map(|device| device.path.clone()).collect();
 
-        let peer_ip = machine::address(&plan.peer_interfaces, args.address)?;
-        let nvme_ip = machine::address(plan.client_interface.as_slice(), peer_ip)?;
+        let peer_ip = machine::address(&plan.peer_networks, &plan.peer_interfaces, args.address)?;
+        let nvme_ip = machine::address(&plan.client_networks, plan.client_interface.as_slice(), peer_ip)?;
         let mut command = Command::new(env::current_exe()?);
         command.args(["run", "storage-node", "--supervised", "--tls-dir"]).arg(tls_dir(args, &node.name)?).args([
             format!("--control-plane={}", plan.control_plane.join(",")),

@@ -33,7 +33,7 @@ fn examine(path: &Path, search: &Search) -> Option<bool> {
 }
 
 /// The kernel's own name may be another disk's after a reboot, and the draft may be approved after one.
-fn lasting_name(root: &Path, path: &Path) -> Option<String> {
+pub(super) fn lasting_name(root: &Path, path: &Path) -> Option<String> {
     let links = fs::read_dir(root.join("dev/disk/by-id")).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut names: Vec<_> = links.filter(|link| link.canonicalize().is_ok_and(|it| it == path)).collect();
     names.sort();
@@ -43,7 +43,7 @@ fn lasting_name(root: &Path, path: &Path) -> Option<String> {
 }
 
 /// By iSCSI or Fibre Channel, and so perhaps another driver's volume that a pod uses raw.
-fn is_remote(root: &Path, disk: &Disk) -> bool {
+pub(super) fn is_remote(root: &Path, disk: &Disk) -> bool {
     let place =
         root.join("sys/block").join(disk.path.file_name().unwrap_or_default()).canonicalize().unwrap_or_default();
     place.iter().filter_map(|part| part.to_str()).any(|part| part.starts_with("session") || part.starts_with("rport-"))

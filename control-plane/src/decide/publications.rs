@@ -84,7 +84,9 @@ fn check_newcomer(cluster: &Cluster, volume: &Volume, host: &str) -> Result<(), 
     }
     let pool = &cluster.pools[&volume.pool];
     let allowed = &pool.limits.allowed_hosts;
-    if !allowed.is_empty() && !allowed.contains(host) {
+    // A worker serves a shared filesystem under its own NQN, with a slash and more after it.
+    let is_listed = allowed.contains(host) || host.rsplit_once('/').is_some_and(|(own, _)| allowed.contains(own));
+    if !allowed.is_empty() && !is_listed {
         return Err(Refusal::HostNotAllowed { name: pool.name.clone(), allowed: allowed.len(), host: host.into() });
     }
     if volume.sharing.is_some() {

@@ -35,6 +35,8 @@ pub struct Presence {
     pub stage: Stage,
     /// The number of its newest session. Older ones no longer speak for it.
     pub session: u64,
+    /// The release that it named in its last hello.
+    pub version: String,
     pub applied_revision: u64,
     /// A caller waits for the node to apply this revision, so it must be sent one even if nothing differs.
     pub wanted_revision: u64,

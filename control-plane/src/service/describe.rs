@@ -111,6 +111,11 @@ pub(super) fn node(cluster: &Cluster, node: &Node) -> v1::Node {
         stopped_for: cluster.standings.get(&node.id).into_iter().flat_map(|it| it.stopped_for.clone()).collect(),
         stopped: cluster.is_told_to_stop(node.id)
             && cluster.presence.get(&node.id).is_some_and(|presence| presence.stage == Stage::Greeted),
+        version: cluster
+            .presence
+            .get(&node.id)
+            .filter(|_| cluster.is_node_online(node.id))
+            .map(|it| it.version.clone()),
     }
 }
 

@@ -54,6 +54,7 @@ impl NodeService for NodeApi {
         let Some(Message::Hello(hello)) = first.and_then(|request| request.message) else {
             return Err(Status::invalid_argument("a session begins with a hello"));
         };
+        let version = format!("{:.64}", varve_proto::names::one_line(&hello.version));
         let NodeHello { failure_domain, peer_address, nvme_address, reactors } = hello.try_into()?;
         // It follows from the name, so that a node which runs keeps it through a recovery from older records.
         let id = NodeId(uuid::Uuid::new_v5(&cluster.0, name.as_bytes()));
@@ -61,7 +62,7 @@ impl NodeService for NodeApi {
         let joining = node.clone();
         let id = self.plane.change(cluster, move |cluster| members::join(cluster, joining.clone())).await?;
         let number = self.plane.read(cluster, |cluster| cluster.nodes[&id].number);
-        let session = Session::begin(Arc::clone(&self.plane), cluster, Node { id, number, ..node })?;
+        let session = Session::begin(Arc::clone(&self.plane), cluster, Node { id, number, ..node }, version)?;
         Ok(Response::new(session.spawn(requests)))
     }
 

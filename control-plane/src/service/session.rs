@@ -34,12 +34,17 @@ fn replaced(node: &Node) -> Status {
 }
 
 impl Session {
-    pub(super) fn begin(plane: Arc<Plane>, cluster: ClusterId, node: Node) -> Result<Self, Status> {
+    pub(super) fn begin(plane: Arc<Plane>, cluster: ClusterId, node: Node, version: String) -> Result<Self, Status> {
         let number = plane.update(|current| {
             let cluster = current.state.cluster_mut(cluster);
             // Of two that greet at once, the one whose addresses are on record gets the session.
             let on_record = cluster.nodes.get(&node.id) == Some(&node);
-            (Reach::Nodes, on_record.then(|| cluster.presence_mut(node.id).greet()))
+            let greet = || {
+                let presence = cluster.presence_mut(node.id);
+                presence.version = version;
+                presence.greet()
+            };
+            (Reach::Nodes, on_record.then(greet))
         });
         Ok(Self { number: number.ok_or_else(|| replaced(&node))?, plane, cluster, node })
     }

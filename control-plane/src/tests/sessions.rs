@@ -27,7 +27,7 @@ use super::{
 
 fn hello(nvme_address: &str) -> Message {
     let (peer_address, nvme_address) = ("127.0.0.1:1".into(), nvme_address.into());
-    Message::Hello(v1::Hello { failure_domain: None, peer_address, nvme_address, reactors: 1 })
+    Message::Hello(v1::Hello { failure_domain: None, peer_address, nvme_address, reactors: 1, version: String::new() })
 }
 
 /// A session without the agent, which stays open after `messages`.

@@ -1,19 +1,14 @@
 //! Granting a worker access to a volume, and revoking it.
 
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
 use tonic::Status;
-use varve_crds::{
-    VolumeState,
-    volume_state::{Publication, VolumeStateStatus},
-};
+use varve_crds::{VolumeState, nfs_export::is_server_nqn, volume_state::VolumeStateStatus};
 use varve_proto::v1 as api;
 
 use super::{Controller, placement::allows, records::status, unless_gone};
 use crate::{
     Handle,
     capability::Access,
-    from_kubernetes,
+    check_worker,
     handle::{request_for, worker_of},
     host_nqn,
     reduction::Reduction,
@@ -40,8 +35,10 @@ impl Controller {
         let volume = self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?;
         let reduction = Reduction::of(volume.options);
         reduction.admit(&access)?;
-        let node = Api::<Node>::all(self.kubernetes.clone()).get_metadata_opt(worker).await.map_err(from_kubernetes)?;
-        node.ok_or_else(|| Status::not_found(format!("there is no worker {worker}")))?;
+        check_worker(&self.kubernetes, worker).await?;
+        if access.is_exported {
+            self.exports()?;
+        }
         // The control plane would refuse it too, but only once the record keeps other workers out.
         let pool = api::GetPoolRequest { cluster: volume.cluster_id.clone(), name: volume.pool.clone() };
         if !volume.hosts.contains(&host_nqn) && !allows(&self.client.get_pool(pool).await?, &host_nqn) {
@@ -50,36 +47,26 @@ impl Controller {
 
         let state = self.records.of(&volume).await?;
         let mut next = status_of(&state, &volume);
-        let publication = Publication {
-            node_id: worker.clone(),
-            initiator_id: host_nqn.clone(),
-            access_mode: access.mode.as_str_name().into(),
-            readonly: request.readonly,
-            revoking: false,
-        };
         // dm-vdo writes even when it is only read.
         let read_only = (request.readonly || access.is_read_only()) && reduction == Reduction::None;
-        let recorded =
-            next.published_nodes.iter().filter(|it| !access.is_shared() || it.access_mode != publication.access_mode);
-        let allowed = volume
-            .hosts
-            .iter()
-            .filter(|host| !access.is_shared() || access.is_read_only() && !volume.readers.contains(host));
-        if let Some(other) = recorded.map(|other| &other.initiator_id).chain(allowed).find(|other| **other != host_nqn)
-        {
+        let others =
+            volume.hosts.iter().filter(|host| **host != host_nqn && !(access.is_exported && is_server_nqn(host)));
+        let mut rivals =
+            others.filter(|host| !access.is_shared() || access.is_read_only() && !volume.readers.contains(host));
+        // A raw writer would go behind the back of the filesystem's server.
+        let server = volume.hosts.iter().find(|host| !access.is_exported && is_server_nqn(host));
+        if let Some(other) = rivals.next().or(server) {
             let other = worker_of(other).unwrap_or(other);
             return Err(Status::failed_precondition(format!("the volume is still attached to {other}")));
         }
-        match next.published_nodes.iter().find(|present| present.initiator_id == host_nqn) {
-            _ if next.deleting => return Err(Status::not_found("the volume is being deleted")),
-            None => next.published_nodes.push(publication),
-            Some(present) if present.revoking => return Err(Status::aborted("the volume is still being detached")),
-            Some(present) if *present != publication => {
-                return Err(Status::already_exists(format!("it is attached there as {}", present.access_mode)));
-            }
-            Some(_) => {}
+        if next.deleting {
+            return Err(Status::not_found("the volume is being deleted"));
         }
+        access.record(worker, request.readonly, &mut next.published_nodes)?;
         let state = self.records.update(state, next).await?;
+        if access.is_exported {
+            self.add_to_export(&state, &volume, &access, worker).await?;
+        }
 
         let near = self.storage_node_on(worker, &self.cluster(&volume.cluster_id).await?.name);
         let grant = api::PublishVolumeRequest {
@@ -127,6 +114,7 @@ impl Controller {
                 return Err(Status::unavailable("the volume's head is offline, and may still be serving the worker"));
             }
         }
+        self.take_from_export(handle, is_leaving).await?;
         self.records.update(state, next).await?;
         done
     }

@@ -62,7 +62,10 @@ impl Controller {
             return Err(Status::invalid_argument("volume_capabilities is missing"));
         }
         let reduction = Reduction::of(self.client.locate_volume(Handle::parse(&volume_id)?.request()).await?.options);
-        let refusal = |it| Access::parse(Some(it)).and_then(|access| reduction.admit(&access)).err();
+        let admit = |access: &Access| {
+            reduction.admit(access).and_then(|()| if access.is_exported { self.exports().map(drop) } else { Ok(()) })
+        };
+        let refusal = |it| Access::parse(Some(it)).and_then(|access| admit(&access)).err();
         let (confirmed, message) = match volume_capabilities.iter().find_map(refusal) {
             Some(refusal) => (None, refusal.message().to_owned()),
             None => (Some(Confirmed { volume_capabilities }), String::new()),

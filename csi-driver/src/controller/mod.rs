@@ -5,6 +5,7 @@
 
 mod abandoned;
 mod attach;
+mod exports;
 mod inspect;
 mod metadata;
 mod placement;
@@ -21,25 +22,27 @@ use kube::{
     Api, ResourceExt,
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use tonic::{Code, Request, Response, Status};
-use varve_crds::StorageNode;
+use tonic::{Request, Response, Status};
+use varve_crds::{NFSExport, StorageNode};
 use varve_proto::admin::Client;
 
 use self::records::Records;
 use crate::{
-    Reply,
-    turns::Turns,
+    Reply, unless_gone,
     v1::{
         self,
         controller_service_capability::{Rpc, rpc::Type},
         group_controller_service_capability as group_capability,
     },
 };
+use varve_proto::turns::Turns;
 
 struct Controller {
     client: Client,
     kubernetes: kube::Client,
     records: Records,
+    /// `None` unless shared filesystems are switched on.
+    exports: Option<Api<NFSExport>>,
     storage_nodes: reflector::Store<StorageNode>,
 }
 
@@ -48,14 +51,6 @@ impl Controller {
     fn storage_node_on(&self, worker: &str, cluster_name: &str) -> String {
         let is_it = |node: &StorageNode| node.spec.worker_node == worker && node.spec.cluster_ref == cluster_name;
         self.storage_nodes.state_filter(is_it).iter().map(|node| node.name_any()).min().unwrap_or_default()
-    }
-}
-
-/// For calls that have nothing to do if the volume is not there.
-fn unless_gone<T>(outcome: Result<T, Status>) -> Result<Option<T>, Status> {
-    match outcome {
-        Err(status) if status.code() == Code::NotFound => Ok(None),
-        outcome => outcome.map(Some),
     }
 }
 
@@ -69,7 +64,12 @@ pub(crate) struct Plugin {
 }
 
 impl Plugin {
-    pub(crate) fn start(client: Client, kubernetes: kube::Client, namespace: &str) -> Self {
+    pub(crate) fn start(
+        client: Client,
+        kubernetes: kube::Client,
+        namespace: &str,
+        exports: Option<Api<NFSExport>>,
+    ) -> Self {
         let (storage_nodes, writer) = reflector::store();
         let events = watcher(Api::namespaced(kubernetes.clone(), namespace), watcher::Config::default());
         tokio::spawn(events.default_backoff().reflect(writer).for_each(|event| {
@@ -79,7 +79,7 @@ impl Plugin {
             ready(())
         }));
         let records = Records::new(kubernetes.clone());
-        let controller = Arc::new(Controller { client, kubernetes, records, storage_nodes });
+        let controller = Arc::new(Controller { client, kubernetes, records, exports, storage_nodes });
         tokio::spawn(controller.clone().sweep_for_ever());
         tokio::spawn(controller.clone().revert_for_ever());
         Self { controller, turns: Turns::default() }

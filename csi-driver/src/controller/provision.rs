@@ -1,15 +1,13 @@
 //! Creating, changing and deleting volumes.
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::{Api, ResourceExt};
 use tonic::{Code, Status};
 use varve_crds::{
     VolumeState,
     common::Labels,
-    volume_state::{ClaimRef, Resolved, VolumeStateSpec, VolumeStateStatus},
+    volume_state::{Resolved, VolumeStateSpec, VolumeStateStatus},
 };
 use varve_proto::{limits::MIN_VOLUME_BYTES, v1 as api};
-use varve_types::{BLOCK_BYTES, MAX_VOLUME_BYTES, VolumeId, size::human};
+use varve_types::{VolumeId, size::human};
 
 use super::{
     Controller, placement, present,
@@ -21,33 +19,16 @@ use crate::{
     Handle, WORKER_KEY,
     attributes::Attributes,
     capability::{Access, Filesystem},
-    from_kubernetes,
+    claims,
     handle::{request_for, stored_name},
     parameters::{ClusterChoice, MKFS_OPTIONS, Parameters, selected_node},
     reduction::Reduction,
     required,
     services::Services,
-    signed, v1,
+    signed,
+    sizes::size_for,
+    v1,
 };
-
-const USUAL_BYTES: u64 = 1 << 30;
-
-/// The least size that is in the range, and no less than `least_bytes`.
-fn size_for(range: v1::CapacityRange, least_bytes: u64, max_size_bytes: Option<u64>) -> Result<u64, Status> {
-    let (Ok(wanted), Ok(limit)) = (u64::try_from(range.required_bytes), u64::try_from(range.limit_bytes)) else {
-        return Err(Status::invalid_argument("capacity_range is negative"));
-    };
-    let limit = if limit == 0 { MAX_VOLUME_BYTES } else { limit.min(MAX_VOLUME_BYTES) };
-    let wanted = if wanted == 0 { USUAL_BYTES.min(limit - limit % u64::from(BLOCK_BYTES)) } else { wanted };
-    let bytes = wanted.max(least_bytes).next_multiple_of(BLOCK_BYTES.into());
-    let too_large =
-        |most, what| Status::out_of_range(format!("it takes {}, and {what} is {}", human(bytes), human(most)));
-    match max_size_bytes {
-        _ if bytes > limit => Err(too_large(limit, "the limit")),
-        Some(most) if bytes > most => Err(too_large(most, "the class's max_size")),
-        _ => Ok(bytes),
-    }
-}
 
 /// The cluster's name or id, and the topology from which it can be reached if that is not everywhere.
 pub(super) fn cluster_for(choice: &ClusterChoice, places: &[v1::Topology]) -> Result<(String, Option<Labels>), Status> {
@@ -184,16 +165,17 @@ impl Controller {
             _ => status,
         })?;
 
-        let (mut claim_ref, mut annotations) = (None, Labels::new());
-        if let Some((namespace, name)) = parameters.claim {
-            let claims = Api::<PersistentVolumeClaim>::namespaced(self.kubernetes.clone(), &namespace);
-            let claim = claims.get_metadata_opt(&name).await.map_err(from_kubernetes)?;
-            annotations = claim.as_ref().map(|claim| claim.annotations().clone()).unwrap_or_default();
-            claim_ref = Some(ClaimRef { uid: claim.and_then(|claim| claim.uid()), namespace, name });
-        }
+        let (claim_ref, annotations) = claims::look_up(&self.kubernetes, &request.parameters).await?;
         let usual = source.as_ref().map_or(Reduction::of(pool.defaults), |source| source.reduction);
-        let services =
+        let mut services =
             parameters.services.settle(usual, &annotations, &attributes.services).map_err(Status::invalid_argument)?;
+        for capability in &request.volume_capabilities {
+            if Access::parse(Some(capability))?.is_exported {
+                self.exports()?;
+                // Its server has paths of its own, which no other volume may keep connected.
+                services.0.insert("max_namespace_per_subsys".into(), "1".into());
+            }
+        }
         let options = services.options().map_err(Status::invalid_argument)?;
         source.iter().try_for_each(|source| source.admit(options, capacity_bytes))?;
         let (reduction, scheme) = (Reduction::of(Some(options)), attributes.scheme.or(parameters.scheme));
@@ -253,7 +235,8 @@ impl Controller {
         let growth = api::ResizeVolumeRequest { cluster: volume.cluster_id, name: volume.id, size_bytes };
         let capacity_bytes =
             signed(reduction.inner(present(self.client.resize_volume(growth).await?.volume)?.size_bytes));
-        Ok(v1::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
+        let is_exported = self.grow_export(&volume.identity, size_bytes).await?;
+        Ok(v1::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: !is_exported })
     }
 
     pub(super) async fn modify(
@@ -297,6 +280,7 @@ impl Controller {
             return Err(Status::failed_precondition(format!("it is still attached to worker {}", publication.node_id)));
         }
         let state = self.records.update(state, VolumeStateStatus { deleting: true, ..before }).await?;
+        self.remove_export(handle).await?;
         let copy = unless_gone(self.client.locate_volume(handle.request()).await)?;
         let api::GetVolumeRequest { cluster, name } = copy.as_ref().map_or(handle.request(), request_for);
         // A replica goes with its primary. A primary never goes with its replica.
@@ -315,25 +299,5 @@ impl Controller {
             self.client.delete_volume(api::DeleteVolumeRequest { cluster, name, force: false, id: None }).await,
         )?;
         self.records.remove(&state).await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_size_is_whole_blocks_within_every_bound() {
-        let size = |required_bytes, limit_bytes, least, most| {
-            size_for(v1::CapacityRange { required_bytes, limit_bytes }, least, most).map_err(|status| status.code())
-        };
-        assert_eq!(size(0, 0, 1, None), Ok(USUAL_BYTES));
-        assert_eq!(size(0, 10_000, 1, None), Ok(8192));
-        assert_eq!(size(1_000_000_000, 0, 1, None), Ok(1_000_001_536));
-        assert_eq!(size(1, 0, 300 << 20, None), Ok(300 << 20));
-        assert_eq!(size(1, 1 << 20, 300 << 20, None), Err(Code::OutOfRange));
-        assert_eq!(size(2 << 30, 0, 1, Some(1 << 30)), Err(Code::OutOfRange));
-        assert_eq!(size(i64::MAX, 0, 1, None), Err(Code::OutOfRange));
-        assert_eq!(size(-1, 0, 1, None), Err(Code::InvalidArgument));
     }
 }

@@ -1,6 +1,6 @@
 //! Snapshots and groups of them. The control plane's calls are safe to repeat, so these need no record.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use tonic::Status;
 use varve_proto::{limits::PAGE_ITEMS, v1 as api};
@@ -9,7 +9,7 @@ use super::{Controller, inspect::page_start, present, unless_gone};
 use crate::{
     Handle,
     handle::{SnapshotHandle, stored_name},
-    parameters::KUBERNETES_PREFIX,
+    parameters::refuse_parameters,
     reduction::Reduction,
     required, signed,
     v1::{self, list_snapshots_response::Entry},
@@ -36,13 +36,6 @@ fn describe_group(members: &[api::Snapshot]) -> Option<v1::VolumeGroupSnapshotRe
     let v1::Snapshot { group_snapshot_id, creation_time, ready_to_use, .. } = snapshots.first()?.clone();
     let group = v1::VolumeGroupSnapshot { group_snapshot_id, snapshots, creation_time, ready_to_use };
     Some(v1::VolumeGroupSnapshotResponse { group_snapshot: Some(group) })
-}
-
-fn refuse_parameters(parameters: &HashMap<String, String>) -> Result<(), Status> {
-    match parameters.keys().filter(|key| !key.starts_with(KUBERNETES_PREFIX)).min() {
-        Some(key) => Err(Status::invalid_argument(format!("parameter {key:.100}: a snapshot class takes none"))),
-        None => Ok(()),
-    }
 }
 
 impl Controller {

@@ -22,7 +22,7 @@ use super::device::{Device, attribute, children};
 
 const FABRICS: &str = "/dev/nvme-fabrics";
 /// A silent head is noticed in two seconds, and no outage is ever long enough to fail I/O.
-const OPTIONS: &str = "keep_alive_tmo=2,reconnect_delay=1,ctrl_loss_tmo=-1";
+pub(super) const OPTIONS: &str = "keep_alive_tmo=2,reconnect_delay=1,ctrl_loss_tmo=-1";
 
 /// Says what the worker lacks, if it cannot attach volumes.
 pub(super) fn check_driver() -> Result<(), String> {
@@ -51,11 +51,15 @@ impl Controller {
         Self::matching(|found| found == nqn, host_nqn)
     }
 
-    /// Those that are not being deleted already.
     pub(super) fn matching(is_wanted_nqn: impl Fn(&str) -> bool, host_nqn: &str) -> Vec<Self> {
+        Self::of_hosts(is_wanted_nqn, |found| found == host_nqn)
+    }
+
+    /// Those that are not being deleted already.
+    pub(super) fn of_hosts(is_wanted_nqn: impl Fn(&str) -> bool, is_wanted_host: impl Fn(&str) -> bool) -> Vec<Self> {
         let is_ours = |dir: &PathBuf| {
             is_wanted_nqn(&attribute(dir, "subsysnqn"))
-                && attribute(dir, "hostnqn") == host_nqn
+                && is_wanted_host(&attribute(dir, "hostnqn"))
                 && !attribute(dir, "state").starts_with("de")
         };
         let address = |dir: &Path| {
@@ -67,10 +71,16 @@ impl Controller {
     }
 
     /// It succeeds too if that path is there already.
-    pub(super) fn connect(nqn: &str, host_nqn: &str, keys: Option<&ChapKeys>, address: SocketAddr) -> io::Result<()> {
+    pub(super) fn connect(
+        nqn: &str,
+        host_nqn: &str,
+        keys: Option<&ChapKeys>,
+        address: SocketAddr,
+        options: &str,
+    ) -> io::Result<()> {
         let (ip, port, host_id) = (address.ip(), address.port(), fingerprint(host_nqn));
         let mut line =
-            format!("transport=tcp,traddr={ip},trsvcid={port},nqn={nqn},hostnqn={host_nqn},hostid={host_id},{OPTIONS}");
+            format!("transport=tcp,traddr={ip},trsvcid={port},nqn={nqn},hostnqn={host_nqn},hostid={host_id},{options}");
         if let Some(ChapKeys { host, controller }) = keys {
             // A kernel that does not know an option logs it, value and all.
             if !fs::read_to_string(FABRICS).is_ok_and(|options| options.contains("dhchap_ctrl_secret")) {
@@ -89,6 +99,11 @@ impl Controller {
             Err(_) if !self.dir.exists() => Ok(()),
             outcome => outcome,
         }
+    }
+
+    /// Once it has been trying to reconnect for that long. Any other path that is still there keeps I/O waiting.
+    pub(super) fn fail_io_after(&self, patience: std::time::Duration) {
+        _ = fs::write(self.dir.join("fast_io_fail_tmo"), patience.as_secs().to_string());
     }
 
     /// The block devices of its subsystem.

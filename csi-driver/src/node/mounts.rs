@@ -19,7 +19,14 @@ pub(super) struct Mount {
     pub(super) device: u64,
     pub(super) point: PathBuf,
     pub(super) filesystem: String,
+    pub(super) source: String,
     pub(super) is_read_only: bool,
+}
+
+impl Mount {
+    pub(super) fn is_nfs(&self) -> bool {
+        self.filesystem == "nfs4"
+    }
 }
 
 /// mountinfo writes a space, a tab, a newline and a backslash as a backslash and three octal digits.
@@ -36,11 +43,12 @@ fn unescape(mut field: &[u8]) -> PathBuf {
 
 fn parse(line: &[u8]) -> Option<Mount> {
     let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
-    let after_tags = fields.iter().skip(6).skip_while(|field| **field != b"-").nth(1)?;
+    let mut after_tags = fields.iter().skip(6).skip_while(|field| **field != b"-").skip(1);
     Some(Mount {
         device: parse_device_number(str::from_utf8(fields.get(2)?).ok()?)?,
         point: unescape(fields.get(4)?),
-        filesystem: String::from_utf8_lossy(after_tags).into(),
+        filesystem: String::from_utf8_lossy(after_tags.next()?).into(),
+        source: String::from_utf8_lossy(after_tags.next()?).into(),
         is_read_only: fields.get(5)?.starts_with(b"ro"),
     })
 }

@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io,
     net::SocketAddr,
     sync::Arc,
     time::Duration,
@@ -22,7 +23,11 @@ use varve_proto::{
 };
 use varve_types::ChapKeys;
 
-use super::{Worker, blocking, fabrics::Controller, publish::is_in_use};
+use super::{
+    Worker, blocking,
+    fabrics::{Controller, OPTIONS},
+    publish::is_in_use,
+};
 
 /// The kernel connects one path at a time, and would hold up all others for minutes on an address that is silent.
 const KNOCK_DEADLINE: Duration = Duration::from_secs(2);
@@ -34,6 +39,18 @@ fn addresses(volume: &api::Volume) -> Vec<SocketAddr> {
     let address =
         |export: &api::Export| Some(SocketAddr::new(export.address.parse().ok()?, export.port.try_into().ok()?));
     volume.exports.iter().filter_map(address).collect()
+}
+
+pub(super) async fn connect(
+    nqn: &str,
+    host_nqn: &str,
+    keys: Option<ChapKeys>,
+    address: SocketAddr,
+    options: &str,
+) -> io::Result<()> {
+    timeout(KNOCK_DEADLINE, TcpStream::connect(address)).await??;
+    let [nqn, host_nqn, options] = [nqn, host_nqn, options].map(str::to_owned);
+    blocking(move || Controller::connect(&nqn, &host_nqn, keys.as_ref(), address, &options)).await
 }
 
 /// A node that is gone cannot end the path to a shared subsystem, and the kernel would try it for ever.
@@ -64,17 +81,12 @@ impl Worker {
             Err(status) => return vec![format!("its keys: {}", status.message())],
         };
         for address in missing {
-            let (nqn, host_nqn, keys) = (volume.nqn.clone(), self.host_nqn.clone(), keys.clone());
-            let outcome = match timeout(KNOCK_DEADLINE, TcpStream::connect(address)).await {
-                Ok(Ok(_)) => blocking(move || Controller::connect(&nqn, &host_nqn, keys.as_ref(), address)).await,
-                Ok(Err(error)) => Err(error),
-                Err(elapsed) => Err(elapsed.into()),
-            };
-            match outcome {
+            match connect(&volume.nqn, &self.host_nqn, keys.clone(), address, OPTIONS).await {
                 Ok(()) => tracing::info!(volume = volume.name, %address, "connected a path"),
                 Err(error) => troubles.push(format!("{address}: {error}")),
             }
         }
+        volume.identity.parse().into_iter().for_each(super::nfs::limit_patience);
         troubles
     }
 

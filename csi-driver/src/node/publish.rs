@@ -22,8 +22,8 @@ use super::{
     vdo,
 };
 use crate::{
-    Handle,
     capability::{Access, Filesystem, Form},
+    handle::identity_of,
     reduction::vdo_inner,
     required, signed,
     v1::{self, volume_usage::Unit},
@@ -64,27 +64,31 @@ pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodeP
     let access = Access::parse(request.volume_capability.as_ref())?;
     let staging = Path::new(required("staging_target_path", &request.staging_target_path)?);
     let not_staged = || Status::failed_precondition("the volume is not staged on this worker");
-    let device = top_device(Handle::parse(&request.volume_id)?.volume).ok_or_else(not_staged)?;
+    let volume = identity_of(&request.volume_id)?;
+    // For a shared filesystem, it is the number that NFS has made up for it.
+    let (device, number) = match access.is_exported {
+        true => (None, mount_at(staging)?.filter(Mount::is_nfs).ok_or_else(not_staged)?.device),
+        false => top_device(volume).map(|device| (Some(device.clone()), device.number)).ok_or_else(not_staged)?,
+    };
+    let raw = device.filter(|_| access.form == Form::Block);
     let is_read_only = request.readonly || access.is_read_only();
-    if access.form == Form::Block {
+    if let Some(device) = &raw {
         // A read-only mount of a device node lets writes through. The device's own flag holds for all its pods, so it is
         // set only for the first. Beside a writer, a reader is held back by the kubelet's rule in its cgroup.
         let mounts = mounts::all().map_err(failed("read the mount table"))?;
-        if !is_read_only || !mounts.iter().any(|mount| is_node_of(mount, &device)) {
+        if !is_read_only || !mounts.iter().any(|mount| is_node_of(mount, device)) {
             device.set_read_only(is_read_only).map_err(failed("set whether the device is read-only"))?;
         }
     }
     match mount_at(target)? {
-        Some(mount) if leads_to(&mount, &device) => {}
+        Some(mount) if mount.device == number || raw.as_ref().is_some_and(|it| is_node_of(&mount, it)) => {}
         Some(_) => return Err(Status::already_exists(format!("another device is mounted at {}", target.display()))),
         None => {
-            let (source, made) = match access.form {
-                Form::Block => (&*device.path, File::options().append(true).create(true).open(target).map(drop)),
+            let (source, made) = match &raw {
+                Some(device) => (&*device.path, File::options().append(true).create(true).open(target).map(drop)),
                 // Binding the bare folder would put the pod's data on the worker's own disk.
-                Form::Mount { .. } if mount_at(staging)?.is_none_or(|it| it.device != device.number) => {
-                    return Err(not_staged());
-                }
-                Form::Mount { .. } => (staging, fs::create_dir_all(target)),
+                None if mount_at(staging)?.is_none_or(|it| it.device != number) => return Err(not_staged()),
+                None => (staging, fs::create_dir_all(target)),
             };
             made.and_then(|()| mounts::bind(source, target)).map_err(failed(format!("mount {}", target.display())))?;
         }
@@ -109,8 +113,9 @@ pub(super) fn unpublish(request: v1::NodeUnpublishVolumeRequest) -> Result<v1::N
 fn locate(volume_id: &str, path: &str) -> Result<(Mount, Option<Device>), Status> {
     required("volume_id", volume_id)?;
     let path = Path::new(required("volume_path", path)?);
-    let device = top_device(Handle::parse(volume_id)?.volume);
-    let mount = mount_at(path)?.filter(|mount| device.as_ref().is_none_or(|device| leads_to(mount, device)));
+    let device = top_device(identity_of(volume_id)?);
+    let mount =
+        mount_at(path)?.filter(|mount| mount.is_nfs() || device.as_ref().is_none_or(|device| leads_to(mount, device)));
     Ok((mount.ok_or_else(|| Status::not_found(format!("the volume is not mounted at {}", path.display())))?, device))
 }
 
@@ -118,7 +123,11 @@ pub(super) async fn expand(request: v1::NodeExpandVolumeRequest) -> Result<v1::N
     let wanted = request.capacity_range.unwrap_or_default().required_bytes;
     let id = request.volume_id.clone();
     let (mount, device) = blocking(move || locate(&request.volume_id, &request.volume_path)).await?;
-    let volume = Handle::parse(&id)?.volume;
+    if mount.is_nfs() {
+        // Its server has grown it.
+        return Ok(v1::NodeExpandVolumeResponse { capacity_bytes: wanted });
+    }
+    let volume = identity_of(&id)?;
     let (device, namespace) =
         device.zip(Namespace::find(volume)).ok_or_else(|| Status::not_found("the volume's device is gone"))?;
     let (deadline, has_vdo) = (Instant::now() + GROWTH_DEADLINE, device.number != namespace.0.number);
@@ -144,7 +153,7 @@ pub(super) async fn expand(request: v1::NodeExpandVolumeRequest) -> Result<v1::N
 
 pub(super) fn stats(request: v1::NodeGetVolumeStatsRequest) -> Result<v1::NodeGetVolumeStatsResponse, Status> {
     let (mount, device) = locate(&request.volume_id, &request.volume_path)?;
-    let namespace = Namespace::find(Handle::parse(&request.volume_id)?.volume);
+    let namespace = Namespace::find(identity_of(&request.volume_id)?).filter(|_| !mount.is_nfs());
     let usage = |unit: Unit, total, free, available| v1::VolumeUsage {
         unit: unit.into(),
         total: signed(total),
@@ -152,9 +161,13 @@ pub(super) fn stats(request: v1::NodeGetVolumeStatsRequest) -> Result<v1::NodeGe
         available: signed(available),
     };
     let (usage, trouble) = match &device {
-        None => (Vec::new(), Some("its device is gone: it was detached by force, so restart the pod".to_owned())),
-        Some(it) if it.number != mount.device => (vec![usage(Unit::Bytes, it.size_bytes(), it.size_bytes(), 0)], None),
-        Some(_) => match statvfs(&mount.point) {
+        None if !mount.is_nfs() => {
+            (Vec::new(), Some("its device is gone: it was detached by force, so restart the pod".to_owned()))
+        }
+        Some(it) if it.number != mount.device && !mount.is_nfs() => {
+            (vec![usage(Unit::Bytes, it.size_bytes(), it.size_bytes(), 0)], None)
+        }
+        _ => match statvfs(&mount.point) {
             Err(error) => (Vec::new(), Some(format!("its filesystem fails: {error}"))),
             Ok(it) => {
                 let bytes = |blocks: u64| blocks.saturating_mul(it.fragment_size());

@@ -1,7 +1,7 @@
 {{/* The account named .name, with the rules .namespaced in the release's namespace and .everywhere beyond it. */}}
 {{- define "varve.account" }}
-{{- /* All pods but the operator's outlast the release, and so must their accounts. */}}
-{{- $annotations := ternary (dict "helm.sh/resource-policy" "keep") dict (ne .name "varve-operator") }}
+{{- /* All pods but the operator's and the inventory's outlast the release, and so must their accounts. */}}
+{{- $annotations := ternary (dict "helm.sh/resource-policy" "keep") dict (not (has .name (list "varve-operator" "varve-inventory"))) }}
 ---
 apiVersion: v1
 kind: ServiceAccount

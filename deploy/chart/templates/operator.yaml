@@ -36,6 +36,12 @@ spec:
             {{- with .Values.certificates.clusterIssuer }}
             - {{ print "--cluster-issuer=" . | quote }}
             {{- end }}
+            {{- if .Values.elastic.enabled }}
+            - --elastic
+            {{- end }}
+            {{- if .Values.pillar.enabled }}
+            - {{ print "--pillar-backends=" (toJson .Values.pillar.agent.backends) | quote }}
+            {{- end }}
             {{- if .Values.operator.ipv6 }}
             - "--webhook-listen=[::]:9443"
             {{- end }}

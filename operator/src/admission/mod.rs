@@ -2,6 +2,7 @@
 //!
 //! The controllers apply the same rules, so a resource that was stored while there was no webhook is held, not misread.
 
+pub(crate) mod extensions;
 pub(crate) mod operations;
 pub(crate) mod rules;
 
@@ -99,6 +100,22 @@ impl Webhook {
             "volumegroupsnapshotops",
         ];
         let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": ["storage.simplyblock.io"], "apiVersions": ["v1alpha1", "v1alpha2"], "operations": operations, "resources": resources});
+        let opted_in = |is_on: bool, group: &str, resources: &[&str]| {
+            is_on.then(|| json!({"apiGroups": [group], "apiVersions": ["v1alpha1"], "operations": ["CREATE", "UPDATE"], "resources": resources}))
+        };
+        let pillar_kinds = ["pillaragents", "pillarprotocols", "pillarstorageclasses", "pillarstores"];
+        let mut rules = vec![
+            rule(&["CREATE", "UPDATE"], &entities),
+            rule(&["CREATE", "DELETE"], &ops),
+            rule(&["UPDATE"], &["volumegroupsnapshotops", "storagebackupops"]),
+            rule(&["CREATE", "UPDATE"], &["replicationslots", "storagebackups"]),
+        ];
+        rules.extend(opted_in(
+            context.config.elastic,
+            "storage.deckhouse.io",
+            &["elasticclusters", "elasticstorageclasses"],
+        ));
+        rules.extend(opted_in(context.config.pillar_backends.is_some(), varve_crds::pillar::DRIVER, &pillar_kinds));
         // While the operator is down, a finalizer can be removed, and an operation that is not running deleted.
         // A tenant's object with a time that cannot be parsed would fail every list. It fails here instead.
         let matters = "request.operation == 'DELETE' ? oldObject.?status.?phase.orValue('') == 'Running' \
@@ -110,7 +127,7 @@ impl Webhook {
             "sideEffects": "None",
             "failurePolicy": "Fail",
             "clientConfig": client,
-            "rules": [rule(&["CREATE", "UPDATE"], &entities), rule(&["CREATE", "DELETE"], &ops), rule(&["UPDATE"], &["volumegroupsnapshotops", "storagebackupops"]), rule(&["CREATE", "UPDATE"], &["replicationslots", "storagebackups"])],
+            "rules": rules,
             "matchConditions": [{"name": "it-matters", "expression": matters}],
         });
         let patch = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "webhooks": [webhook]});
@@ -223,12 +240,17 @@ async fn judge(request: &AdmissionRequest<DynamicObject>, context: &Context) -> 
             return Err(format!("only the operator makes a {kind}"));
         }
         "ReplicationSlot" => Findings::default(),
+        "PillarAgent" => extensions::agent(&typed(object)?, context),
+        "PillarProtocol" => extensions::protocol(&typed(object)?),
+        "PillarStorageClass" => extensions::class(&typed(object)?, context),
+        "PillarStore" => extensions::store(&typed(object)?),
         _ if request.namespace.as_ref() != Some(&config.namespace) => {
             return Err(format!(
                 "metadata.namespace: Varve's operator manages the namespace {} only",
                 config.namespace
             ));
         }
+        "ElasticCluster" => extensions::elastic_cluster(&typed(object)?),
         "ControlPlaneOps" => operations::control_plane(&typed(object)?, context),
         "OperatorOps" => operations::discover(&typed(object)?, context),
         "StorageNodeOps" => operations::node(&typed(object)?),

@@ -140,6 +140,9 @@ pub(crate) fn cluster(cluster: &StorageCluster, config: &Config) -> Findings {
         .extend(check_distinct_name("cluster", &cluster.name_any()).err().map(|it| format!("metadata.name: {it}")));
     review.images(&["storageNodes.image"], config);
     review.tcp_only("fabricType");
+    review.networks("clientNetworks", spec.client_networks.iter().flatten());
+    review.networks("peerNetworks", spec.peer_networks.iter().flatten());
+    review.warn_if(spec.allow_pair == Some(true) && spec.scheme() != (1, 1), "allowPair", "the scheme is not 1+1");
     review.unsupported(&["storageNodes.enableJournalDevice"]);
     review.findings.refusals.extend(crate::placement::Settings::of(spec).err());
     let jobs = ["volumeAutoPlacement.enableLatencyBenchmark", "volumeMigrationSettings.rebalancerImage"];
@@ -295,7 +298,11 @@ pub(crate) fn driver(driver: &SimplyblockDriver, config: &Config) -> Findings {
     ] {
         review.images(&[&format!("sidecarImages.{sidecar}")], config);
     }
-    review.unsupported(&["pnfs"]);
+    review.refuse_if(
+        driver.spec.driver_name == varve_crds::pillar::DRIVER,
+        "driverName",
+        "it is that of the pillar agents' driver",
+    );
     review.meaningless(&["enableServiceAccountAuth"], BY_CERTIFICATE);
     review.warn_if(
         driver.spec.tls.is_some(),

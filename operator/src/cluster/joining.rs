@@ -102,14 +102,18 @@ pub(super) fn failure_domains(cluster: &StorageCluster, nodes: &[Arc<StorageNode
 /// Enough to place a row, and to keep a journal's quorum through m failures.
 pub(crate) fn least_domains(spec: &StorageClusterSpec) -> usize {
     let (k, m) = (usize::from(spec.scheme().0), usize::from(spec.scheme().1));
-    (k + m).max(2 * m + 1)
+    if is_pair(spec) { 2 } else { (k + m).max(2 * m + 1) }
+}
+
+fn is_pair(spec: &StorageClusterSpec) -> bool {
+    spec.allow_pair == Some(true) && spec.scheme() == (1, 1)
 }
 
 /// What the cluster lacks before it can be activated.
 pub(crate) fn shortfall(spec: &StorageClusterSpec, nodes: &[v1::Node]) -> Option<String> {
     let (k, m) = (usize::from(spec.scheme().0), usize::from(spec.scheme().1));
     let least_domains = least_domains(spec);
-    let least_nodes = if spec.allow_compact == Some(true) { least_domains } else { k + 2 * m };
+    let least_nodes = if spec.allow_compact == Some(true) || is_pair(spec) { least_domains } else { k + 2 * m };
     let is_ready =
         |node: &&v1::Node| !node.drained && node.devices.iter().any(|it| it.state() == v1::DeviceState::Online);
     let ready: Vec<_> = nodes.iter().filter(is_ready).collect();

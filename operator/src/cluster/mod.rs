@@ -14,7 +14,7 @@ use varve_crds::{
     StorageCluster, StoragePool,
     cluster::{Phase, StorageClusterSpec, StorageClusterStatus},
     common::Step,
-    names::{CONTROL_PLANE, default_pool},
+    names::{CONTROL_PLANE, ELASTIC_LABEL, default_pool},
     pool::StoragePoolSpec,
 };
 use varve_proto::{limits::MAX_VOLUMES_PER_HEAD, mirror::Contact, v1};
@@ -48,14 +48,43 @@ fn settings(spec: &StorageClusterSpec) -> v1::ClusterSettings {
     }
 }
 
+/// As the control plane has it.
+pub(crate) fn vault_url(spec: &StorageClusterSpec) -> Option<String> {
+    let vault = spec.kms.as_ref()?.vault.as_ref()?;
+    Some(
+        vault
+            .profile
+            .iter()
+            .fold(vault.endpoint.trim_end_matches('/').to_owned(), |url, profile| format!("{url}#{profile}")),
+    )
+}
+
+/// For the pools that no StoragePool stands for too.
+async fn encrypt_all_pools(cluster: &StorageCluster, overview: &v1::Overview, link: &Link) -> Result<()> {
+    for pool in overview.pools.iter().filter(|pool| !pool.defaults.unwrap_or_default().encrypted()) {
+        let defaults = Some(v1::VolumeOptions { encrypted: Some(true), ..Default::default() });
+        link.client
+            .update_pool(v1::UpdatePoolRequest {
+                cluster: cluster.name_any(),
+                name: pool.name.clone(),
+                limits: None,
+                defaults,
+            })
+            .await?;
+    }
+    Ok(())
+}
+
+pub(crate) fn key_schedule(spec: &varve_crds::cluster::StorageClusterSpec) -> Option<String> {
+    let rotation = spec.key_rotation.as_ref().filter(|rotation| rotation.enabled)?;
+    Some(rotation.schedule.as_deref().map(str::trim).filter(|it| !it.is_empty()).unwrap_or("@weekly").into())
+}
+
 /// Returns what the control plane has against it, if anything.
 async fn configure_keys(cluster: &StorageCluster, link: &Link) -> Result<Option<String>> {
     let (name, spec) = (cluster.name_any(), &cluster.spec);
-    let vault =
-        spec.kms.as_ref().and_then(|kms| kms.vault.as_ref()).map(|it| it.endpoint.trim_end_matches('/').to_owned());
-    let rotation = spec.key_rotation.as_ref().filter(|rotation| rotation.enabled);
-    let schedule = rotation
-        .map(|it| it.schedule.as_deref().map(str::trim).filter(|it| !it.is_empty()).unwrap_or("@weekly").to_owned());
+    let vault = vault_url(spec);
+    let schedule = key_schedule(spec);
     let present = link.client.get_keyring(v1::KeyringRequest { cluster: name.clone() }).await?;
     // One at a time, so that a bad schedule does not send keys to the wrong store.
     let changes = [
@@ -190,6 +219,10 @@ async fn run(
 
     let keys = if refusal.is_none() && !is_recovering { configure_keys(cluster, link).await? } else { None };
 
+    if cluster.spec.encrypt_all_volumes == Some(true) && !is_recovering {
+        encrypt_all_pools(cluster, &overview, link).await?;
+    }
+
     // Only slots that are on record count, so a restart cannot exceed the budget.
     let nodes = context.caches.nodes.select(|node| {
         node.spec.cluster_ref == name && node.present_status().phase != Some(varve_crds::node::Phase::Removed)
@@ -209,7 +242,10 @@ async fn run(
     if status.configured != Some(true) && !is_recovering {
         let shortfall = joining::shortfall(&cluster.spec, &overview.nodes);
         if cluster.present_status().phase == Some(Phase::Activating) {
-            make_default_pool(cluster, context).await?;
+            // An ElasticCluster's pools are those of its classes.
+            if !cluster.labels().contains_key(ELASTIC_LABEL) {
+                make_default_pool(cluster, context).await?;
+            }
             (status.configured, status.step) = (Some(true), None);
         } else if shortfall.is_none() {
             (status.phase, status.step, status.message) = (Some(Phase::Activating), step("MakingPool"), None);

@@ -4,7 +4,7 @@ use kube::ResourceExt;
 use varve_crds::{
     StorageNode,
     cluster::{DeviceClass, StorageClusterSpec},
-    names::{ADDED_DEVICES_ANNOTATION, object_name},
+    names::{ADDED_DEVICES_ANNOTATION, ELASTIC_LABEL, PICKED_ANNOTATION, object_name},
     worker_plan::{DeviceChoice, NodePlan},
 };
 use varve_proto::{limits::MAX_DEVICES_PER_NODE, names::check_name};
@@ -27,7 +27,15 @@ pub(crate) fn slots(cluster: &StorageClusterSpec) -> usize {
 }
 
 pub(crate) fn added_devices(node: &StorageNode) -> Vec<String> {
-    let names = node.annotations().get(ADDED_DEVICES_ANNOTATION).into_iter().flat_map(|list| list.split(','));
+    listed(node, ADDED_DEVICES_ANNOTATION)
+}
+
+pub(crate) fn picked_attachments(node: &StorageNode) -> Vec<String> {
+    listed(node, PICKED_ANNOTATION)
+}
+
+fn listed(node: &StorageNode, annotation: &str) -> Vec<String> {
+    let names = node.annotations().get(annotation).into_iter().flat_map(|list| list.split(','));
     names
         .map(str::trim)
         .filter(|name| !name.is_empty() && !name.contains(".."))
@@ -68,6 +76,7 @@ pub(crate) fn for_node(node: &StorageNode, cluster: &StorageClusterSpec) -> Resu
         devices: DeviceChoice {
             names: config.device_names.clone().unwrap_or_default(),
             added: added_devices(node),
+            picked: node.labels().contains_key(ELASTIC_LABEL).then(|| picked_attachments(node)),
             may_erase: workload.enable_block_format == Some(true),
             nvme_only: cluster.device_class == DeviceClass::NVMe,
             allowed_addresses: config.pcie_allow_list.clone().unwrap_or_default(),

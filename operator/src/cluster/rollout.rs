@@ -71,7 +71,9 @@ fn broken<'a>(workers: &'a [Worker], status: &v1::ClusterStatus) -> Vec<&'a Work
         return workers.iter().all(may_be_sound).then_some(youngest).into_iter().collect();
     }
     let is_alone = |it: &&Worker| workers.iter().all(|other| other.name == it.name || is_sound(other));
-    outdated.filter(|it| it.is_overdue && it.is_missed).find(is_alone).into_iter().collect()
+    // The update may bring the disk without which a failed one cannot be made up for.
+    let lacks_a_disk = |it: &Worker| it.is_serving && it.pod == PodState::Ready && !it.is_whole && !it.is_missed;
+    outdated.filter(|it| it.is_overdue && it.is_missed || lacks_a_disk(it)).find(is_alone).into_iter().collect()
 }
 
 /// The workers whose pods may go now, or else what the update waits for.
@@ -190,8 +192,8 @@ mod tests {
 
     /// A worker's pod is current (c), current and starting (n), current and silent (m) or leaving (l). Or else it is
     /// outdated: well (o), crashing (b), with its kubelet away (k), that and silent (u), silent within the grace (g) or
-    /// beyond it (s), that and the youngest (y), without one of its nodes (p), beside one that has yet to join (w), or
-    /// itself yet to join (j).
+    /// beyond it (s), that and the youngest (y), without one of its nodes (p), beside one that has yet to join (w),
+    /// itself yet to join (j), or with a failed device (d).
     fn chosen(workers: &str, status: &v1::ClusterStatus, most: usize) -> Option<String> {
         let worker = |(index, state): (usize, char)| Worker {
             name: index.to_string(),
@@ -204,7 +206,7 @@ mod tests {
             },
             created: (state == 'y').then(|| Time(Default::default())),
             has_data: state != 'j',
-            is_serving: "colkpw".contains(state),
+            is_serving: "colkpwd".contains(state),
             is_whole: "colkw".contains(state),
             is_missed: "nmbugsyp".contains(state),
             is_overdue: "msypw".contains(state),
@@ -256,6 +258,8 @@ mod tests {
             ("oppo", Degraded, None),
             ("npoo", Degraded, None),
             ("lpoo", Degraded, None),
+            ("cdc", Degraded, Some("1")),
+            ("ddc", Degraded, None),
         ] {
             assert_eq!(chosen(workers, &status(health, 0), 1).as_deref(), expected, "{workers}");
         }

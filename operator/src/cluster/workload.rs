@@ -18,7 +18,7 @@ use crate::{
     Result,
     backend::Link,
     certificates::{Files, files, pair},
-    children::{Kind, Owner, count, digest, pods, with},
+    children::{Kind, Owner, count, digest, only_on, pods, with},
     context::{Context, Custom},
     monitoring,
     pods::{self, arguments, from_field, secret_volume, unprivileged, worker},
@@ -89,6 +89,8 @@ pub(super) async fn apply(
                 control_plane: link.urls.clone(),
                 peer_interfaces: peer_interfaces.clone(),
                 client_interface: cluster.spec.client_data_ifname.clone().filter(|it| !it.is_empty()),
+                peer_networks: cluster.spec.peer_networks.clone().unwrap_or_default(),
+                client_networks: cluster.spec.client_networks.clone().unwrap_or_default(),
                 nodes: nodes
                     .iter()
                     .filter_map(|node| plan::for_node(node, &cluster.spec).ok().or_else(|| earlier(node)))
@@ -124,12 +126,7 @@ pub(super) async fn apply(
 
     let pod = pod(cluster, context);
     let template = digest(&pod);
-    let terms: Vec<_> = by_worker
-        .keys()
-        .map(|it| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [it]}]}))
-        .collect();
-    let affinity =
-        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
+    let affinity = only_on(by_worker.keys().copied());
     let spec = pods(&name, json!({TEMPLATE_ANNOTATION: template}), with(pod, json!({"affinity": affinity})));
     // Kubernetes would go by the pods' readiness, which says nothing of the data.
     let set = context
@@ -167,12 +164,20 @@ pub(crate) fn trouble(pod: &Pod, node: &str) -> Option<String> {
     }
 }
 
-fn pod(cluster: &StorageCluster, context: &Context) -> Value {
-    let workload = cluster.spec.workload();
+/// The one that its nodes are to run.
+pub(crate) fn image(cluster: &StorageCluster, context: &Context) -> String {
     let source =
         context.caches.control_planes.get(CONTROL_PLANE).map(|plane| plane.spec.source.clone()).unwrap_or_default();
-    let images = [workload.image, source.local.map(|it| it.image), source.managed.and_then(|it| it.storage_node_image)];
-    let image = images.into_iter().flatten().find(|image| !image.is_empty()).unwrap_or(context.config.image.clone());
+    let images = [
+        cluster.spec.workload().image,
+        source.local.map(|it| it.image),
+        source.managed.and_then(|it| it.storage_node_image),
+    ];
+    images.into_iter().flatten().find(|image| !image.is_empty()).unwrap_or(context.config.image.clone())
+}
+
+fn pod(cluster: &StorageCluster, context: &Context) -> Value {
+    let (workload, image) = (cluster.spec.workload(), image(cluster, context));
     let line = "run worker --plans /etc/varve --work-dir /run/varve --name $(WORKER) --address $(ADDRESS)";
     let program = with(
         context.daemon(NODES, &image, arguments(line)),

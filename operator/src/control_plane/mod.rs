@@ -1,6 +1,7 @@
 //! The ControlPlane: installing one or finding it, and connecting to it.
 
 mod keys;
+pub(crate) mod members;
 mod service_ca;
 mod store;
 mod workloads;
@@ -22,7 +23,7 @@ use varve_proto::{
 };
 
 use self::workloads::Installed;
-pub(crate) use self::workloads::{ETCD, REPLICAS};
+pub(crate) use self::workloads::{ETCD, REPLICAS, VAULT};
 use crate::{
     Error, Result,
     admission::rules,
@@ -113,7 +114,7 @@ async fn set_up(plane: &ControlPlane, context: &Context) -> Result<Option<Instal
     if let Some(managed) = &plane.spec.source.managed {
         return connect_to_managed(plane, managed, context).map(|()| None);
     }
-    let local = plane.spec.source.local.clone().unwrap_or_default();
+    let local = members::sized(&plane.spec.source.local.clone().unwrap_or_default(), context);
     let authority = authority(context).await?;
     let (trust, serving) = match local.tls.provider {
         TlsProvider::CertManager => (Trust::only(&authority), Files::new()),
@@ -149,7 +150,7 @@ pub(crate) fn connect_as_standby(context: &Context) -> Result<()> {
     let (authority, mut admin) = (authority_in(name, &given(context, name)?)?, given(context, workloads::ADMIN)?);
     let trust =
         Trust { authorities: admin.remove(CA_FILE).unwrap_or_default(), server_name: admin.remove(SERVER_NAME_FILE) };
-    let urls = workloads::urls(local, &context.config.namespace);
+    let urls = workloads::urls(&members::sized(local, context), &context.config.namespace);
     context.backend.connect(urls, authority, trust, context.config.certificate_days)
 }
 

@@ -27,7 +27,7 @@ pub(super) fn claim(store: &Store) -> Value {
     json!({"metadata": {"name": CLAIM}, "spec": spec})
 }
 
-async fn fit_workers(
+pub(super) async fn fit_workers(
     context: &Context,
     selector: Option<&Labels>,
     tolerations: &[Toleration],

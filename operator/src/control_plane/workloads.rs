@@ -4,7 +4,11 @@ use serde_json::{Value, json};
 use varve_crds::control_plane::{Component, Local, Store};
 use varve_pki::{Authority, Holder, Identity};
 
-use super::{keys, store};
+use super::{
+    keys,
+    members::{self, ETCD_PEER_PORT, ETCD_PORT},
+    store,
+};
 use crate::{
     Result,
     certificates::{Files, Trust},
@@ -18,14 +22,12 @@ pub(crate) const REPLICAS: &str = "varve-control-plane";
 /// The Secret with which the `varve` command works in a replica's pod.
 pub(super) const ADMIN: &str = "varve-admin";
 /// The Secret, if a user has made it, that says how to log in to Vault.
-const VAULT: &str = "varve-vault";
+pub(crate) const VAULT: &str = "varve-vault";
 pub(crate) const ETCD: &str = "varve-etcd";
-const ETCD_CLIENT: &str = "varve-etcd-client";
+pub(super) const ETCD_CLIENT: &str = "varve-etcd-client";
 /// As the schema has it.
 const MAX_REPLICAS: u16 = 9;
 pub(super) const PORT: u16 = 14400;
-const ETCD_PORT: u16 = 2379;
-const ETCD_PEER_PORT: u16 = 2380;
 
 /// Each replica has a Service, since callers look for the leader themselves, and a Service's address outlasts its pod.
 pub(super) fn urls(local: &Local, namespace: &str) -> Vec<String> {
@@ -47,7 +49,7 @@ pub(super) async fn remove(context: &Context) -> Result<()> {
     for index in 0..MAX_REPLICAS {
         context.remove(Kind::Service, &format!("{REPLICAS}-{index}")).await?;
     }
-    for name in [REPLICAS, ADMIN, ETCD, ETCD_CLIENT] {
+    for name in [REPLICAS, ADMIN, ETCD, ETCD_CLIENT, members::SECRET] {
         context.remove_secret(name).await?;
     }
     keys::hold(context, false).await
@@ -67,7 +69,7 @@ pub(super) async fn install(
     serving: Files,
     context: &Context,
 ) -> Result<Installed> {
-    let store = local.foundation_db.clone().unwrap_or(Store { replicas: 3, ..Store::default() });
+    let store = members::store(local);
     let any = context.config.any_address();
     let installer = Installer { local, store, context, any };
     let for_replicas = |present: &Files| {
@@ -98,10 +100,8 @@ pub(super) async fn install(
         let issuer = (&authority, &Trust::only(&authority));
         certificates.push(context.identity(ETCD_CLIENT, Owner::NONE, issuer, Holder::Plain(Vec::new())).await?);
         sets.push(installer.etcd(&authority).await?);
-        line += &format!(
-            " --etcd-tls-dir /etc/varve/etcd --etcd {}",
-            installer.members(|_, host| format!("https://{host}:{ETCD_PORT}"))
-        );
+        let urls: Vec<_> = (0..installer.store.replicas).map(|index| members::url(index, ETCD_PORT, context)).collect();
+        line += &format!(" --etcd-tls-dir /etc/varve/etcd --etcd {}", urls.join(","));
         secrets.push(("etcd", ETCD_CLIENT.into()));
     }
 
@@ -146,12 +146,6 @@ impl Installer<'_> {
         format!("{ETCD}.{}.svc", self.context.config.namespace)
     }
 
-    /// A list with commas, from each member's name and host name.
-    fn members(&self, entry: impl Fn(&str, &str) -> String) -> String {
-        let names = (0..self.store.replicas).map(|index| format!("{ETCD}-{index}"));
-        names.map(|name| entry(&name, &format!("{name}.{}", self.domain()))).collect::<Vec<_>>().join(",")
-    }
-
     async fn etcd(&self, authority: &Authority) -> Result<(Component, Option<String>)> {
         let Self { local, context, any, .. } = self;
         let holder = Holder::Plain(vec![format!("*.{}", self.domain())]);
@@ -172,14 +166,15 @@ impl Installer<'_> {
             "--name=$(POD) --data-dir=/var/lib/varve/store --logger=zap --auto-compaction-retention=5m {} {} \
              --listen-client-urls=https://{any}:{ETCD_PORT} --advertise-client-urls={own}:{ETCD_PORT} \
              --listen-peer-urls=https://{any}:{ETCD_PEER_PORT} --initial-advertise-peer-urls={own}:{ETCD_PEER_PORT} \
-             --initial-cluster={} --experimental-peer-skip-client-san-verification --enable-grpc-gateway=false",
+             --experimental-peer-skip-client-san-verification --enable-grpc-gateway=false",
             tls(""),
             tls("peer-"),
-            self.members(|name, host| format!("{name}=https://{host}:{ETCD_PEER_PORT}")),
         );
-        let more = json!({"env": [from_field("POD", "metadata.name")], "resources": self.store.resources});
+        // Who the members are is no part of the template, so that a further one restarts none of the others.
+        let (env, known) = ([from_field("POD", "metadata.name")], json!([{"secretRef": {"name": members::SECRET}}]));
+        let more = json!({"env": env, "envFrom": known, "resources": self.store.resources});
         let program = with(container("etcd", &local.image, "etcd", arguments(&line)), more);
-        let (replicas, secrets) = (self.store.replicas, vec![("tls", ETCD.into())]);
+        let (replicas, secrets) = (members::listed(self.store.replicas, context).await?, vec![("tls", ETCD.into())]);
         let annotations = json!({"varve.io/certificates": digest(&json!(authority.certificate()))});
         self.stateful_set(Set { name: ETCD, replicas, has_store: true, port: ETCD_PORT, program, secrets, annotations })
             .await

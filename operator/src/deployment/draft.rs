@@ -33,6 +33,7 @@ pub(crate) fn search(wish: &Discover) -> Result<Search, String> {
     let choice = DeviceChoice {
         names: filter.block_allow_list.unwrap_or_default(),
         added: Vec::new(),
+        picked: None,
         may_erase: wish.enable_partitioned_devices == Some(true),
         nvme_only: wish.enable_logical_block_devices != Some(true),
         allowed_addresses: filter.pcie_allow_list.unwrap_or_default(),

@@ -26,7 +26,7 @@ fn step(state: &str) -> Option<Step> {
     Some(Step { state: state.into(), deadline: Some(Time::in_seconds(STEP_SECONDS)) })
 }
 
-async fn create<K: Custom>(object: &K, context: &Context) -> Result<()> {
+async fn create<K: Custom<Scope = k8s_openapi::NamespaceResourceScope>>(object: &K, context: &Context) -> Result<()> {
     let (api, name) = (context.api::<K>(), object.name_any());
     if context.create(&api, object).await? {
         return Ok(());

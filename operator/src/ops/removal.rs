@@ -40,10 +40,14 @@ pub(super) static PLAN: Plan<StorageNodeOps> = plan![
     undo put_back
 ];
 
+fn domains_left(nodes: &[v1::Node], stays: impl Fn(&str) -> bool) -> usize {
+    let staying = nodes.iter().filter(|node| !node.drained && has_devices(node) && stays(&node.name));
+    staying.map(|node| node.failure_domain.as_ref().unwrap_or(&node.name)).collect::<BTreeSet<_>>().len()
+}
+
 /// Why the nodes that stay are too few. They have to span as many failure domains as activation took.
 fn shortfall(spec: &StorageClusterSpec, nodes: &[v1::Node], stays: impl Fn(&str) -> bool) -> Option<String> {
-    let staying = nodes.iter().filter(|node| !node.drained && has_devices(node) && stays(&node.name));
-    let left = staying.map(|node| node.failure_domain.as_ref().unwrap_or(&node.name)).collect::<BTreeSet<_>>().len();
+    let left = domains_left(nodes, stays);
     let ((k, m), least) = (spec.scheme(), least_domains(spec));
     (left < least)
         .then(|| format!("waiting for another node: {k}+{m} needs {least} failure domains, and {left} would be left"))
@@ -70,7 +74,14 @@ async fn await_leave(run: &Run, storage: &Storage, node: &v1::Node) -> Result<()
     }
     let resources = run.context.api::<StorageNode>().list(&ListParams::default()).await?;
     let stays = |name: &str| name != node.name && resources.iter().any(|it| it.name_any() == name && !it.is_deleted());
-    wait_for(shortfall(&storage.resource.spec, &storage.nodes().await?, stays))
+    let nodes = storage.nodes().await?;
+    let left = domains_left(&nodes, stays);
+    wait_for(shortfall(&storage.resource.spec, &nodes, stays))?;
+    let classes = run.context.caches.elastic_classes.select(|it| it.spec.cluster_ref == storage.resource.name_any());
+    wait_for(classes.iter().find(|class| left < class.spec.replication.least_nodes()).map(|class| {
+        let least = class.spec.replication.least_nodes();
+        format!("waiting for another node: the class {} needs {least}, and {left} would be left", class.name_any())
+    }))
 }
 
 fn served(run: &Run, storage: &Storage) -> Result<Vec<Movable>> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, ObjectMeta, PostParams},
+    api::{DeleteParams, ObjectMeta},
 };
 use varve_crds::{
     StoragePool,
@@ -81,16 +81,35 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
         return context.report(&*pool, StoragePoolStatus { phase, message, ..status }).await;
     };
 
-    let (cluster, limits, defaults) = (cluster_name.clone(), limits(&pool).ok(), defaults(&pool));
+    let encrypts_all = active.as_ref().is_some_and(|cluster| cluster.spec.encrypt_all_volumes == Some(true));
+    let (cluster, limits, defaults) = (cluster_name.clone(), limits(&pool).ok(), defaults(&pool, encrypts_all));
+    let redundancy = pool.spec.redundancy.as_ref();
+    let scheme = redundancy.map(|it| v1::Scheme { data: it.data_chunks.into(), parity: it.parity_chunks.into() });
+    let min_copies = redundancy.map(|it| it.min_copies.into());
     let has_defaults = |present: &v1::Pool| defaults.is_none_or(|wanted| terms::holds(wanted, present.defaults));
     status.uuid = match overview.pools.into_iter().find(|it| it.name == name) {
+        Some(present)
+            if redundancy.is_some()
+                && (present.layout.and_then(|it| it.scheme), Some(present.min_copies)) != (scheme, min_copies) =>
+        {
+            let message = Some("spec.redundancy: the control plane has a pool of this name with another".into());
+            return context.report(&*pool, StoragePoolStatus { phase: Some(Phase::Pending), message, ..status }).await;
+        }
         Some(present) if present.limits == limits && has_defaults(&present) => Some(present.id),
         Some(_) => {
             let request = v1::UpdatePoolRequest { cluster, name: name.clone(), limits, defaults };
             Some(link.client.update_pool(request).await?.id)
         }
         None => {
-            let request = v1::CreatePoolRequest { cluster, name: name.clone(), limits, defaults, ..Default::default() };
+            let request = v1::CreatePoolRequest {
+                cluster,
+                name: name.clone(),
+                scheme,
+                strip_bytes: None,
+                min_copies,
+                limits,
+                defaults,
+            };
             link.client.create_pool(request).await?.pool.map(|pool| pool.id)
         }
     };
@@ -104,7 +123,9 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
     status.limits = in_force.map(|it| LimitsInForce { host: None, iops: it.iops, throughput: it.throughput });
     if name == default_pool(&cluster_name) && status.default_storage_class_name.is_none() {
         let cluster_id = active.and_then(|cluster| cluster.present_status().uuid).unwrap_or_default();
-        status.default_storage_class_name = Some(make_class(&pool, cluster_id, &context).await?);
+        let class = default_class(&context.config.namespace, &cluster_name);
+        make_class(&class, &pool, parameters(&pool), cluster_id, &context).await?;
+        status.default_storage_class_name = Some(class);
     }
     let message = classes.iter().find_map(|class| disagreement(&pool, class));
     context
@@ -116,14 +137,19 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
 }
 
 /// One of that name that is there already is left as it is.
-async fn make_class(pool: &StoragePool, cluster_id: String, context: &Context) -> Result<String> {
-    let name = default_class(&context.config.namespace, &pool.spec.cluster_ref);
-    let drivers = context.caches.children[&Kind::CsiDriver].select(|_| true);
-    let (mut labels, mut parameters) = (labels(pool, context), parameters(pool));
+pub(crate) async fn make_class(
+    name: &str,
+    pool: &StoragePool,
+    mut parameters: Labels,
+    cluster_id: String,
+    context: &Context,
+) -> Result<()> {
+    let drivers = context.caches.children[&Kind::CsiDriver].select(|it| it.name_any() != varve_crds::pillar::DRIVER);
+    let mut labels = labels(pool, context);
     labels.insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
     parameters.extend([("cluster_id".into(), cluster_id), ("pool_name".into(), pool.name_any())]);
     let class = StorageClass {
-        metadata: ObjectMeta { name: Some(name.clone()), labels: Some(labels), ..ObjectMeta::default() },
+        metadata: ObjectMeta { name: Some(name.into()), labels: Some(labels), ..ObjectMeta::default() },
         provisioner: drivers.first().map_or(DRIVER.into(), |driver| driver.name_any()),
         parameters: Some(parameters),
         volume_binding_mode: Some("WaitForFirstConsumer".into()),
@@ -131,10 +157,7 @@ async fn make_class(pool: &StoragePool, cluster_id: String, context: &Context) -
         allow_volume_expansion: Some(true),
         ..StorageClass::default()
     };
-    match Api::all(context.client.clone()).create(&PostParams::default(), &class).await {
-        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(name),
-        outcome => Ok(outcome.map(|_| name)?),
-    }
+    context.create(&Api::all(context.client.clone()), &class).await.map(drop)
 }
 
 /// Returns what its deletion waits for, if anything.

@@ -66,11 +66,11 @@ pub(crate) fn limits(pool: &StoragePool) -> Result<v1::PoolLimits, String> {
 }
 
 /// They hold for a class that leaves a parameter out, too.
-pub(super) fn defaults(pool: &StoragePool) -> Option<v1::VolumeOptions> {
-    let defaults = pool.spec.volume_defaults.clone()?;
+pub(super) fn defaults(pool: &StoragePool, encrypts_all: bool) -> Option<v1::VolumeOptions> {
+    let defaults = pool.spec.volume_defaults.clone().or(encrypts_all.then(Default::default))?;
     let priority = defaults.priority_class.and_then(|class| class.parse::<PriorityClass>().ok());
     Some(v1::VolumeOptions {
-        encrypted: defaults.enable_encryption.or(Some(false)),
+        encrypted: Some(encrypts_all || defaults.enable_encryption == Some(true)),
         authenticated: defaults.enable_dhchap.or(Some(false)),
         compressed: defaults.enable_compression.or(Some(false)),
         sector_bytes: None,

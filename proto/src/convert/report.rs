@@ -30,6 +30,7 @@ impl From<&NodeHello> for v1::Hello {
             peer_address: hello.peer_address.to_string(),
             nvme_address: hello.nvme_address.to_string(),
             reactors: hello.reactors.into(),
+            version: env!("CARGO_PKG_VERSION").into(),
         }
     }
 }

@@ -9,5 +9,5 @@ mod tests;
 mod transport;
 mod wire;
 
-pub use target::{Export, ExportId, Greeting, HostAccess, Limits, Target};
+pub use target::{CAPSULE_BYTES, Export, ExportId, Greeting, HostAccess, Limits, Target};
 pub use wire::{DISCOVERY_NQN, log::Notice, pdu::Violation, status::Status};

@@ -1,7 +1,7 @@
 //! The NVMe/TCP target: a namespace for each export, in a subsystem of its own or a shared one, and discovery, all on
 //! the same port.
 //!
-//! - A host reaches only the namespaces that list it.
+//! - A host reaches only the namespaces that list it, and those that are open.
 //! - Whatever ends a controller's I/O revokes its [`varve_io::Issuer`] first, so no write outlives its controller.
 //! - A refusal that a retry could overcome never carries Do Not Retry.
 
@@ -44,7 +44,7 @@ use crate::wire::command::NAMESPACE;
 /// The most data in one command, and in one H2CData: older Linux hosts answer an R2T with a single PDU.
 const MAX_TRANSFER_BYTES: u32 = 1 << 20;
 /// A write up to this size comes with its command, and needs no R2T.
-const CAPSULE_BYTES: u32 = 32 << 10;
+pub const CAPSULE_BYTES: u32 = 32 << 10;
 const IO_QUEUES: u16 = 4;
 const QUEUE_ENTRIES: u16 = 128;
 
@@ -112,6 +112,10 @@ pub struct Export {
     pub size_bytes: u64,
     /// The hosts that may connect, by NQN.
     pub hosts: BTreeMap<String, HostAccess>,
+    /// Any other host may connect and write too.
+    pub is_open: bool,
+    /// The largest write that hosts are told to send with its command. More than [`CAPSULE_BYTES`] counts as that.
+    pub capsule_bytes: u32,
     /// This node's ids. Hosts refuse two controllers of one subsystem with the same id, so nodes must not overlap.
     pub controller_ids: RangeInclusive<u16>,
     /// Every node's address for this subsystem, for the discovery log.
@@ -125,7 +129,24 @@ impl Export {
     pub fn plain(nqn: &str, uuid: Uuid, size_bytes: u64, hosts: &[&str], path: SocketAddr) -> Self {
         let hosts = hosts.iter().map(|host| ((*host).to_owned(), HostAccess::default())).collect();
         let (id, sector, paths) = (ExportId::sole(nqn), SectorSize::Block, vec![path]);
-        Self { id, uuid, shared: None, sector, size_bytes, hosts, controller_ids: 1..=4096, paths, is_raw: false }
+        Self {
+            id,
+            uuid,
+            shared: None,
+            sector,
+            size_bytes,
+            hosts,
+            is_open: false,
+            capsule_bytes: CAPSULE_BYTES,
+            controller_ids: 1..=4096,
+            paths,
+            is_raw: false,
+        }
+    }
+
+    /// `None` for a host that may not see it.
+    fn access(&self, host: &str) -> Option<&HostAccess> {
+        self.hosts.get(host).or(self.is_open.then_some(&HostAccess { is_read_only: false, keys: None }))
     }
 }
 

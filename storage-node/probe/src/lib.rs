@@ -11,6 +11,7 @@ mod signatures;
 mod tests;
 mod users;
 
+pub use block::discard;
 pub use device::OpenDevice;
 pub use error::{Cause, ProbeError};
 pub use signatures::Contents;

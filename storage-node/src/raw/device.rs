@@ -16,8 +16,13 @@ use varve_types::Reservations;
 /// Where the disk has no faster way, zeros are written in pieces of this size.
 const ZEROS_BYTES: u32 = 1 << 20;
 
+/// Is given an offset and a length.
+pub(super) type Discarder = Box<dyn Fn(u64, u64) -> LocalFuture<'static, io::Result<()>>>;
+
 pub(super) struct RawDevice {
-    disk: Rc<dyn Disk>,
+    /// For a disk that frees space otherwise than by punching holes, as thin volumes do.
+    pub(super) discarder: Option<Discarder>,
+    disk: RefCell<Rc<dyn Disk>>,
     /// Those that have changes under way, and how many.
     writers: RefCell<Vec<(Issuer, u32)>>,
     writer_left: Signal,
@@ -42,7 +47,16 @@ impl Drop for Writing<'_> {
 impl RawDevice {
     pub(super) fn new(disk: Rc<dyn Disk>) -> Self {
         let (writers, writer_left, has_failed, no_reservations) = Default::default();
-        Self { disk, writers, writer_left, has_failed, no_reservations }
+        Self { discarder: None, disk: disk.into(), writers, writer_left, has_failed, no_reservations }
+    }
+
+    /// Goes on with the same storage at a larger size. Commands under way end on the old handle.
+    pub(super) fn grow(&self, larger: Rc<dyn Disk>) {
+        self.disk.replace(larger);
+    }
+
+    fn disk(&self) -> Rc<dyn Disk> {
+        self.disk.borrow().clone()
     }
 
     async fn take_turn(&self, offset: u64, len: u64, issuer: &Issuer) -> Result<(), BlockError> {
@@ -95,18 +109,18 @@ impl RawDevice {
 
     async fn write_aligned(&self, offset: u64, data: Bytes, issuer: &Issuer) -> Result<(), BlockError> {
         let range = (offset, data.len() as u64);
-        let is_written = self.change(range, issuer, || self.disk.write_durable(offset, data)).await?;
+        let is_written = self.change(range, issuer, || self.disk().write_durable(offset, data)).await?;
         if is_written { Ok(()) } else { Err(BlockError::WriteFault) }
     }
 
     async fn punch_hole(&self, offset: u64, len: u64, issuer: &Issuer) -> Result<bool, BlockError> {
-        self.change((offset, len), issuer, || self.disk.punch_hole(offset, len)).await
+        self.change((offset, len), issuer, || self.disk().punch_hole(offset, len)).await
     }
 }
 
 impl BlockDevice for RawDevice {
     fn size_bytes(&self) -> u64 {
-        self.disk.size_bytes()
+        self.disk().size_bytes()
     }
 
     fn read<'a>(
@@ -117,7 +131,7 @@ impl BlockDevice for RawDevice {
     ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
         Box::pin(async move {
             self.take_turn(offset, len.into(), issuer).await?;
-            let data = self.disk.read(offset, len as usize).await;
+            let data = self.disk().read(offset, len as usize).await;
             let data = data.inspect_err(|error| tracing::error!(offset, len, %error, "a read failed"));
             Ok(vec![data.map_err(|_| BlockError::Unrecoverable)?.freeze()])
         })
@@ -145,7 +159,9 @@ impl BlockDevice for RawDevice {
 
     /// Writing zeros instead would keep mkfs waiting for hours on a large drive.
     fn discard<'a>(&'a self, offset: u64, len: u64, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
-        Box::pin(async move { self.punch_hole(offset, len, issuer).await.map(drop) })
+        let start =
+            move || self.discarder.as_ref().map_or_else(|| self.disk().punch_hole(offset, len), |it| it(offset, len));
+        Box::pin(async move { self.change((offset, len), issuer, start).await.map(drop) })
     }
 
     fn reservations(&self) -> Rc<Reservations> {

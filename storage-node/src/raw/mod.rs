@@ -1,6 +1,7 @@
-//! The daemon that exports one block device or file as it is: the target alone, with no cluster and no redundancy.
+//! Block devices and files that are exported as they are: the target alone, with no cluster and no redundancy.
 
 mod device;
+mod exporter;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use varve_probe::OpenDevice;
 use varve_reactor::Reactor;
 
 use self::device::RawDevice;
+pub use self::exporter::{Exporter, Offer};
 use crate::{NodeError, raise_file_limit, stop_signal};
 
 #[derive(Clone, Debug)]
@@ -26,7 +28,7 @@ pub struct Config {
     pub is_read_only: bool,
 }
 
-/// Runs until SIGTERM or SIGINT. All that was acknowledged is durable already.
+/// Exports one until SIGTERM or SIGINT. All that was acknowledged is durable already.
 pub fn run(Config { device: path, listen, nqn, hosts, is_read_only }: Config) -> Result<(), NodeError> {
     raise_file_limit();
     let stop = stop_signal().map_err(NodeError::Signals)?;

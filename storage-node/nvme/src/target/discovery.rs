@@ -21,7 +21,10 @@ pub(super) struct Discovery {
 impl Discovery {
     /// Tells the hosts whose logs differ because an export goes from `old` to `new`.
     pub(super) fn announce(&self, old: Option<&Export>, new: Option<&Export>) {
-        if old.zip(new).is_some_and(|(old, new)| old.hosts == new.hosts && old.paths == new.paths) {
+        if old
+            .zip(new)
+            .is_some_and(|(old, new)| old.hosts == new.hosts && old.is_open == new.is_open && old.paths == new.paths)
+        {
             return;
         }
         self.generation.update(|generation| generation + 1);
@@ -36,7 +39,7 @@ impl Discovery {
 }
 
 fn paths_for<'a>(export: &'a Export, host: &str) -> &'a [SocketAddr] {
-    if export.hosts.contains_key(host) { &export.paths } else { &[] }
+    if export.access(host).is_some() { &export.paths } else { &[] }
 }
 
 /// The host's log from `offset`, for at least `len` bytes or to its end. `None` if `offset` is past the end.

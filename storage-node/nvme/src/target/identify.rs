@@ -117,6 +117,7 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
     // Each namespace is an ANA group by itself, since each has a head of its own.
     let most_namespaces = u32::from(if subsystem.is_shared { Sharing::MAX_NAMESPACES } else { 1 });
     let is_raw = subsystem.namespaces().iter().any(|namespace| namespace.export().is_raw);
+    let capsule_bytes = subsystem.namespaces().iter().map(|it| it.export().capsule_bytes).fold(CAPSULE_BYTES, u32::min);
     IdentifyController {
         sn: padded(&subsystem.serial.simple().to_string(), b' '),
         cmic: MANY_PORTS_AND_CONTROLLERS_WITH_ANA,
@@ -136,7 +137,7 @@ fn describe_io_controller(subsystem: &Subsystem, common: IdentifyController) -> 
         mnan: most_namespaces.into(),
         subnqn: padded(&subsystem.nqn, 0),
         // In units of 16 bytes, with the command or the completion.
-        ioccsz: ((64 + CAPSULE_BYTES) / 16).into(),
+        ioccsz: ((64 + capsule_bytes) / 16).into(),
         iorcsz: 1.into(),
         ..common
     }

@@ -63,10 +63,10 @@ impl Namespace {
 
     /// Whether the host may write, or `None` if it may not even see the namespace.
     pub(super) fn is_writable_by(&self, host: &str) -> Option<bool> {
-        self.export().hosts.get(host).map(|access| !access.is_read_only)
+        self.export().access(host).map(|access| !access.is_read_only)
     }
 
     pub(super) fn lists(&self, host: &str) -> bool {
-        self.export().hosts.contains_key(host)
+        self.export().access(host).is_some()
     }
 }

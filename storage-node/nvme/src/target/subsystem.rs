@@ -95,7 +95,7 @@ impl Subsystem {
         self.controllers.end_where(Ending::IdWithdrawn, |controller| !ids.contains(&controller.id));
         self.controller_ids.replace(ids);
         for controller in self.controllers.live() {
-            let [before, after] = [&old, &new].map(|export| export.hosts.get(&controller.host.nqn));
+            let [before, after] = [&old, &new].map(|export| export.access(&controller.host.nqn));
             if before != after {
                 controller.revoke(namespace.id);
             }

@@ -1,4 +1,4 @@
-//! One call at a time for each volume.
+//! One call at a time for each volume, for services whose callers repeat what was refused.
 
 use std::{
     collections::HashMap,
@@ -12,16 +12,14 @@ use tokio::{
 };
 use tonic::{Response, Status};
 
-use crate::Reply;
-
 /// After this a caller is told to come again, so that retries do not pile up behind a call that hangs.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Turns(Mutex<HashMap<String, Weak<AsyncMutex<()>>>>);
+pub struct Turns(Mutex<HashMap<String, Weak<AsyncMutex<()>>>>);
 
 impl Turns {
-    pub(crate) async fn take(&self, volume: &str) -> Result<OwnedMutexGuard<()>, Status> {
+    pub async fn take(&self, volume: &str) -> Result<OwnedMutexGuard<()>, Status> {
         let lock = {
             let mut locks = self.0.lock().expect("nothing panics while it holds the map");
             locks.retain(|_, lock| lock.strong_count() > 0);
@@ -33,13 +31,21 @@ impl Turns {
         timeout(PATIENCE, lock.lock_owned()).await.map_err(busy)
     }
 
+    pub fn is_taken(&self, volume: &str) -> bool {
+        self.0
+            .lock()
+            .expect("nothing panics while it holds the map")
+            .get(volume)
+            .is_some_and(|it| it.strong_count() > 0)
+    }
+
     /// `work` runs to its end even if the caller gives up, and keeps the turn until then.
-    pub(crate) async fn run<T: Send + 'static>(
+    pub async fn run<T: Send + 'static>(
         &self,
         call: &'static str,
         volume: String,
         work: impl Future<Output = Result<T, Status>> + Send + 'static,
-    ) -> Reply<T> {
+    ) -> Result<Response<T>, Status> {
         let turn = self.take(&volume).await?;
         let task = tokio::spawn(async move {
             let outcome = work.await;
@@ -50,6 +56,6 @@ impl Turns {
             drop(turn);
             outcome
         });
-        task.await.map_err(|_| Status::unavailable("the plugin is stopping"))?.map(Response::new)
+        task.await.map_err(|_| Status::unavailable("it is stopping"))?.map(Response::new)
     }
 }
