@@ -18,7 +18,7 @@ impl GuestShell {
     pub(super) fn boot(network: &Network, address: &'static str, flags: &[&str]) -> Self {
         let mut guest = Guest::boot_at(network, address, flags, "worker", &[]);
         // An earlier guest had the same address.
-        guest.when_asked("serving", || crate::tool("ip", &["neighbour", "flush", "all"]));
+        guest.when_asked("serving", || crate::tool("ip", &["neighbour", "flush", "to", address]));
         Self { address, _guest: guest }
     }
 

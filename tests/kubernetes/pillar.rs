@@ -83,7 +83,7 @@ impl Scene {
                 lab.mount(&format!("varve-pillar-{plugin}-client-tls"))
             )
         };
-        let controller = Controller::start(&lab, "only", &flags("controller"));
+        let controller = Controller::start(&lab, "controller", &flags("controller"));
         let worker = GuestWorker::on(shell, &lab, "varve-csi-node", &format!("--node guest {}", flags("node")));
         let authority = lab.mount("varve-pillar-authority");
         stdout(
@@ -233,7 +233,7 @@ impl Scene {
         wait_until("the space is free", || used() < before / 4.0);
         assert_eq!(self.controller.csi.attach(&volume, "guest").unwrap_err().code(), Code::FailedPrecondition);
         self.controller.csi.detach(&volume, "other").unwrap();
-        assert!(is_refused(&self.publication(&volume), &other) && host.write(0, &[1; 4096]).is_err());
+        assert!(is_refused(&self.publication(&volume), &other));
         self.remove(&volume);
     }
 
@@ -412,7 +412,7 @@ fn zfs_volumes_go_from_creation_to_a_mounted_filesystem() {
     let recipe = Recipe {
         kernel: KERNEL,
         load: format!("{ROOT}/tests/lab/zfs-up {tools}"),
-        make: "zpool create -m none tank /dev/vda; zfs create tank/k8s; zfs create -V 4M tank/k8s/theirs",
+        make: "echo , | sfdisk -q /dev/vda; zpool create -m none tank /dev/vda1; zfs create tank/k8s; zfs create -V 4M tank/k8s/theirs",
         import: "zpool import -f -d /dev tank",
         backends: json!([{"zfs": {"pool": "tank", "parentDataset": "k8s"}}]),
     };

@@ -5,7 +5,6 @@
 
 use std::{
     fs, io,
-    net::TcpListener,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -50,8 +49,7 @@ pub(super) struct Instance {
     pub(super) volume: VolumeId,
     pub(super) namespace: Namespace,
     pub(super) filesystem: Filesystem,
-    /// On the worker's own network.
-    pub(super) listener: TcpListener,
+    pub(super) door: relay::Door,
     /// The instance stops when its sender goes.
     pub(super) export: watch::Receiver<Arc<NFSExport>>,
     /// Set once it serves: the size in the spec that the filesystem has reached, if any.
@@ -141,7 +139,7 @@ impl Instance {
                 self.progress.send_replace(Some(None));
                 runtime.block_on(async {
                     tokio::select! {
-                        outcome = relay::run(&self.listener, &self.namespace, self.export.clone()) => outcome,
+                        outcome = relay::run(&self.door, &self.namespace, self.export.clone()) => outcome,
                         never = self.keep_grown(point) => match never {},
                     }
                 })

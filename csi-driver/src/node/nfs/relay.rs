@@ -12,6 +12,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use nix::{ifaddrs::getifaddrs, sys::socket::SockaddrStorage};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader, copy_buf},
@@ -33,6 +34,23 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 /// Longer than a failover of the volume's head. After it, clients are sent back to the Service.
 const PATIENCE: Duration = Duration::from_secs(6);
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
+
+/// On the worker's own network.
+pub(super) struct Door {
+    listener: std::net::TcpListener,
+    /// The worker's addresses.
+    own: Vec<IpAddr>,
+}
+
+impl Door {
+    pub(super) fn open(ip: &str, port: u16) -> io::Result<Self> {
+        let ip_of = |it: SockaddrStorage| {
+            it.as_sockaddr_in().map(|it| it.ip().into()).or(it.as_sockaddr_in6().map(|it| it.ip().into()))
+        };
+        let own = getifaddrs()?.filter_map(|interface| ip_of(interface.address?)).collect();
+        Ok(Self { listener: std::net::TcpListener::bind((ip, port))?, own })
+    }
+}
 
 struct Gate<'a> {
     namespace: &'a Namespace,
@@ -58,14 +76,17 @@ impl Gate<'_> {
 }
 
 /// Only from the address of a worker that has the volume, and a port that its ordinary users cannot have.
-fn admits(export: &NFSExport, peer: SocketAddr) -> bool {
-    let mut allowed = export.status.iter().flat_map(|status| status.allowed_clients.iter().flatten());
-    peer.port() < 1024 && allowed.any(|address| address.parse::<IpAddr>() == Ok(peer.ip().to_canonical()))
+fn admits(export: &NFSExport, own: &[IpAddr], peer: SocketAddr) -> bool {
+    let Some(status) = export.status.as_ref().filter(|_| peer.port() < 1024) else { return false };
+    let is_allowed = |ip: IpAddr| status.allowed_clients.iter().flatten().any(|address| address.parse() == Ok(ip));
+    // kube-proxy gives what this worker sends to itself any one of its addresses.
+    is_allowed(peer.ip().to_canonical())
+        || status.mds_node_ip.iter().flat_map(|it| it.parse()).any(is_allowed) && own.contains(&peer.ip())
 }
 
 async fn carry(
     mut client: TcpStream,
-    peer: SocketAddr,
+    is_admitted: impl Fn(&NFSExport) -> bool,
     gate: &Gate<'_>,
     mut export: watch::Receiver<Arc<NFSExport>>,
 ) -> io::Result<()> {
@@ -93,13 +114,13 @@ async fn carry(
         outcome = copy_buf(&mut calls, &mut to_server) => outcome.map(drop),
         outcome = answering => outcome,
         outcome = watching => outcome,
-        _ = async { export.wait_for(|export| !admits(export, peer)).await.map(drop) } => Ok(()),
+        _ = async { export.wait_for(|export| !is_admitted(export)).await.map(drop) } => Ok(()),
     }
 }
 
 /// Returns when the export's sender goes, or with an error when the volume's device does.
 pub(super) async fn run(
-    listener: &std::net::TcpListener,
+    Door { listener, own }: &Door,
     namespace: &Namespace,
     mut export: watch::Receiver<Arc<NFSExport>>,
 ) -> Result<(), Status> {
@@ -110,8 +131,8 @@ pub(super) async fn run(
     while namespace.0.dir.exists() {
         tokio::select! {
             accepted = listener.accept() => match accepted {
-                Ok((client, peer)) if connections.len() < MAX_CONNECTIONS && admits(&export.borrow(), peer) => {
-                    connections.push(carry(client, peer, &gate, export.clone()));
+                Ok((client, peer)) if connections.len() < MAX_CONNECTIONS && admits(&export.borrow(), own, peer) => {
+                    connections.push(carry(client, move |it| admits(it, own, peer), &gate, export.clone()));
                 }
                 Ok((_, peer)) => tracing::debug!(%peer, "refused an NFS client"),
                 Err(_) => sleep(FRESH_FOR).await,

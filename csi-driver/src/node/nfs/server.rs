@@ -1,6 +1,6 @@
 //! One tenure of this worker as an export's server.
 
-use std::{net::TcpListener, pin::pin, sync::Arc, thread, time::Duration};
+use std::{pin::pin, sync::Arc, thread, time::Duration};
 
 use kube::{
     ResourceExt,
@@ -20,7 +20,7 @@ use varve_crds::{
 };
 use varve_proto::names::{is_shared_nqn, one_line};
 
-use super::{Sharing, ioctls, nfsd::Instance};
+use super::{Sharing, ioctls, nfsd::Instance, relay::Door};
 use crate::{
     Handle,
     capability::Filesystem,
@@ -124,12 +124,12 @@ impl Sharing {
         let (namespace, filesystem) = self.prepare(server, handle, &first).await?;
         let status = first.status.clone().unwrap_or_default();
         let (ip, port) = (status.mds_node_ip.unwrap_or_default(), status.port.unwrap_or_default());
-        let listener = TcpListener::bind((&*ip, port)).map_err(failed(format!("listen on port {port} of {ip}")))?;
+        let door = Door::open(&ip, port).map_err(failed(format!("listen on port {port} of {ip}")))?;
 
         let ((progress, mut reached), (tell, ended), path) =
             (watch::channel(None), oneshot::channel(), namespace.0.path.clone());
         let instance =
-            Instance { volume: handle.volume, namespace, filesystem, listener, export: export.clone(), progress };
+            Instance { volume: handle.volume, namespace, filesystem, door, export: export.clone(), progress };
         thread::Builder::new()
             .name("varve-nfsd".into())
             .spawn(move || tell.send(instance.run()))
