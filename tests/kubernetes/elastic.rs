@@ -96,11 +96,8 @@ impl Scene {
         retry("creating", || self.controller().create(request.clone()));
         let publication =
             self.workers.varve(&format!("volume publish {class} --cluster {cluster} --host-nqn {HOST} --timeout 600"));
-        assert_eq!(
-            [&publication["stripe"], &publication["encrypted"]],
-            [&json!(scheme), &json!(true)],
-            "{publication}"
-        );
+        let shown = self.workers.varve(&format!("volume show {class} --cluster {cluster}"));
+        assert_eq!([&shown["scheme"], &shown["encrypted"]], [&json!(scheme), &json!(true)], "{shown}");
         Ledger::fill(publication, 4 * MIB)
     }
 
@@ -163,13 +160,14 @@ impl Scene {
     }
 }
 
-/// A slow machine can only make this pass where it should not.
+/// For longer than a failover takes. Each worker may read until its next write. A slow machine cannot make this fail.
 fn stands_still(load: &Load<'_>) {
-    let mut seen = load.completed();
-    wait_until("the load stands still", || {
-        thread::sleep(Duration::from_secs(3));
-        std::mem::replace(&mut seen, load.completed()) == seen
-    });
+    let before = load.completed();
+    thread::sleep(Duration::from_secs(8));
+    assert!(
+        load.completed().into_iter().zip(before).all(|(now, then)| now < then + 50),
+        "it serves with too few copies"
+    );
 }
 
 fn storage(size: &str) -> Value {
@@ -212,7 +210,7 @@ fn keys_are_in_vault_and_rotate(scene: &Scene, vault: &Vault) {
 /// On the same workers, and with its keys in a Secret.
 fn a_second_cluster_takes_other_disks_and_goes_again(scene: &Scene) {
     let (lab, cluster) = (&scene.workers.lab, "elasticclusters/small");
-    let _drives = [2, 3].map(|worker| scene.plug_in(worker, &format!("small-{worker}"), 384 * MIB, |_| {}));
+    let drives = [2, 3].map(|worker| scene.plug_in(worker, &format!("small-{worker}"), 384 * MIB, |_| {}));
     lab.apply(&elastic("ElasticCluster", "small", &json!({"storage": storage("384Mi")})));
     let class = scene.declare("lesser", "small", "AvailabilityWithoutConsistency");
     scene.fill("lesser", "small", "1+1").check_every_block();
@@ -226,6 +224,21 @@ fn a_second_cluster_takes_other_disks_and_goes_again(scene: &Scene) {
     scene.workers.varve("volume delete lesser --cluster small");
     [cluster, "storageclasses/lesser"].into_iter().for_each(|it| lab.await_gone(it));
     wait_until("its pods are gone", || lab.list("pods?labelSelector=varve.io/workload%3Dsmall-nodes").is_empty());
+    // Their numbers are given out again.
+    (2..).zip(drives).for_each(|(worker, drive)| _ = scene.workers.run(worker, &format!("rm {}", drive.path)));
+}
+
+fn an_upgrade_shows_its_progress(scene: &Scene, ledger: &mut Ledger) {
+    let lab = &scene.workers.lab;
+    scene.workers.load_image("next", &lab.file("image"));
+    ledger.under_load(|_| {
+        lab.patch("storageclusters/big", &json!({"spec": {"storageNodes": {"image": "localhost/next:lab"}}}));
+        let progress = |cluster: &Value| cluster["status"]["cephVersion"]["upgradeProgress"].clone();
+        let done = progress(&lab.await_object(CLUSTER, "is upgraded", |it| progress(it)["phase"] == "Completed"));
+        assert_eq!([&done["completed"], &done["total"]], [3, 3]);
+        let images = lab.kubectl("get pods -l varve.io/workload=big-nodes -o jsonpath={..spec.containers[0].image}");
+        assert_eq!(images.matches("next").count(), 3, "{images}");
+    });
 }
 
 /// The workers themselves are cut off, with whatever part of the control plane they have.
@@ -284,6 +297,7 @@ fn an_elastic_cluster_grows_by_itself_and_each_preset_keeps_its_promise() {
     let mut three = scene.fill("three", "big", "1+2");
     scene.await_devices(CLUSTER, 3);
     scene.it_serves_through_exactly("three", &mut three, (1, 3), 3);
+    an_upgrade_shows_its_progress(&scene, &mut three);
 
     drives.push(scene.enlist(5));
     let mut coded = scene.fill("coded", "big", "2+2");

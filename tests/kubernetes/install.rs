@@ -5,7 +5,7 @@ use std::{fs::File, os::unix::fs::FileExt};
 use serde_json::{Value, json};
 
 use super::{
-    lab::{Lab, text},
+    lab::{Lab, example, text},
     workers::{CLUSTER, NODE_PODS, Workers},
 };
 use crate::{
@@ -101,6 +101,22 @@ fn a_node_is_retried_while_its_neighbour_runs(lab: &Lab, drive: &Loop) {
     assert_eq!(container(), before);
 }
 
+/// This kernel need not have a device mapper, so the pool is one that is missing.
+fn a_pillar_agent_runs_on_its_worker_and_goes_again(lab: &Lab) {
+    lab.upgrade_chart("--set pillar.enabled=true --set pillar.agent.backends[0].lvm.volumeGroup=varve-lab-none");
+    lab.apply(&example("pillar.yaml").replace("worker-1", "node2").replace("Group: data", "Group: varve-lab-none"));
+    assert!(
+        lab.await_reason("pillaragents/shelf", "AgentConnected", "Authenticated")
+            .contains("\"varve-lab-none\" not found")
+    );
+    assert_eq!(lab.await_ready("pillaragents/shelf")["status"]["resolvedAddress"], "10.200.0.12:9500");
+    lab.await_reason("pillarstores/data", "PoolDiscovered", "PoolNotFound");
+    lab.await_object("daemonsets/varve-pillar-node", "is ready", |it| it["status"]["numberReady"] == 4);
+    lab.await_object("deployments/varve-pillar-controller", "is ready", |it| it["status"]["readyReplicas"] == 1);
+    lab.kubectl("delete pillaragents,pillarstores,pillarprotocols,pillarstorageclasses --all");
+    wait_until("its pod is gone", || !lab.kubectl("get pods -o name").contains("pillar-agent"));
+}
+
 /// As a GitOps tool that has been told to prune, and an administrator who finds it stuck. Gives the keys.
 pub(super) fn remove_everything_by_force(lab: &Lab) -> Value {
     assert_eq!(lab.first_refusal(), None);
@@ -178,4 +194,6 @@ fn the_chart_installs_updates_and_comes_back_with_its_data() {
     wait_until("the nodes' pods are gone", || lab.list(NODE_PODS).is_empty());
     [CLASS, "daemonsets/main-nodes", "secrets/main-nodes"].into_iter().for_each(|it| lab.await_gone(it));
     assert!(labels() == before && before.iter().all(|label| label.iter().any(|byte| *byte != 0)));
+
+    a_pillar_agent_runs_on_its_worker_and_goes_again(lab);
 }

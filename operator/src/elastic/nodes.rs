@@ -46,7 +46,12 @@ fn is_free_for(elastic: &ElasticCluster, device: &BlockDevice, context: &Context
             && !node.labels().contains_key(ELASTIC_LABEL)
             && names.any(|name| name == device.spec.path)
     };
+    // Neither worker would see that the other has it open. Only these names are unique, and not those of virtual disks.
+    let wwn = device.spec.wwn.as_ref().filter(|wwn| wwn.starts_with("naa.") || wwn.starts_with("eui."));
+    let is_its_twin =
+        |other: &BlockDevice| wwn.is_some() && other.spec.wwn.as_ref() == wwn && other.name_any() != device.name_any();
     device.spec.consumable
+        && context.caches.block_devices.select(is_its_twin).is_empty()
         && selects(elastic, device, context)
         && context
             .caches

@@ -1,5 +1,8 @@
 //! How far a new image has got through the control plane and the nodes.
 
+use std::{collections::BTreeSet, sync::Arc};
+
+use k8s_openapi::api::core::v1::Pod;
 use varve_crds::{
     StorageCluster,
     common::{Finding, Time},
@@ -34,9 +37,15 @@ pub(super) fn describe(
         let all = context.pods_of(&workload);
         let (current, outdated): (Vec<_>, Vec<_>) = all.iter().partition(|pod| pods::image(pod) == Some(image));
         let earlier = before.as_ref().filter(|it| it.phase == phase);
-        // A pod that is being replaced is not there for a moment.
-        let [completed, present] = [current.iter().filter(|pod| pods::is_ready(pod)).count(), all.len()]
-            .map(|it| it.try_into().unwrap_or(u32::MAX));
+        // A pod that is being replaced is not there for a moment, or is there twice.
+        let place = |pod: &Arc<Pod>| {
+            if phase == Stage::OsdUpgrading { pods::worker(pod).map(String::from) } else { pod.metadata.name.clone() }
+        };
+        let [completed, present] = [
+            current.iter().filter(|pod| pods::is_ready(pod)).count(),
+            all.iter().filter_map(place).collect::<BTreeSet<_>>().len(),
+        ]
+        .map(|it| it.try_into().unwrap_or(u32::MAX));
         let is_under_way = !outdated.is_empty() || earlier.is_some() && completed < present;
         is_under_way.then_some(Progress {
             phase,
