@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod config;
 mod dev;
+mod help;
 mod output;
 mod worker;
 
@@ -15,7 +16,7 @@ use std::{
     process::{self, ExitCode},
 };
 
-use clap::{Args, Parser, Subcommand, error::ErrorKind};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 use varve_types::size;
 
 use crate::{
@@ -122,11 +123,15 @@ enum Command {
     Dev(dev::Command),
     /// Run a daemon in the foreground
     Run(run::Args),
+    /// Print a shell's script for completing these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
     abort_on_panic();
-    let Cli { command, globals } = match Cli::try_parse() {
+    let parsed =
+        help::with_examples(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    let Cli { command, globals } = match parsed {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };
@@ -155,6 +160,7 @@ fn main() -> ExitCode {
         Command::Cert(command) => cert::run(command, &globals),
         Command::Dev(command) => dev::run(command, &globals),
         Command::Run(args) => run::run(args, &globals),
+        Command::Completions { shell } => help::print_completions(shell, Cli::command()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
