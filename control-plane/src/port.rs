@@ -15,16 +15,20 @@ use tokio::{runtime::Handle, task::JoinSet};
 use tonic::{
     Request, Status,
     service::{InterceptorLayer, Routes},
-    transport::server::TcpIncoming,
 };
 use tower::{layer::layer_fn, util::MapFuture};
 use varve_pki::{Identity, identity_in};
-use varve_proto::dial::{Credentials, DialError, SERVER_PINGS, root_cause};
+use varve_proto::{
+    dial::{Credentials, DialError, SERVER_PINGS, root_cause},
+    incoming::{self, Bounds},
+};
 
 use crate::{ServerError, runtimes::stint};
 
 /// Calls in flight on one connection. More wait at the caller.
 const MAX_STREAMS: u32 = 256;
+/// A worker has one for each of its nodes and plugins. Many workers may be behind one address.
+const CONNECTIONS: Bounds = Bounds { total: 16_384, per_address: 2048 };
 /// After an election every node dials at once.
 const BACKLOG: i32 = 4096;
 
@@ -79,8 +83,7 @@ impl Port {
         stint(async move {
             let listen_error = |cause| ServerError::Listen { address, cause };
             let listener = listener.and_then(tokio::net::TcpListener::from_std).map_err(listen_error)?;
-            let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-            router.serve_with_incoming(incoming).await.map_err(ServerError::Serve)?;
+            router.serve_with_incoming(incoming::accept(listener, CONNECTIONS)).await.map_err(ServerError::Serve)?;
             Err(listen_error(io::Error::other("the socket has closed")))
         })
         .await

@@ -11,6 +11,7 @@ use tracing::info;
 use varve_key_store::KeyStores;
 use varve_proto::{
     dial::{DialError, root_cause},
+    levels,
     limits::{MAX_ADMIN_REQUEST_BYTES, MAX_NODE_REQUEST_BYTES},
     v1::{
         self,
@@ -108,8 +109,8 @@ struct Leading;
 
 #[tonic::async_trait]
 impl ReplicaService for Leading {
-    async fn probe(&self, _: Request<v1::ProbeRequest>) -> Result<Response<v1::ProbeResponse>, Status> {
-        Ok(Response::new(v1::ProbeResponse {}))
+    async fn probe(&self, request: Request<v1::ProbeRequest>) -> Result<Response<v1::ProbeResponse>, Status> {
+        levels::answer(request.get_ref()).map(Response::new)
     }
 }
 

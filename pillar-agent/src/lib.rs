@@ -19,11 +19,15 @@ use std::{
     time::Duration,
 };
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 use tonic::transport::Server;
 use varve_pki::{Identity, identity_in};
 use varve_proto::{
     dial::{Credentials, DialError, root_cause},
+    incoming::{self, Bounds},
     limits::MAX_ADMIN_REQUEST_BYTES,
     pools::pool_service_server::PoolServiceServer,
 };
@@ -32,6 +36,8 @@ use crate::{agent::Agent, service::Service};
 
 /// Calls in flight on one connection.
 const MAX_STREAMS: u32 = 64;
+/// Its callers are the operator and the CSI controller.
+const CONNECTIONS: Bounds = Bounds { total: 1024, per_address: 256 };
 const CERTIFICATE_CHECK_INTERVAL: Duration = Duration::from_secs(600);
 
 pub struct Config {
@@ -85,7 +91,8 @@ pub fn run(Config { listen, tls_dir, state_dir, backends }: Config) -> Result<()
 }
 
 async fn serve(service: &Service, address: SocketAddr, tls_dir: &Path) -> Result<(), AgentError> {
-    let (_shown, failed) = (varve_monitor::show(()), |error| AgentError::Serve { address, cause: root_cause(&error) });
+    let _shown = varve_monitor::show(());
+    let failed = |error: &dyn std::error::Error| AgentError::Serve { address, cause: root_cause(error) };
     let certificate = || std::fs::read(tls_dir.join(varve_proto::dial::CERTIFICATE_FILE)).ok();
     // A renewed certificate takes a new listener, which the exports do not notice.
     loop {
@@ -96,10 +103,14 @@ async fn serve(service: &Service, address: SocketAddr, tls_dir: &Path) -> Result
             }
         };
         let service = PoolServiceServer::new(service.clone()).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES);
-        let mut server = Server::builder().max_concurrent_streams(MAX_STREAMS).tls_config(tls).map_err(failed)?;
+        let mut server =
+            Server::builder().max_concurrent_streams(MAX_STREAMS).tls_config(tls).map_err(|error| failed(&error))?;
+        let listener = TcpListener::bind(address).await.map_err(|error| failed(&error))?;
         tracing::info!(%address, "serving");
         tokio::select! {
-            outcome = server.add_service(service).serve(address) => outcome.map_err(failed)?,
+            outcome = server.add_service(service).serve_with_incoming(incoming::accept(listener, CONNECTIONS)) => {
+                outcome.map_err(|error| failed(&error))?;
+            }
             () = renewal => {}
         }
     }

@@ -15,7 +15,8 @@ use tonic::{
 
 use crate::{
     dial::{CONNECT_TIMEOUT, explain, root_cause},
-    v1::{ProbeRequest, replica_service_client::ReplicaServiceClient},
+    levels,
+    v1::replica_service_client::ReplicaServiceClient,
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
@@ -37,10 +38,10 @@ pub enum Miss {
     TurnedAway,
 }
 
-/// Connects, and asks whether this replica leads.
+/// Connects, and asks whether this replica leads and speaks one of our levels.
 pub async fn probe(endpoint: &Endpoint) -> Result<Channel, Miss> {
     let channel = endpoint.connect().await.map_err(|error| Miss::Unreachable(root_cause(&error)))?;
-    match timeout(CONNECT_TIMEOUT, ReplicaServiceClient::new(channel.clone()).probe(ProbeRequest {})).await {
+    match timeout(CONNECT_TIMEOUT, ReplicaServiceClient::new(channel.clone()).probe(levels::offer())).await {
         Ok(Ok(_)) => Ok(channel),
         Ok(Err(status)) if status.source().is_some() => Err(Miss::TurnedAway),
         Ok(Err(status)) if status.code() == Code::Unavailable => Err(Miss::Follower(explain(&status))),

@@ -5,7 +5,9 @@
 pub mod admin;
 mod convert;
 pub mod dial;
+pub mod incoming;
 pub mod leader;
+pub mod levels;
 pub mod limits;
 pub mod mirror;
 pub mod names;

@@ -16,7 +16,6 @@ use crate::{
     control::OverGrpc,
     metrics::Metrics,
     node::HANDOVER_DEADLINE,
-    raise_file_limit,
     sibling::SiblingThread,
     stop_signal,
 };
@@ -71,7 +70,6 @@ pub fn run(config: NodeConfig) -> Result<End, NodeError> {
         return Err(NodeError::MemoryCap(config.memory_cap_bytes));
     }
     varve_segment::check_cpu()?;
-    raise_file_limit();
     let mut stop = stop_signal().map_err(NodeError::Signals)?;
     let (reactor, (failure, mut failures)) = (Reactor::new()?, mpsc::channel(1));
     reactor.block_on(async {

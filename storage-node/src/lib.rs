@@ -26,10 +26,7 @@ pub use control::Control;
 pub use daemon::{End, await_start, run};
 pub use device::Device;
 pub use division::Division;
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    signal::{SigSet, Signal},
-};
+use nix::sys::signal::{SigSet, Signal};
 pub use node::{Node, Parts};
 use tokio::sync::oneshot;
 use varve_agent::AgentError;
@@ -86,15 +83,6 @@ pub enum NodeError {
     AgentStopped,
     #[error("the control plane now takes this node for another: restart it")]
     IdentityChanged,
-}
-
-/// Each NVMe queue is a socket, and the usual soft limit of 1024 would end at some 200 controllers.
-fn raise_file_limit() {
-    let raised =
-        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    if let Err(error) = raised {
-        tracing::warn!(%error, "the limit on open files stays as it is");
-    }
 }
 
 /// Must come before any other thread is started, as threads inherit the mask.

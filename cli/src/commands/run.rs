@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 use varve_control_plane::{ReplicaConfig, store::EtcdConfig};
 use varve_key_store::{KeyStores, Own};
@@ -153,6 +154,7 @@ pub(crate) fn run(Args { daemon, detach, monitor_listen, monitor_token_file }: A
         leave_session().context("cannot detach")?;
     }
     start_logging(globals.output)?;
+    raise_file_limit();
     if let Some(listen) = monitor_listen {
         let (daemon, assets) = match daemon {
             Daemon::ControlPlane { .. } => ("control-plane", &varve_control_plane::PAGE[..]),
@@ -210,6 +212,15 @@ fn leave_session() -> io::Result<()> {
         _ = nix::unistd::close(fd);
     }
     Ok(())
+}
+
+/// Each NVMe queue and each caller of the control plane is a socket, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    let raised =
+        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!(%error, "the limit on open files stays as it is");
+    }
 }
 
 fn start_logging(format: Format) -> Result<()> {

@@ -1,71 +1,92 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use tonic::{
-    Code,
+    Code, Request,
+    client::Grpc,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
+use tonic_prost::ProstCodec;
 use varve_pki::{Authority, Identity, PkiError};
 use varve_proto::{
     dial::{Credentials, SERVER_NAME, root_cause},
-    v1::{self, node_service_client::NodeServiceClient},
+    v1::{self, replica_service_client::ReplicaServiceClient},
 };
 use varve_types::AuthorityError;
 
 use super::rig::{Admin, Rig};
 use crate::{Config, Server, ServerError};
 
-/// Which of the calls, each with an empty request, are denied.
-macro_rules! denials {
-    ($client:expr, $($method:ident($request:expr))*) => {
-        [$($client.$method($request).await.is_err_and(|status| status.code() == Code::PermissionDenied)),*]
+/// The calls of AdminService that change nothing and give away no secret.
+const READS: &str = "ListClusters GetStatus Watch GetKeyring GetNode ListNodes ListDevices ListGroups GetPool ListPools \
+    GetVolume LocateVolume ListVolumes GetSnapshot ListSnapshots ListExtents CheckOutage GetTask ListTasks ListEvents \
+    GetProtection ListBackups CheckPair";
+const FOR_HOSTS: &str = "GetHostKeys RecordFormat";
+
+/// Every service with its methods, from the .proto files, so that none can be forgotten.
+fn methods() -> Vec<(&'static str, &'static str)> {
+    let files = [
+        include_str!("../../../proto/varve/v1/admin.proto"),
+        include_str!("../../../proto/varve/v1/node.proto"),
+        include_str!("../../../proto/varve/v1/partner.proto"),
+    ];
+    let declared = |file: &'static str, keyword| {
+        file.lines().filter_map(move |line| line.trim_start().strip_prefix(keyword)?.split([' ', '(']).next())
     };
+    let of = |file| declared(file, "rpc ").map(move |method| (declared(file, "service ").next().unwrap(), method));
+    files.into_iter().flat_map(of).collect()
+}
+
+/// Sends an empty request.
+async fn is_denied(channel: Channel, service: &str, method: &str) -> bool {
+    let (mut client, path) = (Grpc::new(channel), format!("/varve.v1.{service}/{method}").parse().unwrap());
+    client.ready().await.unwrap();
+    let outcome = client.server_streaming(Request::new(()), path, ProstCodec::<(), ()>::default()).await;
+    let code = outcome.map_or_else(|status| status.code(), |_| Code::Ok);
+    assert!(![Code::Unimplemented, Code::Unavailable, Code::Unknown].contains(&code), "{method}: {code}");
+    code == Code::PermissionDenied
 }
 
 #[tokio::test]
-async fn each_identity_may_do_its_own_part_only() {
-    let rig = Rig::new().await;
-    let name = || "x".to_owned();
-    for (identity, may_read, may_write, is_node) in [
-        (Identity::Admin { name: name() }, true, true, false),
-        (Identity::ReadOnly { name: name() }, true, false, false),
-        (Identity::Host { name: name() }, true, false, false),
-        (Identity::Node { cluster: "main".into(), name: name() }, false, false, true),
+async fn each_identity_may_make_its_own_calls_and_no_other() {
+    let (rig, methods) = (Rig::new().await, methods());
+    assert!(methods.len() > 80, "{methods:?}");
+    let (name, cluster) = (|| "x".to_owned(), || "main".to_owned());
+    for identity in [
+        Identity::Admin { name: name() },
+        Identity::ReadOnly { name: name() },
+        Identity::Host { name: name() },
+        Identity::Node { cluster: cluster(), name: name() },
+        Identity::Partner { cluster: cluster(), pair: name() },
     ] {
-        let (mut admin, mut node) =
-            (Admin::new(rig.channel(&identity)), NodeServiceClient::new(rig.channel(&identity)));
-        let reads = denials!(admin,
-            list_clusters(v1::ListClustersRequest::default()) get_status(v1::GetStatusRequest::default())
-            get_node(v1::GetNodeRequest::default()) list_nodes(v1::ListNodesRequest::default())
-            list_devices(v1::ListDevicesRequest::default()) list_groups(v1::ListGroupsRequest::default())
-            get_pool(v1::GetPoolRequest::default()) list_pools(v1::ListPoolsRequest::default())
-            get_volume(v1::GetVolumeRequest::default()) list_volumes(v1::ListVolumesRequest::default())
-            get_task(v1::GetTaskRequest::default()) list_tasks(v1::ListTasksRequest::default())
-            list_events(v1::ListEventsRequest::default()) watch(v1::WatchRequest::default())
-            get_keyring(v1::KeyringRequest::default()) list_extents(v1::ListExtentsRequest::default())
-            check_outage(v1::CheckOutageRequest::default()));
-        let writes = denials!(admin,
-            create_cluster(v1::CreateClusterRequest::default()) create_pool(v1::CreatePoolRequest::default())
-            delete_pool(v1::DeletePoolRequest::default()) create_volume(v1::CreateVolumeRequest::default())
-            resize_volume(v1::ResizeVolumeRequest::default()) delete_volume(v1::DeleteVolumeRequest::default())
-            publish_volume(v1::PublishVolumeRequest::default())
-            unpublish_volume(v1::UnpublishVolumeRequest::default()) update_cluster(v1::UpdateClusterRequest::default())
-            migrate_volume(v1::MigrateVolumeRequest::default()) cancel_task(v1::CancelTaskRequest::default())
-            drain_node(v1::NodeRequest::default()) resume_node(v1::NodeRequest::default())
-            drain_device(v1::DeviceRequest::default()) fail_device(v1::DeviceRequest::default())
-            resume_device(v1::DeviceRequest::default()) rebalance(v1::RebalanceRequest::default())
-            scrub(v1::ScrubRequest::default()) update_volume(v1::UpdateVolumeRequest::default())
-            update_keyring(v1::UpdateKeyringRequest::default()) rotate_keyring(v1::KeyringRequest::default())
-            stop_node(v1::StopNodeRequest::default()) start_node(v1::StartNodeRequest::default())
-            suspend_node(v1::NodeRequest::default()));
-        let node_calls = denials!(node,
-            follow(tokio_stream::empty()) grant_epoch(v1::GrantEpochRequest::default())
-            activate_epoch(v1::ActivateEpochRequest::default()) close_epoch(v1::CloseEpochRequest::default()));
-        assert_eq!((reads, writes, node_calls), ([!may_read; 17], [!may_write; 24], [!is_node; 4]), "{identity}");
-        let may_record = may_write || matches!(identity, Identity::Host { .. });
-        let hosts = denials!(admin,
-            record_format(v1::RecordFormatRequest::default()) get_host_keys(v1::GetHostKeysRequest::default()));
-        assert_eq!(hosts, [!may_record; 2], "{identity}");
+        let channel = rig.channel(&identity);
+        for &(service, method) in &methods {
+            let is_in = |list: &str| list.split(' ').any(|it| it == method);
+            let may = match identity {
+                Identity::Admin { .. } => service == "AdminService",
+                Identity::ReadOnly { .. } => is_in(READS),
+                Identity::Host { .. } => is_in(READS) || is_in(FOR_HOSTS),
+                Identity::Node { .. } => service == "NodeService",
+                _ => service == "PartnerService",
+            };
+            assert_eq!(is_denied(channel.clone(), service, method).await, !may, "{identity} calls {method}");
+        }
     }
+}
+
+#[tokio::test]
+async fn a_caller_is_served_at_the_highest_common_level_or_told_to_upgrade() {
+    let rig = Rig::new().await;
+    let mut client = ReplicaServiceClient::new(rig.channel(&Identity::ReadOnly { name: "x".into() }));
+    let mut probe =
+        async |lowest_level, highest_level| client.probe(v1::ProbeRequest { lowest_level, highest_level }).await;
+    for (lowest, highest) in [(0, 0), (1, 1), (1, 2)] {
+        assert_eq!(probe(lowest, highest).await.unwrap().get_ref().level, 1);
+    }
+    let refusal = probe(2, 3).await.unwrap_err();
+    assert!(
+        refusal.code() == Code::FailedPrecondition && refusal.message().contains("the caller needs 2 to 3"),
+        "{refusal}"
+    );
 }
 
 #[tokio::test]
@@ -82,7 +103,9 @@ async fn callers_without_a_certificate_of_ours_get_nothing() {
     let authority = Certificate::from_pem(fs::read(ours.join("ca.crt")).unwrap());
     let tls = ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(authority);
     assert!(!answers(Endpoint::from_shared(rig.url()).unwrap().tls_config(tls).unwrap().connect_lazy()).await);
-    assert!(!answers(rig.channel(&Identity::ControlPlane)).await);
+    for server in [Identity::ControlPlane, Identity::PillarAgent] {
+        assert!(!answers(rig.channel(&server)).await);
+    }
 
     let foreign = rig.dir.path().join("foreign");
     let (stranger, _) = Authority::ensure(&rig.dir.path().join("foreign-ca")).unwrap();

@@ -21,7 +21,7 @@ use varve_probe::OpenDevice;
 use varve_reactor::Reactor;
 
 use super::device::{Discarder, RawDevice};
-use crate::{NodeError, raise_file_limit};
+use crate::NodeError;
 
 /// Each has a target of its own, with its own buffers.
 const MAX_ADDRESSES: usize = 16;
@@ -122,7 +122,6 @@ pub struct Exporter(mpsc::Sender<Job>);
 
 impl Exporter {
     pub async fn start() -> Result<Self, NodeError> {
-        raise_file_limit();
         let ((jobs, mut inbox), (tell, started)) = (mpsc::channel::<Job>(1), oneshot::channel());
         let serve = move || match Reactor::new() {
             Err(error) => _ = tell.send(Err(error)),

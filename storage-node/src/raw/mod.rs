@@ -16,7 +16,7 @@ use varve_reactor::Reactor;
 
 use self::device::RawDevice;
 pub use self::exporter::{Exporter, Offer};
-use crate::{NodeError, raise_file_limit, stop_signal};
+use crate::{NodeError, stop_signal};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -30,7 +30,6 @@ pub struct Config {
 
 /// Exports one until SIGTERM or SIGINT. All that was acknowledged is durable already.
 pub fn run(Config { device: path, listen, nqn, hosts, is_read_only }: Config) -> Result<(), NodeError> {
-    raise_file_limit();
     let stop = stop_signal().map_err(NodeError::Signals)?;
     let device = if is_read_only { OpenDevice::open_to_read(&path)? } else { OpenDevice::open(&path)? };
     let size_bytes = device.size_bytes() - device.size_bytes() % SECTOR_BYTES as u64;
