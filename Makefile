@@ -3,13 +3,18 @@
 SHELL := /bin/bash
 CARGO := . scripts/env.sh && cargo
 
-.PHONY: build demo test e2e zfs manifests sim sabotage bench fuzz lint
+.PHONY: build package demo test e2e zfs soak golden manifests sim sabotage bench fuzz lint
 
 # The varve executable, optimized.
 build:
 	@scripts/setup
 	$(CARGO) build --release --locked --workspace --bin varve
 	@. scripts/env.sh && echo "built $$CARGO_TARGET_DIR/release/varve"
+
+# A .deb and a tarball of it.
+package: build
+	@scripts/setup package
+	@scripts/package
 
 # A four-node cluster on files, checked over NVMe/TCP, with a volume ready to attach.
 demo: build
@@ -23,12 +28,22 @@ test:
 # A claim and its pods on real kubelets, and csi-sanity. VARVE_CSI_TOOLS names the folder with the upstream programs.
 e2e:
 	@scripts/setup lab
-	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture --test-threads 1 kubernetes::upstream
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture --test-threads 1 upstream
 
 # Real ZFS in the kernel lab. The first run builds its modules, which takes about ten minutes.
 zfs:
 	@scripts/setup lab zfs
-	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture kubernetes::pillar
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture pillar::zfs
+
+# An hour of verified I/O through random faults. SOAK_MINUTES and SOAK_SEED choose otherwise.
+soak:
+	@scripts/setup
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored --nocapture soak::
+
+# Records what this version stores and offers, for all later ones to be tested against.
+golden:
+	@scripts/setup lab
+	$(CARGO) test --workspace --locked --test end-to-end -- --ignored golden::
 
 # Writes crds/manifests from the types in crds/src.
 manifests:

@@ -21,8 +21,7 @@ use crate::{
 const BLOCK_BYTES: u64 = 4096;
 const BLOCKS_PER_MIB: usize = 256;
 const WORKERS: usize = 4;
-/// Between a worker's commands, which leaves the processor to the cluster.
-const PACE: Duration = Duration::from_millis(5);
+const USUAL_PACE: Duration = Duration::from_millis(5);
 /// The version of a block that reads as zeros.
 const DISCARDED: u32 = 1 << 31;
 
@@ -40,12 +39,15 @@ fn run_of(first_block: u64, versions: &[u32]) -> Vec<u8> {
 pub(crate) struct Ledger {
     publication: Value,
     versions: Vec<u32>,
+    /// Between a worker's commands, which leaves the processor to the cluster.
+    pub(crate) pace: Duration,
 }
 
 impl Ledger {
     /// Writes the first `bytes` of a published volume.
     pub(crate) fn fill(publication: Value, bytes: u64) -> Self {
-        let ledger = Self { publication, versions: vec![0; (bytes / BLOCK_BYTES).try_into().unwrap()] };
+        let ledger =
+            Self { publication, pace: USUAL_PACE, versions: vec![0; (bytes / BLOCK_BYTES).try_into().unwrap()] };
         let host = connect(&ledger.publication);
         ledger.mebibytes().for_each(|(offset, data)| host.write(offset, &data).unwrap());
         ledger
@@ -88,20 +90,32 @@ impl Ledger {
     ///
     /// The load keeps to the first half, so that only repair and never a rewrite can have kept the second.
     pub(crate) fn under_load(&mut self, events: impl FnOnce(&Load<'_>)) {
-        let (counters, half) = (Counters::default(), self.versions.len() / 2);
-        let (publication, versions) = (&self.publication, &mut self.versions[..half]);
+        Self::all_under_load(std::slice::from_mut(self), |loads| events(&loads[0]));
+    }
+
+    pub(crate) fn all_under_load(ledgers: &mut [Self], events: impl FnOnce(&[Load<'_>])) {
+        let counters: Vec<_> = ledgers.iter().map(|_| Counters::default()).collect();
         thread::scope(|scope| {
-            let load = Load { counters: &counters, thread: scope.spawn(|| drive(publication, versions, &counters)) };
+            let loads = ledgers.iter_mut().zip(&counters).map(|(Self { publication, versions, pace }, counters)| {
+                let half = versions.len() / 2;
+                Load {
+                    counters,
+                    thread: scope.spawn(move || drive(publication, &mut versions[..half], *pace, counters)),
+                }
+            });
+            let loads: Vec<_> = loads.collect();
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                load.advances();
-                events(&load);
-                load.advances();
+                Load::all_advance(&loads);
+                events(&loads);
+                Load::all_advance(&loads);
             }));
-            counters.abandoned.store(outcome.is_err(), Relaxed);
-            counters.stopping.store(true, Relaxed);
+            for counters in &counters {
+                counters.abandoned.store(outcome.is_err(), Relaxed);
+                counters.stopping.store(true, Relaxed);
+            }
             outcome.unwrap_or_else(|panic| resume_unwind(panic));
         });
-        self.check_every_block();
+        ledgers.iter().for_each(Self::check_every_block);
     }
 }
 
@@ -132,13 +146,18 @@ impl Load<'_> {
 
     /// Waits until every worker has got further.
     pub(crate) fn advances(&self) {
-        let before = self.completed();
-        wait_until("the load advances", || self.completed().into_iter().zip(before).all(|(now, then)| now > then + 50));
+        Self::all_advance(std::slice::from_ref(self));
+    }
+
+    pub(crate) fn all_advance(loads: &[Self]) {
+        let completed = || loads.iter().flat_map(Self::completed);
+        let before: Vec<_> = completed().collect();
+        wait_until("the load advances", || completed().zip(&before).all(|(now, then)| now > then + 50));
     }
 }
 
 /// Each worker has blocks of its own, so no two commands overlap.
-fn drive(publication: &Value, versions: &mut [u32], counters: &Counters) {
+fn drive(publication: &Value, versions: &mut [u32], pace: Duration, counters: &Counters) {
     let share = versions.len() / WORKERS;
     connect(publication).run(async |host: &Multipath, runtime| {
         let work = async |(worker, versions): (usize, &mut [u32])| {
@@ -158,7 +177,7 @@ fn drive(publication: &Value, versions: &mut [u32], counters: &Counters) {
                     assert!(found == contents(block, versions[index]), "block {block} is wrong");
                 }
                 counters.completed[worker].fetch_add(1, Relaxed);
-                runtime.sleep(PACE).await;
+                runtime.sleep(pace).await;
             }
         };
         let abandonment = async {

@@ -19,6 +19,11 @@ pub(super) struct GuestWorker {
     shell: GuestShell,
 }
 
+fn plugin(lab: &Lab, account: &str, flags: &str) -> String {
+    let kubeconfig = lab.kubeconfig_of(account);
+    format!("KUBECONFIG={} PATH=/run/tools {VARVE} run csi-driver --socket /run/csi.sock {flags}", kubeconfig.display())
+}
+
 impl Deref for GuestWorker {
     type Target = GuestShell;
 
@@ -44,15 +49,16 @@ impl GuestWorker {
 
     /// Starts a plugin with those flags, under a service account of the chart.
     pub(super) fn on(shell: GuestShell, lab: &Lab, account: &str, flags: &str) -> Self {
-        let kubeconfig = lab.kubeconfig_of(account);
-        let plugin = format!(
-            "KUBECONFIG={} PATH=/run/tools {VARVE} run csi-driver --socket /run/csi.sock {flags}",
-            kubeconfig.display()
-        );
-        let worker =
-            Self { csi: Csi::new(lab.runtime.handle(), format!("http://{}:10000", shell.address)), plugin, shell };
+        let csi = Csi::new(lab.runtime.handle(), format!("http://{}:10000", shell.address));
+        let worker = Self { csi, plugin: plugin(lab, account, flags), shell };
         worker.start_plugin();
         worker
+    }
+
+    pub(super) fn restart_plugin_as(&mut self, lab: &Lab, account: &str, flags: &str) {
+        self.kill_plugin();
+        self.plugin = plugin(lab, account, flags);
+        self.start_plugin();
     }
 
     pub(super) fn start_plugin(&self) {

@@ -14,6 +14,7 @@ use super::{
     lab::{Lab, PROGRAMS, ROOT, condition, example, text},
     operator::Operator,
     rig::Controller,
+    upstream::{program, run_csi_sanity},
 };
 use crate::{
     can_run,
@@ -53,6 +54,11 @@ fn pillar(kind: &str, name: &str, spec: &Value) -> String {
         .to_string()
 }
 
+/// `plugin` is `controller` or `node`.
+fn plugin_flags(lab: &Lab, plugin: &str) -> String {
+    format!("--pillar --driver-name {PREFIX} --tls-dir {}", lab.mount(&format!("varve-pillar-{plugin}-client-tls")))
+}
+
 fn power_on(recipe: &Recipe, lab: &Lab, network: &Network) -> GuestShell {
     let drive = format!("file={},format=raw,if=virtio,discard=unmap", lab.file("drive").display());
     let shelf = GuestShell::boot(network, SHELF, &["-k", recipe.kernel, "-q", "-drive", "-q", &drive]);
@@ -77,12 +83,7 @@ impl Scene {
         for name in ["guest", "other"] {
             lab.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}}).to_string());
         }
-        let flags = |plugin| {
-            format!(
-                "--pillar --driver-name {PREFIX} --tls-dir {}",
-                lab.mount(&format!("varve-pillar-{plugin}-client-tls"))
-            )
-        };
+        let flags = |plugin| plugin_flags(&lab, plugin);
         let controller = Controller::start(&lab, "controller", &flags("controller"));
         let worker = GuestWorker::on(shell, &lab, "varve-csi-node", &format!("--node guest {}", flags("node")));
         let authority = lab.mount("varve-pillar-authority");
@@ -331,7 +332,7 @@ fn no_volume_shows_or_takes_what_is_not_its_own(scene: &Scene) {
 
 /// A node plugin's certificate is on every worker.
 fn only_an_admin_may_call(scene: &Scene) {
-    let flags = format!("--pillar --tls-dir {}", scene.lab.mount("varve-pillar-node-client-tls"));
+    let flags = plugin_flags(&scene.lab, "node");
     let parameters = [(&*format!("{PREFIX}/storage-class"), "linear")];
     let refusal =
         Controller::start(&scene.lab, "worker", &flags).csi.create(creation("barred", BLOCK, MIB, &parameters));
@@ -354,8 +355,11 @@ fn an_agent_starts_beside_a_volume_of_its_own(scene: &Scene) {
     scene.remove(&volume);
 }
 
-#[test]
-fn lvm_volumes_go_from_creation_to_a_mounted_filesystem() {
+fn lvm(mode: &str) -> Value {
+    json!({"lvm": {"volumeGroup": "data", "thinPool": "thin", "provisioningMode": mode}})
+}
+
+fn start_with_lvm() -> Option<Scene> {
     const LAB: &str = "the LVM lab";
     let recipe = Recipe {
         kernel: "linux-image-6.12-amd64",
@@ -364,12 +368,24 @@ fn lvm_volumes_go_from_creation_to_a_mounted_filesystem() {
         import: "DM_DISABLE_UDEV=1 vgchange -ay data",
         backends: json!([{"lvm": {"volumeGroup": "data", "thinPool": "thin"}}]),
     };
-    let Some(mut scene) =
-        can_run(LAB, &["lvm", "thin_check"], "/proc/self").then(|| Scene::start(LAB, recipe)).flatten()
-    else {
-        return;
-    };
-    let lvm = |mode| json!({"lvm": {"volumeGroup": "data", "thinPool": "thin", "provisioningMode": mode}});
+    can_run(LAB, &["lvm", "thin_check"], "/proc/self").then(|| Scene::start(LAB, recipe))?
+}
+
+#[test]
+#[ignore = "needs VARVE_CSI_TOOLS"]
+fn upstream_csi_sanity_passes() {
+    program("csi-sanity");
+    let mut scene = start_with_lvm().unwrap();
+    scene.declare("thin", &lvm("thin"), &json!({}));
+    let flags = format!("--node guest --controller varve {}", plugin_flags(&scene.lab, "controller"));
+    scene.worker.restart_plugin_as(&scene.lab, "varve-csi-controller", &flags);
+    run_csi_sanity(&scene.worker, &scene.lab.get("storageclasses/thin")["parameters"], &json!({}));
+    assert_eq!(scene.shelf().run("lvs --noheadings -o lv_name data 2>/dev/null | xargs"), "theirs thin");
+}
+
+#[test]
+fn lvm_volumes_go_from_creation_to_a_mounted_filesystem() {
+    let Some(mut scene) = start_with_lvm() else { return };
     let filesystem = json!({"mkfsOptions": ["-L", "classy"], "mountOptions": ["noatime"]});
     let overrides = json!({"protocol": {"nvmeofTcp": {"maxQueueSize": 64, "reconnectDelay": 2}}});
     scene.declare("linear", &lvm("linear"), &json!({"filesystem": filesystem, "overrides": overrides}));

@@ -24,26 +24,32 @@ use crate::{
     site::Daemon,
 };
 
-fn program(name: &str) -> PathBuf {
+pub(super) fn program(name: &str) -> PathBuf {
     let folder = std::env::var_os("VARVE_CSI_TOOLS").expect("VARVE_CSI_TOOLS names no folder: see docs/testing.md");
     let path = std::path::absolute(folder).unwrap().join(name);
     assert!(path.exists(), "there is no {}", path.display());
     path
 }
 
+/// The worker's plugin has to be the controller too. `parameters` are a class's, and `mutable` those of an attributes class.
+pub(super) fn run_csi_sanity(worker: &GuestWorker, parameters: &Value, mutable: &Value) {
+    let flags = "--csi.endpoint /run/csi.sock --csi.testvolumesize 67108864 --ginkgo.no-color \
+        --csi.testvolumeparameters /run/class.yaml --csi.testvolumemutableparameters /run/mutable.yaml";
+    let files = format!("echo '{parameters}' >/run/class.yaml; echo '{mutable}' >/run/mutable.yaml");
+    let report = worker.run(&format!("{files}; {} {flags}", program("csi-sanity").display()));
+    let counts = report.lines().find(|line| line.starts_with("SUCCESS!")).unwrap();
+    println!("csi-sanity: {counts}");
+    assert!(!counts.contains(" 0 Passed"), "{report}");
+}
+
 #[test]
 #[ignore = "needs VARVE_CSI_TOOLS"]
 fn csi_sanity_passes() {
     const LAB: &str = "the csi-sanity lab";
-    let sanity = program("csi-sanity");
+    program("csi-sanity");
     let rig = can_boot(LAB).then(|| Rig::start(LAB)).flatten().unwrap();
-    let flags = "--csi.endpoint /run/csi.sock --csi.testvolumesize 67108864 --ginkgo.no-color \
-        --csi.testvolumemutableparameters /run/mutable.yaml";
-    let script = format!("echo 'max_iops: \"9000\"' >/run/mutable.yaml; {} {flags}", sanity.display());
-    let report = GuestWorker::boot(&rig, true).run(&script);
-    let counts = report.lines().find(|line| line.starts_with("SUCCESS!")).unwrap();
-    println!("csi-sanity: {counts}");
-    assert!(!counts.contains(" 0 Passed") && rig.site.list("volume").is_empty(), "{report}");
+    run_csi_sanity(&GuestWorker::boot(&rig, true), &json!({}), &json!({"max_iops": "9000"}));
+    assert_eq!(rig.site.list("volume"), [Value::Null; 0]);
 }
 
 /// The sidecar `name`, as an image with that name.

@@ -41,8 +41,12 @@ impl Default for Plan {
 pub(crate) struct Daemon(pub(crate) Child);
 
 impl Daemon {
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.0.id().try_into().unwrap())
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.0.id().try_into().unwrap()), signal).unwrap();
+        kill(self.pid(), signal).unwrap();
     }
 }
 
@@ -193,6 +197,11 @@ impl Site {
         daemon.signal(Signal::SIGTERM);
         wait_until("the node exits", || daemon.0.try_wait().unwrap().is_some());
         assert!(daemon.0.wait().unwrap().success());
+    }
+
+    /// That of a node, or without one that of the control plane.
+    pub(crate) fn pid(&self, node: Option<u8>) -> Pid {
+        node.map_or(self.control_plane.as_ref(), |node| self.running.get(&node)).unwrap().pid()
     }
 
     pub(crate) fn freeze(&self, node: u8) {
