@@ -17,6 +17,7 @@ mod features;
 mod identify;
 mod io_command;
 mod io_queue;
+mod key_exchange;
 mod logs;
 mod namespace;
 mod queue;

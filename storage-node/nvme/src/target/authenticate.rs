@@ -2,16 +2,15 @@
 //!
 //! Until it has succeeded the connection counts as pending, and has no effect on any controller.
 
-use std::sync::LazyLock;
-
 use bytes::BytesMut;
-use openssl::{bn::BigNum, dh::Dh, error::ErrorStack, pkey::Params};
+use openssl::error::ErrorStack;
 use varve_io::Runtime;
 use varve_types::ChapKeys;
 use zerocopy::{FromBytes, FromZeros, IntoBytes, little_endian::U16};
 
 use super::{
     connection::next_command,
+    key_exchange::{EXPONENT_BYTES, GROUP_BYTES, PrivateKey},
     queue::{BACKLOG_BYTES, Queue},
 };
 use crate::{
@@ -24,22 +23,6 @@ use crate::{
         status::Status,
     },
 };
-
-/// The group ffdhe2048 of RFC 7919.
-static GROUP: LazyLock<Dh<Params>> = LazyLock::new(|| {
-    Dh::params_from_pem(
-        b"-----BEGIN DH PARAMETERS-----
-MIIBCAKCAQEA//////////+t+FRYortKmq/cViAnPTzx2LnFg84tNpWp4TZBFGQz
-+8yTnc4kmz75fS/jY2MMddj2gbICrsRhetPfHtXV/WVhJDP1H18GbtCFY2VVPe0a
-87VXE15/V8k1mE8McODmi3fipona8+/och3xWKE2rec1MKzKT0g6eXq8CrGCsyT7
-YdEIqUuyyOP7uWrat2DX9GgdT0Kj3jlN9K5W7edjcrsZCwenyO4KbXCeAvzhzffi
-7MA0BM0oNC9hkXL+nOmFg/+OTxIy7vKBg8P+OxtMb61zO7X8vC7CIAXFjvGDfRaD
-ssbzSibBsu/6iGtCOGEoXJf//////////wIBAg==
------END DH PARAMETERS-----",
-    )
-    .expect("the parameters are well formed")
-});
-const GROUP_BYTES: u16 = 256;
 
 /// With the explanations that the protocol numbers.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -87,7 +70,7 @@ impl Exchange<'_> {
         [&mut challenge[..], &mut sequence].into_iter().for_each(|bytes| self.runtime.fill_secret(bytes));
         let sequence = u32::from_le_bytes(sequence).max(1).into();
         let private = (group != chap::NO_GROUP).then(|| self.private_key()).transpose()?;
-        let public = private.as_ref().map(|key| key.public_key().to_vec_padded(GROUP_BYTES.into())).transpose()?;
+        let public = private.as_ref().map(PrivateKey::public_value).transpose()?;
         let message = Challenge {
             header: self.header(kind::CHALLENGE),
             hash_bytes: chap::HASH_BYTES,
@@ -104,9 +87,7 @@ impl Exchange<'_> {
         let (reply, rest) = self.header(kind::REPLY).open::<Reply>(&bytes).ok_or(Rejection::Message)?;
         let is_sound = reply.hash_bytes == chap::HASH_BYTES && reply.public_bytes == message.public_bytes;
         let theirs = rest.get(..reply.public_bytes.get().into()).filter(|_| is_sound).ok_or(Rejection::Message)?;
-        // OpenSSL refuses the values that would make the secret trivial.
-        let secret = private.map(|key| BigNum::from_slice(&key.compute_key(&*BigNum::from_slice(theirs)?)?));
-        self.transaction.shared_secret = secret.map(|it| it?.to_vec_padded(GROUP_BYTES.into())).transpose()?;
+        self.transaction.shared_secret = private.map(|key| key.shared_secret(theirs)).transpose()?;
         if !self.transaction.verify(Prover::Host, &self.keys.host, &challenge, sequence, &reply.proof) {
             return Err(Rejection::WrongKey.into());
         }
@@ -140,12 +121,10 @@ impl Exchange<'_> {
         Header::new(kind, self.transaction.id)
     }
 
-    /// 256 bits are more than the group itself is worth, and take an eighth of the time of a full exponent.
-    fn private_key(&self) -> Result<Dh<openssl::pkey::Private>, ErrorStack> {
-        let mut exponent = [0; 32];
+    fn private_key(&self) -> Result<PrivateKey, ErrorStack> {
+        let mut exponent = [0; EXPONENT_BYTES];
         self.runtime.fill_secret(&mut exponent);
-        let group = Dh::from_pqg(GROUP.prime_p().to_owned()?, None, GROUP.generator().to_owned()?)?;
-        group.set_private_key(BigNum::from_slice(&exponent)?)
+        PrivateKey::new(&exponent)
     }
 
     /// Returns the group.
