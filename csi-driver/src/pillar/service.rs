@@ -124,6 +124,10 @@ impl v1::controller_server::Controller for Plugin {
     }
 
     async fn get_capacity(&self, request: Request<v1::GetCapacityRequest>) -> Reply<v1::GetCapacityResponse> {
+        // They are optional here, and without them no volume can be made.
+        if request.get_ref().parameters.is_empty() {
+            return Ok(Response::new(v1::GetCapacityResponse { available_capacity: 0, maximum_volume_size: None }));
+        }
         let binding = self.controller.binding(&request.get_ref().parameters).await?;
         let store = self.controller.named::<PillarStore>(&binding.store_ref).await?.spec;
         let described = self
