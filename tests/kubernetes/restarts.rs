@@ -88,6 +88,11 @@ fn an_operator_that_is_killed_at_every_step_loses_nothing() {
     assert_eq!(["cluster", "node", "device", "pool"].map(count), [1, 4, 4, 2]);
 
     lab.await_phase("simplyblockdrivers/varve", "Ready");
+    // A node's object goes before its removal has recorded its last steps.
+    let has_succeeded = |op: &Value| op["status"]["phase"] == "Succeeded";
+    wait_until("the removal has ended", || {
+        lab.get("storagenodeops")["items"].as_array().unwrap().iter().all(has_succeeded)
+    });
     wait_until("the volume settles", || workers.varve("volume show data")["settled"] == true);
     let (_second, mut audit) = (Operator::start(lab, "second"), lab.audit());
     make_a_pool(lab, "one");
