@@ -70,6 +70,11 @@ pub(crate) fn last_words(container: &ContainerStatus) -> Option<&str> {
     container.state.iter().chain(&container.last_state).find_map(|state| state.terminated.as_ref())?.message.as_deref()
 }
 
+pub(crate) fn has_in_arguments(pod: &Pod, text: &str) -> bool {
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    containers.flat_map(|container| container.args.iter().flatten()).any(|argument| argument.contains(text))
+}
+
 /// Why it is not ready, at best in the last words of its program.
 pub(crate) fn trouble(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref().filter(|_| !is_ready(pod))?;

@@ -310,6 +310,9 @@ fn an_elastic_cluster_grows_by_itself_and_each_preset_keeps_its_promise() {
 
     drives.push(scene.enlist(6));
     let class = scene.declare("four", "big", "HighRedundancy");
+    lab.await_phase(&class, "Ready");
+    let replicas = lab.kubectl("get pods -l varve.io/workload=varve-control-plane -o jsonpath={..containers[0].args}");
+    assert_eq!(replicas.matches("varve-etcd-4.").count(), 3, "a replica has yet to be restarted: {replicas}");
     let mut four = scene.fill("four", "big", "1+3");
     let status = scene.await_devices(CLUSTER, 6)["status"].take();
     assert_eq!([&status["mons"]["knownToCeph"], &status["mgrs"]["knownToCeph"]], [5, 3]);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use varve_crds::{
     ElasticCluster,
@@ -47,8 +48,14 @@ fn next(before: Option<Topology>, least: (u16, u16), members: u16, is_demanded: 
 pub(super) fn is_promoted(context: &Context) -> Finding {
     let Some(local) = local(context) else { return Finding::good("Promoted") };
     let (voters, replicas) = (members::voters(context).unwrap_or(0), context.pods_of(REPLICAS));
-    let workers: BTreeSet<_> =
-        replicas.iter().filter(|pod| pods::is_ready(pod)).filter_map(|pod| pods::worker(pod)).collect();
+    // Until it is restarted, a replica knows only the members that there were before.
+    let last_member = format!("{ETCD}-{}.", HIGH.0 - 1);
+    let knows_all = |pod: &Pod| pods::has_in_arguments(pod, &last_member);
+    let workers: BTreeSet<_> = replicas
+        .iter()
+        .filter(|pod| pods::is_ready(pod) && knows_all(pod))
+        .filter_map(|pod| pods::worker(pod))
+        .collect();
     if local.replicas == 1 {
         Finding::bad(
             "ControlPlaneTooSmall",
@@ -58,7 +65,7 @@ pub(super) fn is_promoted(context: &Context) -> Finding {
         Finding::bad(
             "Promoting",
             format!(
-                "the control plane has {voters} of {} members of its store, and replicas on {} of {} workers",
+                "the control plane has {voters} of {} members of its store, and replicas that know them on {} of {} workers",
                 HIGH.0,
                 workers.len(),
                 HIGH.1
