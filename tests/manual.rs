@@ -13,13 +13,19 @@ pub(crate) fn shell_blocks(text: &str) -> impl Iterator<Item = &str> {
     text.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0)
 }
 
-/// In the folder and environment of `like`. Returns what it printed.
-pub(crate) fn run(script: &str, like: &Command, given: &[(&str, &str)]) -> String {
+/// In the folder and environment of `like`.
+pub(crate) fn shell(script: &str, like: &Command) -> Command {
     let path = format!("{}:{}", Path::new(VARVE).parent().unwrap().display(), env::var("PATH").unwrap());
     let mut shell = Command::new("bash");
-    shell.args(["-euo", "pipefail", "-c", script]).env("PATH", path).envs(given.iter().copied());
+    shell.args(["-euo", "pipefail", "-c", script]).env("PATH", path);
     shell.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    stdout(shell.current_dir(like.get_current_dir().unwrap_or(&env::temp_dir())))
+    shell.current_dir(like.get_current_dir().unwrap_or(&env::temp_dir()));
+    shell
+}
+
+/// Returns what it printed.
+pub(crate) fn run(script: &str, like: &Command, given: &[(&str, &str)]) -> String {
+    stdout(shell(script, like).envs(given.iter().copied()))
 }
 
 #[test]

@@ -1,8 +1,16 @@
 //! What a cluster shows: metrics as Prometheus's own tool judges them, the web page in Chromium, `top` and `doctor`.
 
-use std::{collections::BTreeSet, fs, path::Path, process::Command};
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    path::Path,
+    process::Command,
+};
 
 use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use crate::{
@@ -61,6 +69,21 @@ fn only_health_is_open(ports: &Ports) {
         assert_eq!([status("healthz", ""), status("readyz", ""), status("absent", &ports.token)], [200, 200, 404]);
         assert_eq!([status("metrics", ""), status("overview", ""), status("metrics", &ports.token[1..])], [401; 3]);
     }
+}
+
+/// The bystander connects first, so it is the first to go if the crowd is only got rid of by the deadline.
+fn a_silent_crowd_displaces_only_its_own(ports: &Ports) {
+    let port: SocketAddr = ports.page.trim_start_matches("http://").trim_end_matches('/').parse().unwrap();
+    wait_until("the bystander is answered", || {
+        let mut bystander = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        bystander.bind(&SocketAddr::from(([127, 9, 9, 9], 0)).into()).unwrap();
+        bystander.connect(&port.into()).unwrap();
+        let mut crowd: Vec<_> = (0..100).map(|_| TcpStream::connect(port).unwrap()).collect();
+        assert_eq!(crowd[0].read(&mut [0]).unwrap_or(0), 0);
+        let mut answer = String::new();
+        _ = bystander.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").and_then(|()| bystander.read_to_string(&mut answer));
+        answer.ends_with("ok\n")
+    });
 }
 
 fn every_command_is_counted(cluster: &Cluster, ports: &Ports) {
@@ -188,6 +211,7 @@ fn a_cluster_shows_what_it_does_to_those_with_its_token() {
     let ports = Ports { page: text(&started["page"]).into(), token };
 
     only_health_is_open(&ports);
+    a_silent_crowd_displaces_only_its_own(&ports);
     every_command_is_counted(&cluster, &ports);
     the_rules_and_the_dashboard_use_what_is_exported(&cluster, &ports, dir.path());
     let mut ledger = Ledger::fill(cluster.volume("busy", "64M"), 4 * MIB);

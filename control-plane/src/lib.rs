@@ -12,6 +12,7 @@ pub mod model;
 mod plane;
 mod port;
 mod protect;
+mod rates;
 mod replica;
 mod runtimes;
 mod server;

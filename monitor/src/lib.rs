@@ -4,6 +4,7 @@
 //! - All that names a volume, a node or a figure takes the token. Without a token file, none of that is served.
 
 mod answer;
+pub mod crowd;
 mod sheet;
 
 use std::{
@@ -19,14 +20,9 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use nix::sys::signal::SigSet;
 pub use sheet::{Labels, Sheet};
-use tokio::{
-    net::TcpListener,
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
+use tokio::{net::TcpListener, time::sleep};
 
-const MAX_CONNECTIONS: usize = 16;
-const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -106,23 +102,11 @@ async fn listen(address: SocketAddr) -> TcpListener {
 }
 
 async fn serve(config: Arc<Config>) {
-    let (listener, places) = (listen(config.listen).await, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-    loop {
-        let place = places.clone().acquire_owned().await;
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(RETRY_AFTER).await;
-            continue;
-        };
+    let converse = |stream| {
         let config = config.clone();
-        tokio::spawn(timeout(CONNECTION_DEADLINE, async move {
-            let service = service_fn(|request| std::future::ready(answer::answer(&request, &config)));
-            let mut builder = http1::Builder::new();
-            _ = builder
-                .keep_alive(false)
-                .max_buf_size(MAX_REQUEST_BYTES)
-                .serve_connection(TokioIo::new(stream), service)
-                .await;
-            drop(place);
-        }));
-    }
+        let service = service_fn(move |request| std::future::ready(answer::answer(&request, &config)));
+        let mut builder = http1::Builder::new();
+        builder.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES).serve_connection(TokioIo::new(stream), service)
+    };
+    match crowd::serve_each(listen(config.listen).await, MAX_CONNECTIONS, converse).await {}
 }

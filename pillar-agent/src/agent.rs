@@ -190,7 +190,8 @@ impl Agent {
         };
         let (version, exports) =
             (env!("CARGO_PKG_VERSION").into(), self.exports.lock().await.values().map(exported).collect());
-        Description { version, pools, exports, awaits_restore: !self.records.is_whole() }
+        let (lowest_level, highest_level) = varve_proto::levels::OF_POOLS.into_inner();
+        Description { version, pools, exports, awaits_restore: !self.records.is_whole(), lowest_level, highest_level }
     }
 
     pub(crate) async fn create(&self, request: CreateVolumeRequest) -> Result<pools::Volume, Status> {

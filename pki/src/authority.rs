@@ -6,6 +6,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, SanType,
 };
+use ring::hmac;
 use varve_proto::dial::SERVER_NAME;
 use varve_types::ClusterId;
 use x509_parser::pem::parse_x509_pem;
@@ -59,6 +60,12 @@ impl Authority {
 
     pub fn certificate(&self) -> &str {
         &self.certificate
+    }
+
+    /// 32 hexadecimal digits, the same for all who hold this authority. They tell nothing of its key.
+    pub fn password_for(&self, purpose: &str) -> String {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.issuer.key().serialized_der());
+        hmac::sign(&key, purpose.as_bytes()).as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     pub fn sign(&self, holder: &Holder, valid_days: u16) -> Result<Issued, PkiError> {

@@ -8,26 +8,59 @@ use std::ops::RangeInclusive;
 
 use tonic::Status;
 
-use crate::v1::{ProbeRequest, ProbeResponse};
+use crate::{
+    pools::Description,
+    v1::{ProbeRequest, ProbeResponse},
+};
 
 const OURS: RangeInclusive<u32> = 1..=1;
+/// Those of a pillar agent's API, which it names in its description.
+pub const OF_POOLS: RangeInclusive<u32> = 1..=1;
 
 pub(crate) fn offer() -> ProbeRequest {
     ProbeRequest { lowest_level: *OURS.start(), highest_level: *OURS.end() }
 }
 
 pub fn answer(offer: &ProbeRequest) -> Result<ProbeResponse, Status> {
-    let theirs = offer.lowest_level.max(1)..=offer.highest_level.max(1);
-    let level = highest_common(&OURS, &theirs).ok_or_else(|| {
-        let [ours, theirs] = [&OURS, &theirs].map(|levels| format!("{} to {}", levels.start(), levels.end()));
-        Status::failed_precondition(format!(
-            "the control plane is Varve {} with API levels {ours}, and the caller needs {theirs}: upgrade the older one",
-            env!("CARGO_PKG_VERSION")
-        ))
-    })?;
-    Ok(ProbeResponse { level })
+    let server = format!("the control plane is Varve {}", env!("CARGO_PKG_VERSION"));
+    Ok(ProbeResponse { level: agree(&server, OURS, stated(offer.lowest_level, offer.highest_level))? })
 }
 
-fn highest_common(a: &RangeInclusive<u32>, b: &RangeInclusive<u32>) -> Option<u32> {
-    Some(*a.end().min(b.end())).filter(|level| a.contains(level) && b.contains(level))
+pub fn agree_with_agent(agent: &Description) -> Result<u32, Status> {
+    agree(
+        &format!("the agent is Varve {:.32}", agent.version),
+        stated(agent.lowest_level, agent.highest_level),
+        OF_POOLS,
+    )
+}
+
+/// Whoever states none has the first.
+fn stated(lowest: u32, highest: u32) -> RangeInclusive<u32> {
+    lowest.max(1)..=highest.max(1)
+}
+
+/// The highest level that both have.
+fn agree(server: &str, served: RangeInclusive<u32>, needed: RangeInclusive<u32>) -> Result<u32, Status> {
+    let level = *served.end().min(needed.end());
+    if served.contains(&level) && needed.contains(&level) {
+        return Ok(level);
+    }
+    let [served, needed] = [served, needed].map(|levels| format!("{} to {}", levels.start(), levels.end()));
+    Err(Status::failed_precondition(format!(
+        "{server} with API levels {served}, and the caller needs {needed}: upgrade the older one"
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_of_the_next_release_is_used_and_one_that_has_dropped_our_level_is_not() {
+        let agent = |lowest_level, highest_level| {
+            agree_with_agent(&Description { version: "9.0".into(), lowest_level, highest_level, ..Default::default() })
+        };
+        assert_eq!([agent(0, 0).unwrap(), agent(1, 2).unwrap()], [1, 1]);
+        assert!(agent(2, 3).unwrap_err().message().starts_with("the agent is Varve 9.0 with API levels 2 to 3"));
+    }
 }

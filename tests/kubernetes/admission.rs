@@ -10,7 +10,7 @@ use super::{
     operator::Operator,
     snapshot_api::define_snapshots,
 };
-use crate::{can_run, harness::wait_until, site::Network};
+use crate::{can_run, harness::wait_until, site::Network, tool};
 
 fn manifest(kind: &str, spec: &str) -> String {
     let name = if kind == "ControlPlane" { "simplyblock" } else { "trial" };
@@ -169,6 +169,23 @@ fn what_is_fixed_cannot_change(lab: &Lab) {
     lab.patch("stc/main", &json!({"spec": {"maxSubsystemCount": 100}}));
 }
 
+fn only_who_knows_its_path_gets_a_verdict_from_the_webhook(lab: &Lab) {
+    let url = lab.kubectl("get validatingwebhookconfiguration varve-operator -o jsonpath={..clientConfig.url}");
+    let version = "v1alpha2";
+    let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": {
+        "uid": "1", "name": "x", "namespace": "other", "operation": "CREATE", "userInfo": {},
+        "kind": {"group": "storage.simplyblock.io", "version": version, "kind": "StoragePool"},
+        "resource": {"group": "storage.simplyblock.io", "version": version, "resource": "storagepools"},
+    }});
+    let ask = |url: &str| tool("curl", &["-sS", "--noproxy", "*", "--insecure", "--data", &review.to_string(), url]);
+    assert!(ask(&url).contains("manages the namespace varve only"));
+    let (port, _) = url.split_once("validate/").unwrap();
+    for guess in [port, &format!("{port}validate/"), &url[..url.len() - 1], &format!("{url}0")] {
+        let answer = ask(guess);
+        assert!(answer.contains(r#""code":401"#) && !answer.contains("namespace"), "{guess}: {answer}");
+    }
+}
+
 fn add_worker(lab: &Lab, name: &str) {
     let metadata = json!({"name": name, "labels": {"kubernetes.io/hostname": name}});
     lab.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}).to_string());
@@ -252,6 +269,7 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     lab.await_message("storagepools/databases", "waiting for the StorageCluster main to be activated");
 
     bad_manifests_are_refused_by_field(&lab);
+    only_who_knows_its_path_gets_a_verdict_from_the_webhook(&lab);
     manifests_are_read_as_people_type_them(&lab);
     values_work_or_are_refused_by_field(&lab);
     what_is_fixed_cannot_change(&lab);

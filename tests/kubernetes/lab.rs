@@ -208,12 +208,15 @@ impl Lab {
         insist(|| self.try_patch(resource, patch));
     }
 
-    /// The image is `localhost/varve:lab`, and there are no sidecars unless `values` names them.
-    pub(crate) fn install_chart(&self, values: &Value) {
+    pub(crate) fn usual_values() -> Value {
         let sidecars = json!({"provisioner": "", "attacher": "", "resizer": "", "snapshotter": "", "metadata": "", "registrar": ""});
-        let usual = json!({"image": "localhost/varve:lab", "driver": {"sidecars": sidecars}});
+        json!({"image": "localhost/varve:lab", "driver": {"sidecars": sidecars}})
+    }
+
+    /// There are no sidecars unless `values` names them.
+    pub(crate) fn install_chart(&self, values: &Value) {
         let mut command = self.client("helm", "install varve --create-namespace");
-        for (name, values) in [("usual.json", &usual), ("values.json", values)] {
+        for (name, values) in [("usual.json", &Self::usual_values()), ("values.json", values)] {
             fs::write(self.file(name), values.to_string()).unwrap();
             command.arg("--values").arg(self.file(name));
         }

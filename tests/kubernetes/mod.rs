@@ -13,6 +13,7 @@ mod hub;
 mod install;
 pub(crate) mod lab;
 mod lifecycle;
+mod manual;
 mod node_plugin;
 mod operations;
 mod operator;

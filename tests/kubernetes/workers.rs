@@ -23,9 +23,14 @@ pub(super) struct Workers {
 impl Workers {
     /// `None` if the lab has to be skipped.
     pub(super) fn start(name: &str) -> Option<Self> {
-        let lab = Self::without_drives(name, 4, &[])?.lab;
-        let drives = (1..=4).map(|it| Loop::new(&lab.file(&format!("drive-{it}")), 512 * MIB, 4096)).collect();
-        Some(Self { lab, drives })
+        let mut workers = Self::without_drives(name, 4, &[])?;
+        workers.add_drives();
+        Some(workers)
+    }
+
+    /// For the first four.
+    pub(super) fn add_drives(&mut self) {
+        self.drives = (1..=4).map(|it| Loop::new(&self.lab.file(&format!("drive-{it}")), 512 * MIB, 4096)).collect();
     }
 
     /// `options` are for kube-node-up.

@@ -1,32 +1,26 @@
-//! The service that people and their tools call.
+//! The service that people and their tools call. Each method admits its caller, and hands the work on.
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::Instant;
 use tonic::{Request, Response, Status};
-use tracing::info;
 use varve_proto::{
     ConvertError,
-    v1::{self, admin_service_server::AdminService, create_volume_request::Source},
+    v1::{self, admin_service_server::AdminService},
 };
-use varve_types::{ClusterId, PoolId, SnapshotId, StripSize, VolumeId};
+use varve_types::{ClusterId, PoolId, VolumeId};
 
 use super::{
-    Access, authorize_admin, backups, describe, extents, keys, publish, recovery, replication,
-    requests::{layout_or, limits_or, new_cluster, settings_or, wishes},
+    Access, authorize_admin, backups, creation, describe, extents, keys, pools, publish, recovery, replication,
+    requests::{new_cluster, settings_or, wishes},
     snapshots, standing, tasks, watch,
 };
 use crate::{
     decide::{
-        self, Ensured, Refusal,
-        clones::CloneOf,
-        clusters, duties, members, migrate, publications, rebalance,
-        replication::pairs,
-        rework, scrub,
-        volumes::{self, NewVolume},
+        self, Ensured, Refusal, clusters, duties, members, migrate, publications, rebalance, replication::pairs,
+        rework, scrub, volumes,
     },
     keeper::Keeper,
-    model::{Cluster, Options, Pool, PoolLimits, TaskId},
+    model::{Cluster, TaskId},
     plane::Plane,
     protect::Protector,
     steering,
@@ -74,11 +68,6 @@ impl AdminApi {
     ) -> Reply<R> {
         let cluster = self.admit(request, Access::Read, cluster)?;
         self.plane.read(cluster, read).map(Response::new)
-    }
-
-    fn pool(&self, cluster: ClusterId, id: PoolId) -> Result<v1::Pool, Status> {
-        let pool = self.plane.read(cluster, |cluster| cluster.pools.get(&id).map(|pool| describe::pool(cluster, pool)));
-        pool.ok_or_else(|| Status::aborted("the pool was deleted meanwhile"))
     }
 
     /// For an answer that goes by the time, which stands still while the steering loop sleeps.
@@ -133,15 +122,7 @@ impl AdminService for AdminApi {
 
     async fn update_keyring(&self, request: Request<v1::UpdateKeyringRequest>) -> Reply<v1::Keyring> {
         let cluster = self.admit(&request, Access::Recover, &request.get_ref().cluster)?;
-        let v1::UpdateKeyringRequest { vault, schedule, .. } = request.into_inner();
-        let found = match vault.as_deref().map(decide::keyring::vault_named).transpose()? {
-            Some(vault) => self.keeper.wrappers_in(cluster, vault.as_deref()).await?,
-            None => Default::default(),
-        };
-        let configure =
-            move |it: &Cluster| decide::keyring::configure(it, vault.as_deref(), &found, schedule.as_deref());
-        tasks::change(&self.plane, cluster, configure).await?;
-        Ok(Response::new(self.plane.read(cluster, keys::describe)))
+        keys::update(&self.plane, &self.keeper, cluster, request.into_inner()).await.map(Response::new)
     }
 
     async fn rotate_keyring(&self, request: Request<v1::KeyringRequest>) -> Reply<v1::Keyring> {
@@ -174,38 +155,12 @@ impl AdminService for AdminApi {
 
     async fn create_pool(&self, request: Request<v1::CreatePoolRequest>) -> Reply<v1::CreatePoolResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreatePoolRequest { name, scheme, strip_bytes, min_copies, limits, defaults, .. } =
-            request.into_inner();
-        let layout = layout_or(self.plane.read(cluster, |cluster| cluster.spec.layout), scheme, strip_bytes)?;
-        let small = |asked: u32| u8::try_from(asked).map_err(|_| Refusal::MinCopies { scheme: layout.scheme, asked });
-        let (min_copies, limits) = (min_copies.map(small).transpose()?, limits_or(PoolLimits::default(), limits));
-        let pool = Pool {
-            id: PoolId::random(),
-            name,
-            layout,
-            min_copies,
-            limits,
-            defaults: wishes(defaults)?.over(Options::default()),
-        };
-        let Ensured { id, created } =
-            self.plane.change(cluster, move |cluster| clusters::create_pool(cluster, pool.clone())).await?;
-        Ok(Response::new(v1::CreatePoolResponse { pool: Some(self.pool(cluster, id)?), created }))
+        pools::create(&self.plane, cluster, request.into_inner()).await.map(Response::new)
     }
 
     async fn update_pool(&self, request: Request<v1::UpdatePoolRequest>) -> Reply<v1::Pool> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::UpdatePoolRequest { name, limits, defaults, .. } = request.into_inner();
-        let defaults = wishes(defaults)?;
-        let limit = move |cluster: &Cluster| {
-            let pool = clusters::find_pool(cluster, &name)?;
-            clusters::update_pool(
-                cluster,
-                pool,
-                limits_or(pool.limits.clone(), limits.clone()),
-                defaults.over(pool.defaults),
-            )
-        };
-        self.pool(cluster, self.plane.change(cluster, limit).await?).map(Response::new)
+        pools::update(&self.plane, cluster, request.into_inner()).await.map(Response::new)
     }
 
     async fn get_pool(&self, request: Request<v1::GetPoolRequest>) -> Reply<v1::Pool> {
@@ -228,55 +183,7 @@ impl AdminService for AdminApi {
 
     async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
         let cluster = self.admit(&request, Access::Write, &request.get_ref().cluster)?;
-        let v1::CreateVolumeRequest {
-            name,
-            size_bytes,
-            pool,
-            scheme,
-            strip_bytes,
-            id,
-            preferred_node,
-            source,
-            options,
-            labels,
-            ..
-        } = request.into_inner();
-        let asked_id = publish::volume_id(id)?;
-        let clone_of = source.map(|source| match source {
-            Source::FromSnapshot(name) => CloneOf::Snapshot(name),
-            Source::FromVolume(name) => CloneOf::Volume(name, SnapshotId::random()),
-        });
-        let scheme = scheme.map(TryInto::try_into).transpose()?;
-        let strip = strip_bytes.map(StripSize::new).transpose().map_err(ConvertError::from)?;
-        let id = asked_id.unwrap_or_else(VolumeId::random);
-        let new = NewVolume {
-            id,
-            name: name.clone(),
-            size_bytes,
-            pool,
-            scheme,
-            strip,
-            preferred_node,
-            clone_of,
-            wishes: wishes(options)?,
-            key: None,
-            labels: labels.into_iter().collect(),
-        };
-        self.plane.settle(cluster, Cluster::is_everyone_online).await;
-        let plane = &self.plane;
-        let Ensured { id, created } = keys::create_volume(plane, &self.keeper, cluster, new).await?;
-        if asked_id.is_some_and(|asked| asked != id) {
-            return Err(Refusal::Exists { kind: "volume", name, differs: format!("the id {id}") }.into());
-        }
-        // Its layout may be new. If the caller leaves before this ends, publishing does the same.
-        plane.reconcile(cluster).await?;
-        snapshots::until_cloned(plane, cluster, id, Instant::now() + publish::COURTESY_WAIT).await?;
-        let volume = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|v| describe::volume(cluster, v)));
-        let volume = volume.ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
-        if created {
-            info!(volume = volume.name, %id, head = volume.head, "volume created");
-        }
-        Ok(Response::new(v1::CreateVolumeResponse { volume: Some(volume), created }))
+        creation::create_volume(&self.plane, &self.keeper, cluster, request.into_inner()).await.map(Response::new)
     }
 
     async fn get_volume(&self, request: Request<v1::GetVolumeRequest>) -> Reply<v1::Volume> {

@@ -1,42 +1,28 @@
-//! Giving a new volume its key, and how the API shows the keyring.
+//! The keyring's settings, and how the API shows it.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use tonic::Status;
 use varve_proto::v1;
-use varve_types::{ClusterId, VolumeId};
+use varve_types::ClusterId;
 
-use crate::{
-    PlaneError,
-    decide::{
-        Ensured, Refusal, keyring,
-        volumes::{self, NewVolume},
-    },
-    keeper::Keeper,
-    model::Cluster,
-    plane::Plane,
-};
+use super::tasks;
+use crate::{decide::keyring, keeper::Keeper, model::Cluster, plane::Plane};
 
-/// More than one is needed only if the wrapping key is replaced at that very moment.
-const MOST_KEYS: usize = 3;
-
-/// The key store is asked only once all else is known to be in order.
-pub(super) async fn create_volume(
+pub(super) async fn update(
     plane: &Arc<Plane>,
     keeper: &Keeper,
     cluster: ClusterId,
-    mut new: NewVolume,
-) -> Result<Ensured<VolumeId>, Status> {
-    let mut keys = 0..MOST_KEYS;
-    loop {
-        let attempt = new.clone();
-        match plane.change(cluster, move |cluster| volumes::create(cluster, &attempt)).await {
-            Err(PlaneError::Refused(Refusal::NeedsKey)) if keys.next().is_some() => {
-                new.key = Some(keeper.wrap(cluster, None).await?);
-            }
-            outcome => return Ok(outcome?),
-        }
-    }
+    request: v1::UpdateKeyringRequest,
+) -> Result<v1::Keyring, Status> {
+    let v1::UpdateKeyringRequest { vault, schedule, .. } = request;
+    let found = match vault.as_deref().map(keyring::vault_named).transpose()? {
+        Some(vault) => keeper.wrappers_in(cluster, vault.as_deref()).await?,
+        None => Default::default(),
+    };
+    let configure = move |it: &Cluster| keyring::configure(it, vault.as_deref(), &found, schedule.as_deref());
+    tasks::change(plane, cluster, configure).await?;
+    Ok(plane.read(cluster, describe))
 }
 
 pub(super) fn describe(cluster: &Cluster) -> v1::Keyring {

@@ -2,12 +2,14 @@
 
 mod admin;
 mod backups;
+mod creation;
 pub(crate) mod describe;
 mod epoch_queue;
 mod extents;
 mod keys;
 mod node;
 pub(crate) mod partner;
+mod pools;
 mod publish;
 mod recovery;
 mod replication;
@@ -36,7 +38,7 @@ enum Access {
     Recover,
 }
 
-fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
+pub(crate) fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
     let chain = request.peer_certs();
     let identity = chain.as_deref().and_then(|chain| Identity::from_certificate(chain.first()?));
     identity.ok_or_else(|| Status::unauthenticated("the certificate names no Varve identity"))

@@ -1,5 +1,6 @@
-use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, pin::pin, time::Duration};
 
+use futures_util::{StreamExt, stream};
 use tonic::{
     Code, Request,
     client::Grpc,
@@ -71,6 +72,27 @@ async fn each_identity_may_make_its_own_calls_and_no_other() {
             assert_eq!(is_denied(channel.clone(), service, method).await, !may, "{identity} calls {method}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_caller_in_a_loop_is_refused_for_a_moment_and_nobody_else_is() {
+    let rig = Rig::new().await;
+    let reader = |name: &str| rig.channel(&Identity::ReadOnly { name: name.into() });
+    let call = async |channel: Channel| Admin::new(channel).list_clusters(v1::ListClustersRequest {}).await.err();
+    let (eager, other) = (reader("eager"), reader("other"));
+    let calls = stream::iter(0..100_000).map(|_| call(eager.clone())).buffer_unordered(64).enumerate();
+    let mut refusals = pin!(calls.filter_map(async |(earlier, refusal)| Some((earlier, refusal?))));
+    let (earlier, refusal) = refusals.next().await.expect("no call was refused");
+    assert!(earlier >= 1000 - 64, "{earlier}");
+    assert_eq!(
+        (refusal.code(), refusal.message()),
+        (Code::Unavailable, "varve://read-only/eager may make 100 calls a second: call less often")
+    );
+    for _ in 0..200 {
+        assert!(call(other.clone()).await.is_none());
+    }
+    let again = async { while call(reader("eager")).await.is_some() {} };
+    tokio::time::timeout(Duration::from_secs(60), again).await.unwrap();
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ use crate::{
 const GROUP: &str = "metrics.simplyblock.io";
 const VERSION: &str = "v1alpha2";
 
-/// Fewer than the port has connections, so that the webhook always has some.
+/// Each request has the control plane go through its volumes.
 static TURNS: Semaphore = Semaphore::const_new(8);
 
 type Refusal = (StatusCode, String);

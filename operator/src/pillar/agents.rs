@@ -78,7 +78,10 @@ async fn ask(name: &str, address: SocketAddr, authority: &Authority, context: &C
     let mut client = pools::client(credentials, address)?;
     let described = timeout(ASK_DEADLINE, client.describe(pools::Empty {})).await;
     let (connected, description) = match described.map(|it| it.map_err(|status| explain(&status))) {
-        Ok(Ok(description)) => (Finding::good("Authenticated"), Some(description.into_inner())),
+        Ok(Ok(description)) => match varve_proto::levels::agree_with_agent(description.get_ref()) {
+            Ok(_) => (Finding::good("Authenticated"), Some(description.into_inner())),
+            Err(refusal) => (Finding::bad("IncompatibleRelease", refusal.message()), None),
+        },
         Ok(Err(why)) if why.contains("certificate") || why.contains("fatal alert") => {
             (Finding::bad("TLSHandshakeFailed", why), None)
         }
