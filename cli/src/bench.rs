@@ -106,8 +106,8 @@ fn on_volume(mut bench: Bench<'_>, name: &str, host_nqn: &str, globals: &Globals
     args.refuse_other_hosts(&volume, host_nqn)?;
     // A bad span is refused before anything is published.
     args.plan(volume.size_bytes)?;
-    // A volume that has never been opened is blank.
-    bench.scan &= volume.epoch != 0;
+    // A volume that has never been opened is blank, unless it is a clone.
+    bench.scan &= volume.epoch != 0 || volume.source.is_some();
     bench.access.options.namespace = volume.namespace;
     let name = &volume.name;
     if args.host_nqn.is_some() {

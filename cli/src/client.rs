@@ -1,6 +1,9 @@
 //! The admin client, made to block.
 
-use std::time::Duration;
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Runtime;
@@ -9,7 +12,7 @@ pub(crate) use varve_proto::admin::Admin;
 use varve_proto::{admin, v1};
 use varve_types::ChapKeys;
 
-use crate::{Globals, config::ClientConfig};
+use crate::{Globals, config::ClientConfig, status_line::StatusLine};
 
 pub(crate) struct Client {
     inner: admin::Client,
@@ -53,9 +56,25 @@ impl Client {
         method: impl AsyncFn(&mut Admin, Q) -> Result<Response<R>, Status>,
         request: Q,
     ) -> Result<R> {
+        self.try_call(wait, method, request).map_err(in_words)
+    }
+
+    /// For a caller that goes by the error's code.
+    pub(crate) fn try_call<Q: Clone, R>(
+        &self,
+        wait: Duration,
+        method: impl AsyncFn(&mut Admin, Q) -> Result<Response<R>, Status>,
+        request: Q,
+    ) -> Result<R, Status> {
         let (method, request) = (&method, &request);
         let send = |mut admin| async move { method(&mut admin, request.clone()).await };
-        self.runtime.block_on(self.inner.call(wait, send)).map_err(in_words)
+        let call = async {
+            tokio::select! {
+                outcome = self.inner.call(wait, send) => outcome,
+                never = show_patience(wait), if !wait.is_zero() => match never {},
+            }
+        };
+        self.runtime.block_on(call)
     }
 
     pub(crate) fn status(&self) -> Result<v1::ClusterStatus> {
@@ -123,6 +142,14 @@ impl Client {
             ..Default::default()
         };
         self.call_waiting(wait, Admin::unpublish_volume, request)
+    }
+}
+
+async fn show_patience(wait: Duration) -> Infallible {
+    let (mut line, began) = (StatusLine::default(), Instant::now());
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        line.show(&format!("waiting for the cluster: {} s of at most {}", began.elapsed().as_secs(), wait.as_secs()));
     }
 }
 

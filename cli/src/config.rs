@@ -93,9 +93,14 @@ pub(crate) fn replace_file(path: &Path, text: &str) -> Result<()> {
         let mut file = File::create(&draft)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
-        fs::rename(&draft, path)
+        fs::rename(&draft, path)?;
+        sync_folder_of(path)
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub(crate) fn sync_folder_of(path: &Path) -> std::io::Result<()> {
+    File::open(path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")))?.sync_all()
 }
 
 #[cfg(test)]

@@ -6,7 +6,9 @@ mod commands;
 mod config;
 mod dev;
 mod help;
+mod label;
 mod output;
+mod status_line;
 mod worker;
 
 use std::{

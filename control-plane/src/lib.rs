@@ -12,7 +12,6 @@ pub mod model;
 mod plane;
 mod port;
 mod protect;
-mod rates;
 mod replica;
 mod runtimes;
 mod server;

@@ -8,7 +8,6 @@ use std::{
     io,
     net::{SocketAddr, TcpListener},
     path::Path,
-    sync::Arc,
 };
 
 use socket2::{Domain, Socket, Type};
@@ -24,7 +23,7 @@ use varve_proto::{
     incoming::{self, Bounds},
 };
 
-use crate::{ServerError, rates::Rates, runtimes::stint};
+use crate::{ServerError, runtimes::stint};
 
 /// Calls in flight on one connection. More wait at the caller.
 const MAX_STREAMS: u32 = 256;
@@ -73,11 +72,8 @@ impl Port {
         routes: Routes,
         admit: impl Fn() -> Result<(), Status> + Clone + Send + Sync + 'static,
     ) -> Result<Infallible, ServerError> {
-        let (address, workers, rates) = (self.address, Handle::current(), Arc::new(Rates::new()));
-        let gate = InterceptorLayer::new({
-            let rates = Arc::clone(&rates);
-            move |request: Request<()>| admit().and_then(|()| rates.admit(&request)).map(|()| request)
-        });
+        let (address, workers) = (self.address, Handle::current());
+        let gate = InterceptorLayer::new(move |request: Request<()>| admit().map(|()| request));
         let elsewhere = layer_fn(move |routes: Routes| {
             let workers = workers.clone();
             MapFuture::new(routes, move |call| run_on(workers.clone(), call))
@@ -87,10 +83,7 @@ impl Port {
         stint(async move {
             let listen_error = |cause| ServerError::Listen { address, cause };
             let listener = listener.and_then(tokio::net::TcpListener::from_std).map_err(listen_error)?;
-            tokio::select! {
-                end = router.serve_with_incoming(incoming::accept(listener, CONNECTIONS)) => end.map_err(ServerError::Serve)?,
-                never = rates.sweep() => never,
-            }
+            router.serve_with_incoming(incoming::accept(listener, CONNECTIONS)).await.map_err(ServerError::Serve)?;
             Err(listen_error(io::Error::other("the socket has closed")))
         })
         .await

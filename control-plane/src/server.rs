@@ -6,7 +6,10 @@ use tokio::{
     runtime::Builder,
     signal::unix::{SignalKind, signal},
 };
-use tonic::{Request, Response, Status, service::Routes};
+use tonic::{
+    Request, Response, Status,
+    service::{Routes, interceptor::InterceptedService},
+};
 use tracing::info;
 use varve_key_store::KeyStores;
 use varve_proto::{
@@ -29,7 +32,7 @@ use crate::{
     port::Port,
     protect::Protector,
     runtimes::runtime,
-    service::{AdminApi, NodeApi, partner::PartnerApi},
+    service::{AdminApi, NodeApi, Rates, partner::PartnerApi},
     showing, steering,
     store::{EtcdConfigError, RocksStore},
 };
@@ -96,11 +99,18 @@ pub(crate) fn routes(plane: Arc<Plane>, key_stores: KeyStores) -> Routes {
     tokio::spawn(Arc::clone(&keeper).run());
     let protector = Protector::new(Arc::clone(&plane), Arc::clone(&keeper));
     tokio::spawn(Arc::clone(&protector).run());
-    let partner = PartnerServiceServer::new(PartnerApi(Arc::clone(&protector)));
-    let admin = AdminServiceServer::new(AdminApi { plane: Arc::clone(&plane), keeper, protector });
-    Routes::new(admin.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
-        .add_service(NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES))
-        .add_service(partner.max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
+    let rates = Arc::new(Rates::new());
+    tokio::spawn(Arc::clone(&rates).sweep());
+    let paced = move |request| rates.admit(&request).map(|()| request);
+    let partner = PartnerServiceServer::new(PartnerApi(Arc::clone(&protector)))
+        .max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES);
+    let admin = AdminApi { plane: Arc::clone(&plane), keeper, protector, watchers: Default::default() };
+    let admin = AdminServiceServer::new(admin).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES);
+    let node = NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES);
+    // A probe costs nothing, and a refusal would make the leader look like a follower.
+    Routes::new(InterceptedService::new(admin, paced.clone()))
+        .add_service(InterceptedService::new(node, paced.clone()))
+        .add_service(InterceptedService::new(partner, paced))
         .add_service(ReplicaServiceServer::new(Leading).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES))
 }
 

@@ -380,6 +380,7 @@ spec:
                             pattern: ^([a-zA-Z0-9]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?)?$
                             type: string
                           journalManager:
+                            description: "Not supported: a journal set follows from its volume's scheme."
                             properties:
                               count:
                                 description: The members of a journal set.

@@ -117,7 +117,7 @@ spec:
                       enableDriveFormat.
                     type: boolean
                   forceJournalDevice:
-                    description: Sets a drive of each node aside for journals.
+                    description: "Not supported: journals take a share of every drive."
                     type: boolean
                   nodeSelector:
                     additionalProperties:

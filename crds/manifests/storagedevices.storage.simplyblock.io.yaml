@@ -82,6 +82,7 @@ spec:
                 description: Its state, as `varve device list` gives it.
                 type: string
               hardware:
+                description: Unset.
                 properties:
                   model:
                     type: string

@@ -30,6 +30,7 @@ parts! {
         /// Where its node last found it.
         pub path: Option<String>,
         pub capacity: Option<Capacity>,
+        /// Unset.
         pub hardware: Option<Hardware>,
         #[serde(rename = "clusterID")]
         pub cluster_id: Option<String>,

@@ -97,6 +97,7 @@ parts! {
         pub min_huge_pages_size: Option<String>,
     }
 
+    /// Not supported: a journal set follows from its volume's scheme.
     pub struct JournalManager {
         /// The members of a journal set.
         #[schemars(range(min = 3))]

@@ -1,51 +1,19 @@
 //! What volumes, snapshots and workers are called, on each side of the driver.
 
-use std::fmt;
-
 use tonic::Status;
 use varve_crds::{
     names::{HOST_PREFIX, fingerprint, object_name},
     nfs_export::is_server_nqn,
 };
+pub use varve_proto::handle::Handle;
 use varve_proto::{
     limits::MAX_NAME_BYTES,
     names::{check_distinct_name, check_name, check_nqn},
     v1,
 };
-use varve_types::{ClusterId, PoolId, VolumeId};
+use varve_types::{ClusterId, VolumeId};
 
 use crate::required;
-
-/// A volume's id in CSI. It goes on naming the volume when a replica, in whatever cluster, has taken its place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Handle {
-    pub cluster: ClusterId,
-    pub pool: PoolId,
-    pub volume: VolumeId,
-}
-
-impl Handle {
-    /// Text of another form names a volume that cannot exist, so that is NOT_FOUND.
-    pub fn parse(text: &str) -> Result<Self, Status> {
-        let parse = || match text.split(':').collect::<Vec<_>>()[..] {
-            [cluster, pool, volume] => {
-                Some(Self { cluster: cluster.parse().ok()?, pool: pool.parse().ok()?, volume: volume.parse().ok()? })
-            }
-            _ => None,
-        };
-        required("volume_id", text)?;
-        parse().ok_or_else(|| Status::not_found(format!("{text:.200} is not a handle of the form CLUSTER:POOL:VOLUME")))
-    }
-
-    pub(crate) fn of(volume: &v1::Volume) -> Result<Self, Status> {
-        Self::parse(&format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.identity))
-    }
-
-    /// For `LocateVolume`.
-    pub(crate) fn request(self) -> v1::GetVolumeRequest {
-        v1::GetVolumeRequest { cluster: self.cluster.to_string(), name: self.volume.to_string() }
-    }
-}
 
 /// The UUID that a worker's kernel knows the volume by, for a handle of a cluster or of a pillar agent.
 pub(crate) fn identity_of(volume_id: &str) -> Result<VolumeId, Status> {
@@ -58,12 +26,6 @@ pub(crate) fn identity_of(volume_id: &str) -> Result<VolumeId, Status> {
 /// For the calls that follow `LocateVolume`.
 pub(crate) fn request_for(copy: &v1::Volume) -> v1::GetVolumeRequest {
     v1::GetVolumeRequest { cluster: copy.cluster_id.clone(), name: copy.id.clone() }
-}
-
-impl fmt::Display for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{}", self.cluster, self.pool, self.volume)
-    }
 }
 
 /// The id in CSI of a snapshot, whose key is its id, or of a group, whose key is its name.

@@ -2,20 +2,44 @@
 
 use std::{error::Error, time::Duration};
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::{Method, Request};
-use hyper_rustls::HttpsConnectorBuilder;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use http_body_util::{BodyExt, Limited};
+use reqwest::{Certificate, Client, Method, redirect::Policy};
 use serde_json::Value;
 
-use crate::{KeyStoreError, Result, trust::Trust};
+use crate::{KeyStoreError, Result};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// A full Secret, in JSON.
 const MAX_ANSWER_BYTES: usize = 4 << 20;
 
-pub(crate) type Failure = Box<dyn Error + Send + Sync>;
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// Whose certificates are accepted.
+pub(crate) enum Trust {
+    System,
+    /// In PEM form.
+    Authority(String),
+    Anyone,
+}
+
+impl Trust {
+    fn client(&self) -> std::result::Result<Client, Failure> {
+        // It fails only if one has been installed already.
+        #[expect(deprecated, reason = "tonic and kube use ring too, and one provider is enough to build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        // Keys must go nowhere but to the address that was named.
+        let builder = Client::builder().redirect(Policy::none()).no_proxy();
+        let builder = match self {
+            Self::System => builder,
+            Self::Anyone => builder.tls_danger_accept_invalid_certs(true),
+            Self::Authority(pem) => match Certificate::from_pem_bundle(pem.as_bytes())? {
+                none if none.is_empty() => return Err("ca.crt holds no certificate".into()),
+                authorities => builder.tls_certs_only(authorities),
+            },
+        };
+        Ok(builder.build()?)
+    }
+}
 
 pub(crate) struct Service {
     /// For errors.
@@ -52,18 +76,15 @@ impl Service {
         path: &str,
         body: Option<Value>,
     ) -> std::result::Result<(u16, Value), Failure> {
-        let connector =
-            HttpsConnectorBuilder::new().with_tls_config(self.trust.config()?).https_or_http().enable_http1().build();
         let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let mut request =
-            Request::builder().method(method).uri(format!("{}{path}", self.url)).header("content-type", kind);
+            self.trust.client()?.request(method, format!("{}{path}", self.url)).header("content-type", kind);
         if let Some(token) = &self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
+            request = request.bearer_auth(token);
         }
-        let request = request.body(Full::new(Bytes::from(body.map(|body| body.to_string()).unwrap_or_default())))?;
-        let response = Client::builder(TokioExecutor::new()).build(connector).request(request).await?;
+        let response = request.body(body.map(|body| body.to_string()).unwrap_or_default()).send().await?;
         let status = response.status().as_u16();
-        let answer = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await?.to_bytes();
+        let answer = Limited::new(reqwest::Body::from(response), MAX_ANSWER_BYTES).collect().await?.to_bytes();
         Ok((status, serde_json::from_slice(&answer).unwrap_or_default()))
     }
 }

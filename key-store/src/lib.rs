@@ -8,7 +8,6 @@ mod files;
 mod folder;
 mod http;
 mod secret;
-mod trust;
 mod vault;
 
 use std::{io, path::PathBuf};

@@ -6,7 +6,11 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::Method;
 use serde_json::{Value, json};
 
-use crate::{ACCOUNT_DIR, KeyStoreError, Result, files::read, http::Service, trust::Trust};
+use crate::{
+    ACCOUNT_DIR, KeyStoreError, Result,
+    files::read,
+    http::{Service, Trust},
+};
 
 async fn call(method: Method, secret: &str, body: Option<Value>) -> Result<Value> {
     let name = "the API server";

@@ -13,8 +13,7 @@ use serde_json::json;
 use crate::{
     ACCOUNT_DIR, KeyName, KeyStoreError, Result,
     files::{read, read_if_there},
-    http::Service,
-    trust::Trust,
+    http::{Service, Trust},
 };
 
 /// Keys and tokens go over the connection, so only this machine may be reached without TLS.

@@ -2,7 +2,7 @@
 //!
 //! - It keeps nothing but what is in Kubernetes and the control plane, and every step is safe to repeat. So it may be
 //!   killed at any moment.
-//! - It watches both. Any change has every resource looked at, in memory, and only what differs is written.
+//! - It watches both. A change has every resource that it may concern looked at, in memory, and only what differs is written.
 //! - It never erases a device that Varve has used, and deletes no volume but a drill's clone or a standby copy.
 
 mod admission;
@@ -22,6 +22,7 @@ mod elastic;
 mod election;
 mod exports;
 mod hub;
+mod loops;
 mod metrics_api;
 mod monitoring;
 mod node;
@@ -109,6 +110,10 @@ impl From<kube::Error> for Error {
 }
 
 impl Error {
+    fn no_contact() -> Self {
+        Self::Waiting("waiting for the control plane".into())
+    }
+
     /// Kubernetes will not have what a resource asks for, so only a change to that helps.
     fn is_invalid(&self) -> bool {
         matches!(self, Self::Kubernetes(error) if matches!(&**error, kube::Error::Api(status) if status.code == 422))

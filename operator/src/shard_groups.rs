@@ -47,9 +47,12 @@ fn describe(volume: &v1::Volume, tasks: &[v1::Task]) -> ShardGroup {
         size_bytes: volume.size_bytes,
         message: volume.waiting_for.clone(),
     };
-    // A claim's volume has a name that is unique in Kubernetes. Any other may recur, in this cluster or the next.
-    let name =
-        if volume.name.starts_with("pvc-") { volume.name.clone() } else { format!("{}-{:.8}", volume.name, volume.id) };
+    // A claim's volume has a name that is unique in Kubernetes. Its replica has the same, and any other may recur.
+    let name = if volume.name.starts_with("pvc-") && volume.id == volume.identity {
+        volume.name.clone()
+    } else {
+        format!("{}-{:.8}", volume.name, volume.id)
+    };
     ShardGroup { status: Some(status), ..ShardGroup::new(&object_name(&name), spec) }
 }
 

@@ -59,7 +59,7 @@ impl<'a> Handle<'a> {
     /// `None` for another driver's.
     pub(crate) fn parse(whole: &'a str) -> Option<Self> {
         let [cluster, _, volume] = whole.split(':').collect::<Vec<_>>()[..] else { return None };
-        volume.parse::<varve_types::VolumeId>().is_ok().then_some(Self { whole, cluster, volume })
+        varve_proto::handle::Handle::parse(whole).is_ok().then_some(Self { whole, cluster, volume })
     }
 }
 

@@ -94,24 +94,32 @@ async fn serve(service: &Service, address: SocketAddr, tls_dir: &Path) -> Result
     let _shown = varve_monitor::show(());
     let failed = |error: &dyn std::error::Error| AgentError::Serve { address, cause: root_cause(error) };
     let certificate = || std::fs::read(tls_dir.join(varve_proto::dial::CERTIFICATE_FILE)).ok();
-    // A renewed certificate takes a new listener, which the exports do not notice.
+    let load = || {
+        let tls = Credentials::load(tls_dir)?.server_config();
+        Server::builder().max_concurrent_streams(MAX_STREAMS).tls_config(tls).map_err(|error| failed(&error))
+    };
+    let (mut present, mut server) = (certificate(), load()?);
+    // A renewed certificate takes a new listener, which the exports do not notice. A bad one must not end them.
     loop {
-        let (present, tls) = (certificate(), Credentials::load(tls_dir)?.server_config());
         let renewal = async {
-            while certificate() == present {
+            loop {
                 tokio::time::sleep(CERTIFICATE_CHECK_INTERVAL).await;
+                let found = certificate();
+                match (found != present).then(load) {
+                    Some(Ok(server)) => return (found, server),
+                    Some(Err(error)) => tracing::warn!("keeping the old certificate: {error}"),
+                    None => {}
+                }
             }
         };
         let service = PoolServiceServer::new(service.clone()).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES);
-        let mut server =
-            Server::builder().max_concurrent_streams(MAX_STREAMS).tls_config(tls).map_err(|error| failed(&error))?;
         let listener = TcpListener::bind(address).await.map_err(|error| failed(&error))?;
         tracing::info!(%address, "serving");
-        tokio::select! {
+        (present, server) = tokio::select! {
             outcome = server.add_service(service).serve_with_incoming(incoming::accept(listener, CONNECTIONS)) => {
-                outcome.map_err(|error| failed(&error))?;
+                return outcome.map_err(|error| failed(&error));
             }
-            () = renewal => {}
-        }
+            renewed = renewal => renewed,
+        };
     }
 }

@@ -77,7 +77,7 @@ impl Records {
     }
 
     fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
-        let draft = self.dir.join("draft");
+        let draft = self.dir.join(format!("{name}.draft"));
         let mut file = File::create(&draft)?;
         file.write_all(&[&[VERSION], contents].concat()).and_then(|()| file.sync_all())?;
         fs::rename(draft, self.dir.join(name)).and_then(|()| self.handle.sync_all())

@@ -51,9 +51,9 @@ impl Authority {
     /// `origin` says where it is from, for the error. Of a chain, only the first certificate is kept: the authority
     /// above may vouch for strangers.
     pub fn parse(own: &Issued, origin: &str) -> Result<Self, PkiError> {
-        const END: &str = "-----END CERTIFICATE-----\n";
+        const END: &str = "-----END CERTIFICATE-----";
         let unreadable = |cause| PkiError::Unreadable { origin: origin.into(), cause };
-        let certificate = own.certificate.split_inclusive(END).next().unwrap_or_default().to_owned();
+        let certificate = format!("{}\n", own.certificate.split_inclusive(END).next().unwrap_or_default());
         let issuer = Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&own.key).map_err(unreadable)?);
         Ok(Self { issuer: issuer.map_err(unreadable)?, certificate })
     }
@@ -123,6 +123,17 @@ fn params(common_name: &str, names: Vec<String>, valid_days: u16) -> Result<Cert
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn of_a_chain_only_the_first_certificate_is_trusted_however_its_lines_end() {
+        let [own, above] = [(); 2].map(|()| Authority::generate().unwrap());
+        assert_eq!(Authority::parse(&own, "memory").unwrap().certificate(), own.certificate);
+        for line_end in ["\n", "\r\n"] {
+            let certificate = format!("{}{}", own.certificate, above.certificate).replace('\n', line_end);
+            let authority = Authority::parse(&Issued { certificate, key: own.key.clone() }, "memory").unwrap();
+            assert_eq!(authority.certificate().matches("BEGIN").count(), 1);
+        }
+    }
 
     #[test]
     fn a_certificate_is_renewed_when_it_is_old_or_from_another_authority_and_not_otherwise() {

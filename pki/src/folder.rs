@@ -17,9 +17,11 @@ pub const CA_KEY_FILE: &str = "ca.key";
 impl Authority {
     /// Makes an authority in `dir` unless there is one. Also returns whether it did.
     pub fn ensure(dir: &Path) -> Result<(Self, bool), PkiError> {
-        // The certificate is written last, so without it no identity can have been issued.
         let create = !dir.join(CA_FILE).exists();
         if create {
+            if dir.join(CA_KEY_FILE).exists() {
+                return Err(PkiError::LoneKey(dir.to_owned()));
+            }
             let Issued { certificate, key } = Self::generate()?;
             write(dir, CA_KEY_FILE, &key, 0o600)?;
             write(dir, CA_FILE, &certificate, 0o644)?;

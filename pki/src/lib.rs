@@ -19,6 +19,8 @@ pub enum PkiError {
     Unreadable { origin: String, cause: rcgen::Error },
     #[error("{} already holds another authority's certificate or another identity: use an empty folder", .0.display())]
     Occupied(PathBuf),
+    #[error("{} has ca.key and no ca.crt: put that back, or delete the key if it has never been used", .0.display())]
+    LoneKey(PathBuf),
     #[error("cannot make a certificate: {0}")]
     Make(#[from] rcgen::Error),
     #[error(transparent)]

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{
     sync::OnceCell,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tonic::{Code, Response, Status, Streaming, transport::Channel};
 
@@ -17,6 +17,7 @@ use crate::{
     dial::{DialError, Directory, explain},
     leader::{self, Miss},
     limits::MAX_RESPONSE_BYTES,
+    throttle,
     v1::{self, admin_service_client::AdminServiceClient},
 };
 
@@ -41,6 +42,16 @@ type Search = Arc<OnceCell<Result<Channel, String>>>;
 
 fn admin(channel: Channel) -> Admin {
     Admin::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES)
+}
+
+async fn within_its_rate<R, F: Future<Output = Result<R, Status>>>(send: impl Fn() -> F) -> Result<R, Status> {
+    loop {
+        match send().await {
+            Err(status) if throttle::is_refusal(&status) => {}
+            outcome => return outcome,
+        }
+        sleep(throttle::PAUSE).await;
+    }
 }
 
 impl Client {
@@ -108,7 +119,7 @@ impl Client {
                 "" => status,
                 failure => Status::unavailable(format!("{failure}: {}", status.message())),
             })?;
-            failure = match timeout(wait + CALL_DEADLINE, send(channel)).await {
+            failure = match timeout(wait + CALL_DEADLINE, within_its_rate(|| send(channel.clone()))).await {
                 Ok(Ok(response)) => return Ok(response.into_inner()),
                 Ok(Err(status)) if status.source().is_some() => {
                     format!("the connection to the control plane broke ({})", explain(&status))

@@ -5,6 +5,7 @@
 pub mod admin;
 mod convert;
 pub mod dial;
+pub mod handle;
 pub mod incoming;
 pub mod leader;
 pub mod levels;
@@ -12,6 +13,8 @@ pub mod limits;
 pub mod mirror;
 pub mod names;
 pub mod pools;
+pub mod throttle;
+pub mod time;
 pub mod turns;
 
 pub use convert::{

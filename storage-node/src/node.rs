@@ -136,10 +136,6 @@ impl Node {
         &self.peer_server
     }
 
-    pub fn devices(&self) -> &[Device] {
-        &self.devices
-    }
-
     /// Has the control plane move the heads that it can, and resigns from the rest. States must still be applied.
     pub async fn hand_over(self: &Rc<Self>) {
         self.life.set(Life::HandingOver);

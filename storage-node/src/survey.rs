@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc, time::Duration};
 use varve_device::{DeviceError, DeviceStore, JournalId, MAX_READ_BYTES, Request, Response, Seat, ShardId};
 use varve_format::{Batch, Content, JournalEntry, Record, Root, Sequence, ShardEntry};
 use varve_types::{Epoch, Sighting, StoredState};
-use varve_volume::{outline, root_in_shard};
+use varve_volume::outline;
 
 use crate::Node;
 
@@ -114,7 +114,7 @@ async fn read_root(store: &DeviceStore, id: ShardId, shard: ShardEntry) -> Optio
     let seat = Seat { group: shard.group, slot: shard.slot, generation: shard.generation };
     let len = (shard.rows * shard.layout.strip.bytes()).min(MAX_READ_BYTES);
     let strips = store.handle(Request::ReadShard { id, seat, offset: 0, len }, Vec::new()).await.ok()?.payload;
-    let (encoded, mut state) = (root_in_shard(&strips)?, StoredState::default());
+    let (encoded, mut state) = (varve_format::root_in_shard(&strips)?, StoredState::default());
     note_root(&mut state, u64::MAX, &Root::decode(&encoded).ok().filter(|root| root.volume == id.volume)?);
     Some(Sighting::Root { volume: id.volume, epoch: id.number.epoch, root: encoded.to_vec(), state })
 }

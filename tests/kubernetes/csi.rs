@@ -233,6 +233,11 @@ impl Csi {
         )
     }
 
+    pub(crate) fn listed_ids(&self) -> Vec<String> {
+        let entries = call!(self, ControllerClient.list_volumes(v1::ListVolumesRequest::default())).unwrap().entries;
+        entries.into_iter().map(|entry| entry.volume.unwrap().volume_id).collect()
+    }
+
     pub(crate) fn capacity(&self) -> i64 {
         call!(self, ControllerClient.get_capacity(v1::GetCapacityRequest::default())).unwrap().available_capacity
     }

@@ -92,15 +92,17 @@ fn monitoring(reader: &Reader<'_>) {
     });
 }
 
-fn operating(reader: &Reader<'_>) {
+fn operating(reader: &Reader<'_>, workers: &Workers) {
     let (lab, block) = (reader.0, Reader::block("docs/operations.md", "operation.yaml"));
     let [begin, watch, abort] = lines(&block);
+    // The restart then waits, and so is still there to be aborted.
+    workers.fill_a_volume();
+    workers.varve("node stop main-2");
     reader.run(begin);
     drop(reader.start(watch, "restart-main-1"));
     reader.run(abort);
-    lab.await_object("storagenodeops/restart-main-1", "has ended", |it| {
-        ["Aborted", "Succeeded"].iter().any(|phase| it["status"]["phase"] == *phase)
-    });
+    lab.await_phase("storagenodeops/restart-main-1", "Aborted");
+    workers.varve("node start main-2");
     lab.await_phase(CLUSTER, "Online");
 }
 
@@ -141,7 +143,7 @@ fn the_pages_for_kubernetes_work_one_after_another() {
     let reader = Reader::new(&workers.lab);
     installing(&reader, &workers);
     monitoring(&reader);
-    operating(&reader);
+    operating(&reader, &workers);
     discovering(&reader);
     switching_more_on(&reader);
 }

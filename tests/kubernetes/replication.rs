@@ -162,6 +162,20 @@ fn annotated_claims_are_replicated_drilled_failed_over_and_brought_back() {
         assert!(!await_state(lab, claim, "replicating")["lastReplicatedAt"].is_null());
     }
     lab.await_object("replicationpolicies/often", "counts", |it| it["status"]["slotCount"] == 2);
+    wait_until("each copy has a ShardGroup of its own", || lab.list("shardgroups").len() == 2 * CLAIMS.len());
+    lab.apply(
+        &resource(
+            "ReplicationPolicy",
+            "never",
+            &json!({"pairRef": "offsite", "interval": "18446744073709551615s1000ms"}),
+        )
+        .to_string()
+        .replace("v1alpha2", "v1alpha1"),
+    );
+    lab.await_object("replicationpolicies/never", "is refused", |it| {
+        it["status"].to_string().contains("spec.interval")
+    });
+    lab.kubectl("delete replicationpolicy never");
     drills_read_the_replicas_and_leave_nothing(&rig, &ledgers);
 
     // One member takes its whole group along, and the driver follows the handle to the copy that leads.
@@ -198,6 +212,11 @@ fn annotated_claims_are_replicated_drilled_failed_over_and_brought_back() {
     visit(site, "standby", "pvc-log", &mut ledgers[1]);
     assert_eq!(site.list("volume").len(), 1);
     controller.csi.attach(&volumes[1], "worker-2").unwrap();
+    // Its only copy is in another cluster than its handle names.
+    assert!(controller.csi.listed_ids().contains(&volumes[1].id()));
+    let group = controller.csi.snapshot_group("moved", &volumes[1..]).unwrap();
+    assert_eq!(group.snapshots[0].source_volume_id, volumes[1].id());
+    controller.csi.delete_group(&group).unwrap();
 
     addons_move_a_volume_there_and_back(&rig, &controller, &rig.claim(&controller, "shop", "moved", BLOCK, &json!({})));
 

@@ -1,15 +1,11 @@
 //! A line on the terminal that says how far a run is.
 
-use std::{
-    cell::Cell,
-    io::{self, IsTerminal, Write},
-    time::Duration,
-};
+use std::{cell::Cell, time::Duration};
 
 use varve_io::Runtime;
 
 use super::interrupt::Interrupt;
-use crate::size;
+use crate::{size, status_line::StatusLine};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
@@ -41,15 +37,13 @@ impl Progress {
 
     /// Ends only with an interruption. The line disappears when the future does.
     pub(super) async fn show_until(&self, runtime: &(dyn Runtime + 'static), interrupt: &Interrupt) -> anyhow::Error {
-        let line = io::stderr().is_terminal().then(|| Line);
+        let mut line = StatusLine::default();
         let started = runtime.now();
         loop {
             if let Err(interruption) = interrupt.check() {
                 return interruption;
             }
-            if let Some(line) = &line {
-                line.show(&format!("{} s, {}", (runtime.now() - started).as_secs(), self.describe()));
-            }
+            line.show(&format!("{} s, {}", (runtime.now() - started).as_secs(), self.describe()));
             runtime.sleep(INTERVAL).await;
         }
     }
@@ -62,20 +56,5 @@ impl Progress {
             Phase::Running => format!("running: {moved}"),
             Phase::Verifying => format!("reading back: {moved}"),
         }
-    }
-}
-
-struct Line;
-
-impl Line {
-    fn show(&self, text: &str) {
-        // A terminal that has gone away is no reason to stop the run.
-        _ = write!(io::stderr(), "\r\x1b[K{text}");
-    }
-}
-
-impl Drop for Line {
-    fn drop(&mut self) {
-        self.show("");
     }
 }

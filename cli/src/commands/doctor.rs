@@ -103,7 +103,10 @@ fn device(path: &Path) -> Finding {
             Failure(format!("{} is too small", size::human(bytes)))
         }
         Ok((Contents::Blank, bytes)) => Fine(format!("it is blank and unused, with {}", size::human(bytes))),
-        Ok((Contents::Foreign(what), _)) => Warning(format!("it holds {what}")),
+        Ok((Contents::Foreign(what), _)) => Warning(match crate::label::read(path) {
+            Ok(label) => format!("it is a device of Varve's, of the cluster {}", label.cluster),
+            Err(_) => format!("it holds {what}"),
+        }),
     }
 }
 

@@ -29,10 +29,15 @@ pub(crate) fn strip_size(text: &str) -> Result<StripSize, String> {
 pub(crate) fn seconds(text: &str) -> Result<u32, String> {
     let seconds = match text.trim().parse() {
         Ok(seconds) => seconds,
-        Err(_) => match humantime::parse_duration(text) {
-            Ok(time) if time.subsec_nanos() == 0 => time.as_secs(),
+        Err(_) => match varve_proto::time::parse(text) {
+            Some(time) if time.subsec_nanos() == 0 => time.as_secs(),
             _ => return Err("write whole seconds, minutes, hours or days, such as 90s, 10m, 1h30m or 7d".into()),
         },
     };
     seconds.try_into().map_err(|_| "that is more than a century".into())
+}
+
+/// How long a command waits.
+pub(crate) fn timeout(text: &str) -> Result<u32, String> {
+    Some(seconds(text)?).filter(|it| (1..=600).contains(it)).ok_or("write a time from 1s to 10m".into())
 }

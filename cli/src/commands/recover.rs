@@ -1,17 +1,14 @@
 //! `varve recover`, and the manifests that bind claims to the volumes again.
 
 use std::{
-    fs::File,
     io::{self, Write},
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::{Value, json};
 use varve_crds::{claim::Claim, names::object_name};
-use varve_format::{PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock};
 use varve_proto::v1::{self, begin_recovery_request as begin};
 use varve_types::ClusterId;
 
@@ -45,22 +42,16 @@ pub(crate) struct Args {
     #[arg(long)]
     force: bool,
     /// How long to wait for the nodes
-    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..=600))]
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = super::parse::timeout)]
     timeout: u32,
     #[command(flatten)]
     store: StoreFlags,
 }
 
-/// It does not open the device exclusively, since its node may be running.
 fn cluster_on(device: &Path) -> Result<ClusterId> {
-    let file = File::open(device).with_context(|| format!("cannot read {}", device.display()))?;
-    let [first, second] = SUPERBLOCK_OFFSETS.map(|offset| {
-        let mut page = vec![0; PAGE_BYTES];
-        file.read_exact_at(&mut page, offset).map(|()| page).unwrap_or_default()
-    });
-    let superblock = Superblock::choose([&first, &second])
-        .map_err(|error| anyhow!("{} is not a device of Varve's: {error}", device.display()))?;
-    Ok(superblock.label.cluster)
+    let label =
+        crate::label::read(device).map_err(|error| anyhow!("{} shows no label of Varve's: {error}", device.display()));
+    Ok(label?.cluster)
 }
 
 pub(crate) fn run(args: Args, globals: &Globals) -> Result<()> {
@@ -128,11 +119,8 @@ pub(super) fn manifests(volumes: &[v1::Volume]) -> Vec<Value> {
             claim.persistent_volume = object_name(&volume.name);
         }
         // Whatever the class said: a mistake now must not cost the data.
-        let (volume, claim) = claim.binding(
-            &format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.identity),
-            volume.size_bytes,
-            "Retain",
-        );
+        let (volume, claim) =
+            claim.binding(&varve_proto::handle::Handle::of(volume).ok()?.to_string(), volume.size_bytes, "Retain");
         Some([json!(volume), json!(claim)])
     };
     let takes_hosts = |volume: &&v1::Volume| {

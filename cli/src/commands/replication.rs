@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use tonic::{Code, Status};
 use varve_proto::v1::{self, Steer};
 
 use super::{Patience, parse, print_deleted, task::time, word};
@@ -151,16 +152,19 @@ fn steer(client: &Client, output: Format, action: Steer, scope: Scope, force: bo
         let (cluster, timeout_ms) = (client.cluster(), wait.as_millis().try_into().ok());
         let request =
             v1::SteerReplicationRequest { cluster, volume: volume.clone(), action: action.into(), force, timeout_ms };
-        client.call_waiting(wait, Admin::steer_replication, request)
+        client.try_call(wait, Admin::steer_replication, request)
     };
     // All are set going before any is waited for. One that cannot answer at once has work under way.
     let begun: Vec<_> = volumes.iter().map(|volume| ask(volume, Duration::ZERO)).collect();
     let deadline = std::time::Instant::now() + scope.patience.duration();
-    let conclude = |(volume, begun): (&String, Result<v1::SteerReplicationResponse>)| {
-        let rest = || ask(volume, deadline.saturating_duration_since(std::time::Instant::now())).map(|_| true);
-        match begun.map(|response| response.changed).or_else(|_| rest()) {
+    let conclude = |(volume, begun): (&String, Result<v1::SteerReplicationResponse, Status>)| {
+        let finish = |first: Status| {
+            let rest = ask(volume, deadline.saturating_duration_since(std::time::Instant::now()))?;
+            Ok::<_, Status>(rest.changed || first.code() == Code::DeadlineExceeded)
+        };
+        match begun.map(|response| response.changed).or_else(finish) {
             Ok(changed) => json!({"volume": volume, "result": if changed { "succeeded" } else { "skipped" }}),
-            Err(error) => json!({"volume": volume, "result": "failed", "detail": error.to_string()}),
+            Err(error) => json!({"volume": volume, "result": "failed", "detail": error.message()}),
         }
     };
     let rows: Vec<_> = volumes.iter().zip(begun).map(conclude).collect();

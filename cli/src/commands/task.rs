@@ -1,9 +1,6 @@
 //! `varve task`, `varve scrub`, `varve rebalance` and `varve event`, and the waiting that other commands share.
 
-use std::{
-    io::{self, IsTerminal, Write},
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
@@ -15,6 +12,7 @@ use crate::{
     client::{Admin, Client, present},
     output::Format,
     size,
+    status_line::StatusLine,
 };
 
 pub(super) const COLUMNS: [&str; 8] =
@@ -135,18 +133,11 @@ pub(super) fn report_with(
 
 /// Shows progress on a terminal. Interrupting it leaves the task running.
 pub(super) fn await_done(client: &Client, mut task: v1::Task) -> Result<v1::Task> {
-    let show = |line: &str| {
-        if io::stderr().is_terminal() {
-            // Progress is a courtesy, so a terminal that has gone is no reason to stop waiting.
-            _ = write!(io::stderr(), "\r\x1b[K\x1b[?7l{line}\x1b[?7h");
-        }
-    };
+    let mut line = StatusLine::default();
     while task.ended_unix_seconds.is_none() {
-        show(&summary(&task));
+        line.show(&summary(&task));
         let request = v1::GetTaskRequest { cluster: client.cluster(), id: task.id, wait_ms: PROGRESS_MS };
-        let next = client.call(Admin::get_task, request);
-        show("");
-        task = next?;
+        task = client.call(Admin::get_task, request)?;
     }
     if task.state() != v1::TaskState::Done {
         bail!("{}", summary(&task));

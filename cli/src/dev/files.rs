@@ -106,5 +106,5 @@ fn create_sparse(path: &Path, bytes: u64) -> io::Result<()> {
     file.set_len(bytes)?;
     file.sync_all()?;
     fs::rename(draft, path)?;
-    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    crate::config::sync_folder_of(path)
 }

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use varve_format::MIN_DEVICE_BYTES;
 use varve_node::MIN_MEMORY_CAP_BYTES;
 use varve_types::{BLOCK_BYTES, NodeEntry, Scheme, StripSize};
 
@@ -17,7 +18,6 @@ const FILE_NAME: &str = "dev.toml";
 const VERSION: u32 = 1;
 const MAX_NODES: u16 = 48;
 const MAX_CONTROL_PLANES: u8 = 7;
-const MIN_DEVICE_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args, Default)]
 pub(crate) struct Flags {

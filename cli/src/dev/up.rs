@@ -169,7 +169,7 @@ impl Supervisor<'_> {
     /// Keeps the daemons going until `ready` succeeds. Fails at once if one dies, and at the deadline with the last
     /// error of `ready`.
     fn wait_until(&mut self, ready: impl Fn(&Client) -> Result<()>) -> Result<()> {
-        let deadline = Instant::now() + READY_DEADLINE;
+        let (deadline, mut line) = (Instant::now() + READY_DEADLINE, crate::status_line::StatusLine::default());
         loop {
             let mut all_running = true;
             for watched in &mut self.watched {
@@ -184,7 +184,7 @@ impl Supervisor<'_> {
                 Err(error) if Instant::now() >= deadline => {
                     return Err(error.context(format!("the cluster does not serve after {READY_DEADLINE:?}")));
                 }
-                Err(_) => {}
+                Err(error) => line.show(&format!("starting: {error}")),
             }
         }
     }

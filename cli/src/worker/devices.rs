@@ -5,16 +5,17 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
-    os::unix::fs::FileExt,
+    fs,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use varve_crds::worker_plan::{DeviceChoice, WorkerPlan, is_pci_address};
-use varve_format::{MIN_DEVICE_BYTES, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, SuperblockError};
+use varve_format::MIN_DEVICE_BYTES;
 use varve_probe::{Contents, OpenDevice};
 use varve_types::ClusterId;
+
+use crate::label;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Chosen {
@@ -98,18 +99,8 @@ fn is_from_the_network(disks: &[Disk], path: &Path) -> bool {
 enum Mark {
     None,
     Ours,
-    /// Of another cluster, or not readable by this release.
+    /// Of another cluster, of a newer release, or not readable now.
     Other,
-}
-
-/// It can be read while a node has the device.
-pub(super) fn superblock(path: &Path) -> Result<Superblock, SuperblockError> {
-    let read = |offset| {
-        let mut page = vec![0; PAGE_BYTES];
-        File::open(path).and_then(|file| file.read_exact_at(&mut page, offset)).map(|()| page).unwrap_or_default()
-    };
-    let [first, second] = SUPERBLOCK_OFFSETS.map(read);
-    Superblock::choose([&first, &second])
 }
 
 fn is_blank(path: &Path) -> bool {
@@ -140,9 +131,9 @@ impl Chooser {
     }
 
     fn mark(&self, path: &Path) -> Mark {
-        match superblock(path) {
-            Ok(superblock) if superblock.label.cluster == self.cluster => Mark::Ours,
-            Err(SuperblockError::Absent) => Mark::None,
+        match label::read(path) {
+            Ok(label) if label.cluster == self.cluster => Mark::Ours,
+            Err(error) if error.is_absent() => Mark::None,
             _ => Mark::Other,
         }
     }
@@ -193,8 +184,10 @@ impl Chooser {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use std::{fs::File, os::unix::fs::FileExt};
+
     use varve_crds::worker_plan::NodePlan;
-    use varve_format::Label;
+    use varve_format::{Label, SUPERBLOCK_OFFSETS, Superblock};
     use varve_types::{DeviceId, NodeId};
 
     use super::*;
@@ -234,6 +227,23 @@ pub(super) mod tests {
         let name =
             |it: &Chosen| format!("{}{}", it.path.file_name().unwrap().display(), if it.erase { "!" } else { "" });
         Some(chooser.choose(&devices, is_new).ok()?.iter().map(name).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn a_device_that_cannot_be_read_is_not_erased_and_one_that_was_formatted_since_is_not_ours() {
+        let root = worker(&[("sda", "", "ours"), ("sdb", "", "ours")]);
+        let [damaged, reused] = ["sda", "sdb"].map(|name| root.path().join("dev").join(name));
+        for (path, start) in [(&damaged, b"...."), (&reused, b"XFSB")] {
+            let (file, mut copy) = (File::options().read(true).write(true).open(path).unwrap(), [0; 4096]);
+            file.read_exact_at(&mut copy, 0).unwrap();
+            file.write_all_at(&copy, SUPERBLOCK_OFFSETS[1]).and_then(|()| file.write_all_at(start, 0)).unwrap();
+        }
+        assert_eq!(chosen(root.path(), DeviceChoice::default(), false).as_deref(), Some("sda"));
+
+        // Every read of a folder fails.
+        fs::create_dir(root.path().join("dev/sdc")).unwrap();
+        let named = DeviceChoice { names: vec!["sdc".into()], may_erase: true, ..Default::default() };
+        assert_eq!(chosen(root.path(), named, true).as_deref(), Some("sdc"));
     }
 
     #[test]

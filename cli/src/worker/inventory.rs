@@ -26,7 +26,7 @@ use varve_format::MIN_DEVICE_BYTES;
 use varve_probe::{Contents, OpenDevice};
 
 use super::{
-    devices::{Disk, attachment, superblock},
+    devices::{Disk, attachment},
     probe::{is_remote, lasting_name},
 };
 
@@ -104,9 +104,8 @@ fn sight(root: &Path, dir: &Path, disks: &[Disk], worker: &str) -> Option<Sighti
 
 /// With whether nothing uses it.
 fn examine(Sighting { path, spec, .. }: &Sighting) -> (BlockDeviceSpec, bool) {
-    if let Ok(superblock) = superblock(path) {
-        let (obstacle, cluster_id) =
-            (Some("it is a device of Varve's".into()), Some(superblock.label.cluster.to_string()));
+    if let Ok(label) = crate::label::read(path) {
+        let (obstacle, cluster_id) = (Some("it is a device of Varve's".into()), Some(label.cluster.to_string()));
         return (BlockDeviceSpec { obstacle, cluster_id, ..spec.clone() }, false);
     }
     let contents = OpenDevice::open_to_read(path).and_then(|device| device.contents());

@@ -8,7 +8,7 @@ use super::{
     redundancy::{self, Footing, Footings, Writable},
     tasks,
 };
-use crate::model::{Cluster, DeviceStatus, Fullness, Group, Task, Volume};
+use crate::model::{Cluster, DeviceStatus, Fullness, Group, Volume};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
@@ -172,13 +172,8 @@ pub fn capacity_warning(cluster: &Cluster) -> Option<String> {
     }
 }
 
-/// What the last scrub found lost, and what tasks have given up since it began.
 fn lost_data(cluster: &Cluster) -> impl Iterator<Item = String> {
-    let scrub = tasks::last_scrub(cluster);
-    let stands = move |task: &&Task| {
-        scrub.is_none_or(|scrub| task.id == scrub.id || task.end.as_ref().is_none_or(|end| end.at > scrub.started))
-    };
-    (cluster.tasks.values().filter(|task| task.tally.lost > 0).filter(stands))
+    tasks::with_losses(cluster)
         .map(|task| format!("{} task {} found {} shard(s) beyond repair", task.work.kind(), task.id, task.tally.lost))
 }
 

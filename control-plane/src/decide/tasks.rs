@@ -78,7 +78,17 @@ pub(super) fn last_scrub(cluster: &Cluster) -> Option<&Task> {
     cluster.tasks.values().rev().find(|task| matches!(task.work, Work::Scrub { only: None, .. }) && done(task))
 }
 
-/// Forgets the tasks that ended longest ago. The newest task and the last scrub stay.
+/// The last scrub if it found something lost, and the tasks that have given something up since it began.
+pub(super) fn with_losses(cluster: &Cluster) -> impl Iterator<Item = &Task> {
+    let scrub = last_scrub(cluster);
+    let stands = move |task: &&Task| {
+        scrub.is_none_or(|scrub| task.id == scrub.id || task.end.as_ref().is_none_or(|end| end.at > scrub.started))
+    };
+    cluster.tasks.values().filter(|task| task.tally.lost > 0).filter(stands)
+}
+
+/// Forgets the tasks that ended longest ago. The newest task and the last scrub stay, and the last with a loss, since the
+/// cluster's health has no other record of that.
 pub(super) fn trim(cluster: &Cluster, batch: &mut Batch) {
     let mut ended: Vec<_> = cluster.tasks.values().filter_map(|task| Some((task.end.as_ref()?.at, task.id))).collect();
     let surplus = ended.len().saturating_sub(MAX_FINISHED_TASKS);
@@ -86,7 +96,8 @@ pub(super) fn trim(cluster: &Cluster, batch: &mut Batch) {
         return;
     }
     ended.sort_unstable();
-    let kept = [cluster.tasks.keys().next_back().copied(), last_scrub(cluster).map(|task| task.id)];
+    let last_loss = with_losses(cluster).max_by_key(|task| task.end.as_ref().map(|end| end.at));
+    let kept = [cluster.tasks.values().next_back(), last_scrub(cluster), last_loss].map(|task| task.map(|it| it.id));
     for (_, id) in ended.into_iter().filter(|(_, id)| !kept.contains(&Some(*id))).take(surplus) {
         if !batch.is_full() {
             batch.push(Change::RemoveTask(id));

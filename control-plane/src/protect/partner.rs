@@ -1,6 +1,10 @@
 //! Calling the other cluster of a pair, whether this control plane has it or another does.
 
-use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard},
+    time::Duration,
+};
 
 use tonic::{Code, Status};
 use varve_proto::{
@@ -71,7 +75,18 @@ calls! {
     ask_partner: act(ActRequest) -> ActResponse;
 }
 
+impl Clients {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<(ClusterId, String), (Remote, Client)>> {
+        self.0.lock().expect("nothing panics while it holds them")
+    }
+}
+
 impl Protector {
+    /// Its key and its connection.
+    pub(crate) fn forget_partner(&self, cluster: ClusterId, pair: &str) {
+        self.partners.lock().remove(&(cluster, pair.to_owned()));
+    }
+
     fn way(&self, cluster: ClusterId, pair: &str) -> Result<Way, Status> {
         let remote =
             match self.plane.read(cluster, |cluster| pairs::find(cluster, pair).map(|pair| pair.partner.clone()))? {
@@ -83,8 +98,7 @@ impl Protector {
                 }
                 Partner::Remote(remote) => remote,
             };
-        let (mut clients, key) =
-            (self.partners.0.lock().expect("nothing panics while it holds them"), (cluster, pair.to_owned()));
+        let (mut clients, key) = (self.partners.lock(), (cluster, pair.to_owned()));
         if let Some((_, client)) = clients.get(&key).filter(|(known, _)| *known == remote) {
             return Ok(Way::Remote(client.clone()));
         }

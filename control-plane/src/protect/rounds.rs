@@ -70,6 +70,15 @@ impl Protector {
         } != trouble);
     }
 
+    /// Those of volumes that are no longer replicated, and so have no further round to clear them.
+    pub(super) fn forget_ended_troubles(&self, cluster: ClusterId) {
+        let ended: Vec<_> = self.plane.read(cluster, |cluster| {
+            let has_ended = |id: &VolumeId| cluster.volumes.get(id).is_none_or(|it| it.protection.mirror.is_none());
+            cluster.memo.round_troubles.keys().copied().filter(has_ended).collect()
+        });
+        ended.into_iter().for_each(|volume| self.note_round(cluster, volume, None));
+    }
+
     /// False if it has to be tried again.
     pub(super) async fn send_round(self: Arc<Self>, cluster: ClusterId, volumes: Vec<VolumeId>) -> bool {
         let Err(status) = self.try_round(cluster, &volumes).await else { return true };

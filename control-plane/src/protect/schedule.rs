@@ -164,6 +164,7 @@ impl Schedule {
     }
 
     fn start_rounds(&mut self, now: Duration) -> Option<Duration> {
+        self.protector.forget_ended_troubles(self.cluster);
         let mut convoys = self.read(send::convoys);
         convoys.sort();
         for (due, volumes) in convoys {

@@ -39,6 +39,7 @@ pub(crate) struct AdminApi {
     pub(crate) plane: Arc<Plane>,
     pub(crate) keeper: Arc<Keeper>,
     pub(crate) protector: Arc<Protector>,
+    pub(crate) watchers: watch::Watchers,
 }
 
 impl AdminApi {
@@ -113,7 +114,7 @@ impl AdminService for AdminApi {
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
         authorize_admin(&request, Access::Read)?;
-        Ok(Response::new(watch::start(Arc::clone(&self.plane), request.into_inner())))
+        Ok(Response::new(watch::start(Arc::clone(&self.plane), &self.watchers, request.into_inner())))
     }
 
     async fn get_keyring(&self, request: Request<v1::KeyringRequest>) -> Reply<v1::Keyring> {

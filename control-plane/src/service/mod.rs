@@ -11,6 +11,7 @@ mod node;
 pub(crate) mod partner;
 mod pools;
 mod publish;
+mod rates;
 mod recovery;
 mod replication;
 mod requests;
@@ -23,6 +24,7 @@ mod watch;
 pub(crate) use admin::AdminApi;
 pub(crate) use epoch_queue::EpochQueue;
 pub(crate) use node::NodeApi;
+pub(crate) use rates::Rates;
 use tonic::{Code, Request, Status};
 use varve_pki::Identity;
 
@@ -38,7 +40,7 @@ enum Access {
     Recover,
 }
 
-pub(crate) fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
+fn caller<T>(request: &Request<T>) -> Result<Identity, Status> {
     let chain = request.peer_certs();
     let identity = chain.as_deref().and_then(|chain| Identity::from_certificate(chain.first()?));
     identity.ok_or_else(|| Status::unauthenticated("the certificate names no Varve identity"))

@@ -72,6 +72,9 @@ impl NodeService for NodeApi {
     ) -> Result<Response<v1::GrantEpochResponse>, Status> {
         let (cluster, node) = self.member(&request)?;
         let volume = id_from_wire("a volume id", &request.get_ref().volume, VolumeId::from_bytes)?;
+        if request.get_ref().avoid.len() > varve_proto::limits::MAX_DEVICES {
+            return Err(Status::invalid_argument("it avoids more devices than a cluster can have"));
+        }
         let avoid = device_ids_from_wire(&request.get_ref().avoid)?;
         // The first node back after a power cut would otherwise get a journal that cannot lose a member.
         self.plane.settle(cluster, |cluster| epochs::is_grant_due(cluster, volume)).await;

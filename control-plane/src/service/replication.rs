@@ -103,6 +103,9 @@ pub(super) async fn put_pair(
             if other == cluster {
                 return Err(Status::invalid_argument("a pair is of two different clusters"));
             }
+            // A refusal here must leave nothing there.
+            let forth = Pair { id: Uuid::new_v4(), name: name.clone(), partner: Partner::Local(other) };
+            plane.read(cluster, |cluster| pairs::put(cluster, forth).map(drop))?;
             let back = Pair { id: Uuid::new_v4(), name: name.clone(), partner: Partner::Local(cluster) };
             plane.change(other, move |other| pairs::put(other, back.clone())).await?;
             Partner::Local(other)
@@ -124,11 +127,16 @@ pub(super) async fn put_pair(
 /// The pair that leads back from a cluster of this control plane goes too, unless that cluster uses it.
 pub(super) async fn delete_pair(protector: &Protector, cluster: ClusterId, name: String) -> Result<bool, Status> {
     let plane = &protector.plane;
-    let partner = plane.read(cluster, |cluster| cluster.provisions.pairs.get(&name).map(|pair| pair.partner.clone()));
-    let delete = move |cluster: &Cluster| pairs::delete(cluster, &name);
+    let partner_of =
+        |cluster| plane.read(cluster, |it| it.provisions.pairs.get(&name).map(|pair| pair.partner.clone()));
+    let (partner, deleted_name) = (partner_of(cluster), name.clone());
+    let delete = move |cluster: &Cluster| pairs::delete(cluster, &deleted_name);
     let deleted = plane.change(cluster, delete.clone()).await?;
+    protector.forget_partner(cluster, &name);
+    let exists = |other| plane.current().state.clusters.contains_key(&other);
     if let Some(Partner::Local(other)) = partner
-        && plane.current().state.clusters.contains_key(&other)
+        && exists(other)
+        && partner_of(other) == Some(Partner::Local(cluster))
     {
         _ = plane.change(other, delete).await;
     }
@@ -346,7 +354,13 @@ pub(super) async fn disable(
     if own.role.leads() {
         copies.here(Act::Disable).await?;
         if delete_standby {
-            copies.tell(&own, Action::Delete, false).await?;
+            // A repeat would find no mirror, and so no way to the replica.
+            copies.tell(&own, Action::Delete, false).await.map_err(|status| {
+                let (name, why) = (&copies.name, status.message());
+                Status::failed_precondition(format!(
+                    "volume {name} is no longer replicated, and its replica may be left: delete that in its own cluster ({why})"
+                ))
+            })?;
         }
         return Ok(true);
     }

@@ -173,6 +173,7 @@ pub(super) fn described<'a>(cluster: &Cluster, snapshots: impl Iterator<Item = &
             failure,
             volume: volume.name.clone(),
             volume_id: volume.id.to_string(),
+            volume_identity: volume.identity().to_string(),
             volume_deleted: volume.is_hidden,
             size_bytes: snapshot.size_bytes,
             created_unix_seconds: snapshot.created.as_secs(),

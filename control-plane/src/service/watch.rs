@@ -17,8 +17,17 @@ use super::{backups, describe};
 use crate::{decide::health::Assessor, model::Cluster, plane::Plane};
 
 const SHORTEST_REST: Duration = Duration::from_millis(200);
-/// A caller gets at most this part of the time during which the state can be held.
+/// A stream gets at most this part of the time during which the state can be held.
 const REST_FACTOR: u32 = 50;
+/// And all streams of one kind together this part.
+const SHARED_REST_FACTOR: u32 = 8;
+
+/// Each open stream holds a clone of its kind's. Those of hosts are many and cheap, and must not slow the operator's.
+#[derive(Default)]
+pub(crate) struct Watchers {
+    of_hosts: Arc<()>,
+    of_everything: Arc<()>,
+}
 
 pub(super) type Stream = ReceiverStream<Result<v1::Changes, Status>>;
 
@@ -58,18 +67,24 @@ impl Told {
     }
 }
 
-pub(super) fn start(plane: Arc<Plane>, request: v1::WatchRequest) -> Stream {
+pub(super) fn start(plane: Arc<Plane>, watchers: &Watchers, request: v1::WatchRequest) -> Stream {
+    let kind = Arc::clone(if request.host_nqn.is_empty() { &watchers.of_everything } else { &watchers.of_hosts });
     let (outbox, messages) = mpsc::channel(1);
     tokio::spawn(async move {
         tokio::select! {
-            _ = send_changes(&plane, &request.host_nqn, &outbox) => {}
+            _ = send_changes(&plane, &kind, &request.host_nqn, &outbox) => {}
             () = outbox.closed() => {}
         }
     });
     ReceiverStream::new(messages)
 }
 
-async fn send_changes(plane: &Plane, host: &str, outbox: &mpsc::Sender<Result<v1::Changes, Status>>) -> Option<()> {
+async fn send_changes(
+    plane: &Plane,
+    kind: &Arc<()>,
+    host: &str,
+    outbox: &mpsc::Sender<Result<v1::Changes, Status>>,
+) -> Option<()> {
     // Just after a start every node would seem to be offline.
     let clusters: Vec<_> = plane.current().state.clusters.keys().copied().collect();
     for cluster in clusters {
@@ -91,7 +106,8 @@ async fn send_changes(plane: &Plane, host: &str, outbox: &mpsc::Sender<Result<v1
         } else {
             drop(room);
         }
-        sleep(SHORTEST_REST.max(spent * REST_FACTOR)).await;
+        let streams = u32::try_from(Arc::strong_count(kind) - 1).unwrap_or(u32::MAX);
+        sleep(SHORTEST_REST.max(spent * REST_FACTOR.max(streams.saturating_mul(SHARED_REST_FACTOR)))).await;
         wake.changed().await.ok()?;
     }
 }

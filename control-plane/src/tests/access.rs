@@ -1,6 +1,10 @@
-use std::{fs, os::unix::fs::PermissionsExt, path::Path, pin::pin, time::Duration};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, pin::pin};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{
+    StreamExt,
+    future::{join_all, try_join_all},
+    stream,
+};
 use tonic::{
     Code, Request,
     client::Grpc,
@@ -9,7 +13,8 @@ use tonic::{
 use tonic_prost::ProstCodec;
 use varve_pki::{Authority, Identity, PkiError};
 use varve_proto::{
-    dial::{Credentials, SERVER_NAME, root_cause},
+    admin,
+    dial::{Credentials, Directory, SERVER_NAME, root_cause},
     v1::{self, replica_service_client::ReplicaServiceClient},
 };
 use varve_types::AuthorityError;
@@ -81,18 +86,21 @@ async fn a_caller_in_a_loop_is_refused_for_a_moment_and_nobody_else_is() {
     let call = async |channel: Channel| Admin::new(channel).list_clusters(v1::ListClustersRequest {}).await.err();
     let (eager, other) = (reader("eager"), reader("other"));
     let calls = stream::iter(0..100_000).map(|_| call(eager.clone())).buffer_unordered(64).enumerate();
-    let mut refusals = pin!(calls.filter_map(async |(earlier, refusal)| Some((earlier, refusal?))));
-    let (earlier, refusal) = refusals.next().await.expect("no call was refused");
+    let refusals = calls.filter_map(async |(earlier, refusal)| Some((earlier, refusal?)));
+    let (earlier, refusal) = pin!(refusals).next().await.expect("no call was refused");
     assert!(earlier >= 1000 - 64, "{earlier}");
     assert_eq!(
         (refusal.code(), refusal.message()),
         (Code::Unavailable, "varve://read-only/eager may make 100 calls a second: call less often")
     );
-    for _ in 0..200 {
-        assert!(call(other.clone()).await.is_none());
-    }
-    let again = async { while call(reader("eager")).await.is_some() {} };
-    tokio::time::timeout(Duration::from_secs(60), again).await.unwrap();
+    assert!(join_all((0..200).map(|_| call(other.clone()))).await.iter().all(Option::is_none));
+    let probe = async |_| ReplicaServiceClient::new(eager.clone()).probe(v1::ProbeRequest::default()).await;
+    try_join_all((0..200).map(probe)).await.unwrap();
+
+    // Our own client waits, however many of its calls are refused.
+    let credentials = Credentials::load(&rig.issue(&Identity::ReadOnly { name: "eager".into() })).unwrap();
+    let client = admin::Client::new(Directory::Fixed { urls: vec![rig.url()], credentials }).unwrap();
+    try_join_all((0..300).map(|_| client.list_clusters(v1::ListClustersRequest {}))).await.unwrap();
 }
 
 #[tokio::test]
@@ -172,6 +180,8 @@ async fn keys_are_private_and_are_not_overwritten_by_mistake() {
     assert!(matches!(authority.issue(&forged, 1, &rig.dir.path().join("x")), Err(PkiError::Name(_))));
     authority.issue(&Identity::Admin { name: "root".into() }, 2, &admin).unwrap();
     rig.status().await;
+    fs::remove_file(ca.join("ca.crt")).unwrap();
+    assert!(matches!(Authority::ensure(&ca), Err(PkiError::LoneKey(_))));
 
     let impostor = Server::bind(&Config { tls_dir: admin, ..rig.config.clone() }).await;
     assert!(matches!(impostor, Err(ServerError::WrongIdentity(_))));

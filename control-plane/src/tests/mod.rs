@@ -8,6 +8,7 @@ mod etcd_lab;
 mod failover;
 mod format;
 mod model;
+mod pairs;
 mod placement;
 mod publications;
 mod repair;

@@ -433,5 +433,15 @@ fn a_device_that_only_groups_without_parity_name_is_a_loss_only_if_such_a_volume
         assert!(group.holders().all(|holder| holder != lost), "{group:?}");
         let reported = health::problems(world.cluster()).iter().any(|it| it.text.contains("beyond repair"));
         assert_eq!(reported, is_loss, "node {lost_node}, deleted: {deletes}, moved: {moves}");
+
+        // A scrub of one device clears nothing.
+        let healthy = device(&world, 3);
+        for _ in 0..MAX_FINISHED_TASKS + 2 {
+            world.decide(|cluster| scrub::begin_exactly(cluster, Some(healthy))).unwrap();
+            world.run(secs(2));
+        }
+        let is_remembered = health::problems(world.cluster()).iter().any(|it| it.text.contains("beyond repair"));
+        let ended = world.cluster().tasks.values().filter(|task| task.end.is_some()).count();
+        assert_eq!((is_remembered, ended), (is_loss, MAX_FINISHED_TASKS));
     }
 }

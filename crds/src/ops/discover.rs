@@ -45,7 +45,7 @@ parts! {
         pub enable_logical_block_devices: Option<bool>,
         /// Also offers unused disks with a partition table. The draft then has enableDriveFormat.
         pub enable_partitioned_devices: Option<bool>,
-        /// Sets a drive of each node aside for journals.
+        /// Not supported: journals take a share of every drive.
         pub force_journal_device: Option<bool>,
         pub device_filter: Option<DeviceFilter>,
         /// The StorageCluster that the draft adds nodes to, in place of making one.

@@ -17,7 +17,7 @@ use crate::{
     v1::{self, list_volumes_response::Entry, validate_volume_capabilities_response::Confirmed},
 };
 
-fn describe(volume: &api::Volume) -> Result<Entry, Status> {
+fn describe(volume: &api::Volume, volume_id: String) -> Entry {
     let message = match (volume.health(), &volume.waiting_for) {
         (api::Health::Ok, _) => "it has all its redundancy".to_owned(),
         (api::Health::Degraded, _) => format!("it is degraded, and can take {} more failure(s)", volume.tolerance),
@@ -28,9 +28,8 @@ fn describe(volume: &api::Volume) -> Result<Entry, Status> {
         published_node_ids: volume.hosts.iter().filter_map(|host| worker_of(host)).map(Into::into).collect(),
         volume_condition: Some(v1::VolumeCondition { abnormal: volume.health() != api::Health::Ok, message }),
     };
-    let (capacity_bytes, volume_id) =
-        (signed(Reduction::of(volume.options).inner(volume.size_bytes)), Handle::of(volume)?.to_string());
-    Ok(Entry { volume: Some(v1::Volume { capacity_bytes, volume_id, ..Default::default() }), status: Some(status) })
+    let capacity_bytes = signed(Reduction::of(volume.options).inner(volume.size_bytes));
+    Entry { volume: Some(v1::Volume { capacity_bytes, volume_id, ..Default::default() }), status: Some(status) }
 }
 
 /// The most entries of a page, the cluster with which it begins, and the name after which.
@@ -77,9 +76,19 @@ impl Controller {
         &self,
         request: v1::ControllerGetVolumeRequest,
     ) -> Result<v1::ControllerGetVolumeResponse, Status> {
-        let Entry { volume, status } =
-            describe(&self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?)?;
+        let Entry { volume, status } = describe(
+            &self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?,
+            request.volume_id,
+        );
         Ok(v1::ControllerGetVolumeResponse { volume, status })
+    }
+
+    /// A replica that has taken over goes by its original's handle, which only the record has.
+    async fn known_handle(&self, volume: &api::Volume) -> Result<String, Status> {
+        let own = Handle::of(volume)?;
+        let leads = volume.replication.as_ref().is_none_or(|it| it.side() == api::Side::Primary);
+        let record = if volume.id != volume.identity && leads { self.records.with_handle(own).await? } else { None };
+        Ok(record.map_or_else(|| own.to_string(), |state| state.spec.volume_id))
     }
 
     /// A token is the cluster and the name of the last volume that was listed.
@@ -95,7 +104,7 @@ impl Controller {
                     if entries.len() == most {
                         return Ok(v1::ListVolumesResponse { entries, next_token: last });
                     }
-                    entries.push(describe(&volume)?);
+                    entries.push(describe(&volume, self.known_handle(&volume).await?));
                     last = format!("{cluster}/{}", volume.name);
                 }
                 token = Some(page.next_page_token).filter(|token| !token.is_empty());

@@ -190,7 +190,7 @@ impl Controller {
         let lookup = api::GetVolumeRequest { cluster: cluster.clone(), name: volume_name.clone() };
         let earlier = unless_gone(self.client.get_volume(lookup).await)?;
         let id = earlier.map_or_else(|| VolumeId::random().to_string(), |volume| volume.id);
-        let handle = Handle::parse(&format!("{cluster}:{}:{id}", pool.id))?;
+        let handle = Handle::from_parts(&cluster, &pool.id, &id)?;
         let [source_snapshot, source_volume] = asked_source;
         let resolved = Resolved {
             pool: pool.name,

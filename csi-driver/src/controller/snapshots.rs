@@ -16,11 +16,11 @@ use crate::{
 };
 
 fn describe(snapshot: &api::Snapshot) -> v1::Snapshot {
-    let api::Snapshot { cluster_id, pool_id, volume_id, .. } = snapshot;
+    let cluster_id = &snapshot.cluster_id;
     v1::Snapshot {
         size_bytes: signed(Reduction::of(snapshot.options).inner(snapshot.size_bytes)),
         snapshot_id: SnapshotHandle::text(cluster_id, &snapshot.id),
-        source_volume_id: format!("{cluster_id}:{pool_id}:{volume_id}"),
+        source_volume_id: Handle::behind(snapshot).map(|handle| handle.to_string()).unwrap_or_default(),
         creation_time: Some(v1::Timestamp { seconds: signed(snapshot.created_unix_seconds) }),
         ready_to_use: snapshot.state() == api::SnapshotState::Ready,
         group_snapshot_id: snapshot
@@ -127,8 +127,18 @@ impl Controller {
             return Err(Status::failed_precondition("the volumes of a group have to be in one cluster"));
         }
         let volumes = sources.into_iter().map(|source| source.id).collect();
-        let request = api::CreateSnapshotGroupRequest { cluster, name, volumes, timeout_ms: None };
-        present(describe_group(&self.client.create_snapshot_group(request).await?.snapshots))
+        let taken = api::CreateSnapshotGroupRequest { cluster, name, volumes, timeout_ms: None };
+        let mut response = present(describe_group(&self.client.create_snapshot_group(taken).await?.snapshots))?;
+        // After a failover the copy is in another cluster and pool than the handle that Kubernetes has.
+        let identity = |handle: &str| Handle::parse(handle).ok().map(|it| it.volume);
+        for member in response.group_snapshot.iter_mut().flat_map(|group| &mut group.snapshots) {
+            if let Some(asked) =
+                request.source_volume_ids.iter().find(|it| identity(it) == identity(&member.source_volume_id))
+            {
+                member.source_volume_id.clone_from(asked);
+            }
+        }
+        Ok(response)
     }
 
     /// A caller that names the group's snapshots has to name exactly those.

@@ -77,8 +77,7 @@ impl Controller {
         let (volume, size_bytes, options) = match source {
             [Some(id), _] => {
                 let snapshot = self.client.get_snapshot(SnapshotHandle::parse("snapshot_id", id)?.request()).await?;
-                let volume = format!("{}:{}:{}", snapshot.cluster_id, snapshot.pool_id, snapshot.volume_id);
-                (Handle::parse(&volume)?, snapshot.size_bytes, snapshot.options)
+                (Handle::behind(&snapshot)?, snapshot.size_bytes, snapshot.options)
             }
             [_, Some(id)] => {
                 let volume = self.client.locate_volume(Handle::parse(id)?.request()).await?;

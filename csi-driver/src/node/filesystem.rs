@@ -52,8 +52,13 @@ pub(super) fn run<'a>(
 }
 
 async fn make(filesystem: Filesystem, device: &Path, options: &[&str]) -> Result<(), Status> {
-    let force = if filesystem == Filesystem::Xfs { "-f" } else { "-F" };
-    let flags = ["-q", force].into_iter().chain(options.iter().copied());
+    let own: &[&str] = match filesystem {
+        Filesystem::Xfs if options.iter().any(|it| it.contains("nrext64")) => &["-f"],
+        // Newer releases of mkfs.xfs turn this on, and a worker with Linux before 5.19 could not mount the volume.
+        Filesystem::Xfs => &["-f", "-i", "nrext64=0"],
+        Filesystem::Ext4 => &["-F"],
+    };
+    let flags = ["-q"].iter().chain(own).chain(options).copied();
     run(&format!("mkfs.{filesystem}"), flags.map(OsStr::new).chain([device.as_os_str()]).collect::<Vec<_>>())
         .await
         .map(drop)

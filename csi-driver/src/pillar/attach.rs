@@ -5,9 +5,10 @@ use varve_crds::{
     PillarVolumeState,
     pillar::volume::{Phase, PillarVolumeStateStatus},
 };
+use varve_proto::pools;
 
 use super::{Agent, Controller, Handle, from_agent, provision::access, status};
-use crate::{check_worker, host_nqn, required, unless_gone, v1};
+use crate::{check_worker, handle::worker_of, host_nqn, required, unless_gone, v1};
 
 impl Agent {
     /// The status, caught up with the agent if the record was restored or has lost it.
@@ -21,6 +22,23 @@ impl Agent {
         let (publication_generation, export_spec) =
             (before.publication_generation.max(generation), Some(self.export_spec(state)));
         Ok(PillarVolumeStateStatus { publication_generation, export_spec, ..before })
+    }
+
+    /// A repeated call revokes nothing, so the agent fails it if the volume's disks have died. The worker has left all the same.
+    async fn confirm_revocation(
+        &mut self,
+        outcome: Result<(), Status>,
+        (handle, generation): (&Handle, u64),
+        is_leaving: impl Fn(&str) -> bool,
+    ) -> Result<(), Status> {
+        let Err(failure) = unless_gone(outcome) else { return Ok(()) };
+        let has_left = |stored: &pools::Export| {
+            stored.generation == generation && !stored.hosts.keys().filter_map(|host| worker_of(host)).any(&is_leaving)
+        };
+        match self.client.get_export(handle.name.clone()).await {
+            Ok(stored) if has_left(stored.get_ref()) => Ok(()),
+            _ => Err(failure),
+        }
     }
 }
 
@@ -56,10 +74,12 @@ impl Controller {
         let is_leaving = |worker: &str| ["", worker].contains(&request.node_id.as_str());
         let Some(state) = unless_gone(handle.state(&self.states).await)? else {
             // Without a record, the agent's own list is all that there is.
-            if let Some(export) = unless_gone(agent.client.get_export(handle.name).await.map_err(from_agent))? {
+            if let Some(export) = unless_gone(agent.client.get_export(handle.name.clone()).await.map_err(from_agent))? {
                 let mut export = export.into_inner();
-                export.hosts.retain(|host, _| !crate::handle::worker_of(host).is_some_and(is_leaving));
-                agent.client.set_export(export).await.map_err(from_agent)?;
+                export.hosts.retain(|host, _| !worker_of(host).is_some_and(is_leaving));
+                let generation = export.generation;
+                let outcome = agent.client.set_export(export).await.map(drop).map_err(from_agent);
+                agent.confirm_revocation(outcome, (&handle, generation), is_leaving).await?;
             }
             return done;
         };
@@ -69,7 +89,8 @@ impl Controller {
         }
         next.published_nodes.iter_mut().for_each(|it| it.revoking |= is_leaving(&it.node_id));
         let state = self.update(state, next).await?;
-        unless_gone(agent.export(&handle, &state).await)?;
+        let outcome = agent.export(&handle, &state).await;
+        agent.confirm_revocation(outcome, (&handle, status(&state).publication_generation), is_leaving).await?;
 
         let mut next = status(&state);
         if next.published_nodes.extract_if(.., |it| is_leaving(&it.node_id)).count() > 0

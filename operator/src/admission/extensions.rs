@@ -8,7 +8,7 @@ use varve_crds::{
 };
 use varve_proto::names::{check_distinct_name, check_name};
 
-use super::rules::{Findings, Review};
+use super::review::{Findings, Review};
 use crate::{context::Context, pillar};
 
 /// As the target has it.

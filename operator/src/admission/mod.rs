@@ -1,11 +1,13 @@
 //! The validating webhook, for the rules that a schema cannot state.
 //!
-//! The controllers apply the same rules, so a resource that was stored while there was no webhook is held, not misread.
+//! The controllers apply the rules for a single resource again, so one that was stored while there was no webhook is held,
+//! not misread.
 
 pub(crate) mod extensions;
 pub(crate) mod operations;
 mod port;
 mod registration;
+mod review;
 pub(crate) mod rules;
 
 use kube::{
@@ -16,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 pub(crate) use self::port::Webhook;
-use self::rules::Findings;
+use self::review::Findings;
 use crate::context::{Context, MANAGER};
 
 async fn verdict(request: &AdmissionRequest<DynamicObject>, context: &Context) -> AdmissionResponse {

@@ -6,7 +6,7 @@ use varve_crds::{
     cluster::DeviceClass, ops::control_plane::Action,
 };
 
-use super::rules::{Findings, Review};
+use super::review::{Findings, Review};
 use crate::{
     context::{Context, Custom},
     deployment::draft,

@@ -3,7 +3,7 @@
 //! The API server shows a webhook no certificate unless the cluster was set up for that. So the webhook's path is a
 //! password, which the API server reads from its registration. All other paths are the metrics API's, which has its own check.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -21,6 +21,7 @@ use serde_json::json;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
+    time::timeout,
 };
 use tokio_rustls::{
     TlsAcceptor,
@@ -45,6 +46,8 @@ const MAX_CONNECTIONS: usize = 512;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Twice the largest object, for its old and its new form.
 const MAX_BODY_BYTES: usize = 6 << 20;
+/// It holds a turn meanwhile.
+const BODY_DEADLINE: Duration = Duration::from_secs(3);
 
 /// The bodies that are in memory at once. Further ones wait.
 static REVIEWS: Semaphore = Semaphore::const_new(32);
@@ -138,7 +141,8 @@ impl Door {
 
 async fn review(body: Incoming, context: &Context) -> Response<Full<Bytes>> {
     let _turn = REVIEWS.acquire().await;
-    let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let body = timeout(BODY_DEADLINE, Limited::new(body, MAX_BODY_BYTES).collect()).await;
+    let body = body.ok().and_then(Result::ok).map(|body| body.to_bytes()).unwrap_or_default();
     let Some(request) = serde_json::from_slice::<AdmissionReview<DynamicObject>>(&body).ok().and_then(|it| it.request)
     else {
         let mut response = Response::new(Full::from("this is not an AdmissionReview\n"));

@@ -32,8 +32,12 @@ const STATE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 const VOTERS: &str = "VARVE_VOTERS";
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
 
-pub(super) fn url(index: u16, port: u16, context: &Context) -> String {
+fn url(index: u16, port: u16, context: &Context) -> String {
     format!("https://{ETCD}-{index}.{ETCD}.{}.svc:{port}", context.config.namespace)
+}
+
+pub(crate) fn client_url(index: u16, context: &Context) -> String {
+    url(index, ETCD_PORT, context)
 }
 
 pub(crate) fn store(local: &Local) -> Store {
@@ -112,7 +116,7 @@ pub(crate) async fn reconcile(context: Arc<Context>) -> Result<bool> {
     let tls = Credentials::from_pem(ETCD_CLIENT, authority, certificate, key).client_config();
     let options = ConnectOptions::new().with_tls(tls).with_connect_timeout(CONNECT_TIMEOUT).with_timeout(CALL_DEADLINE);
     // All are ready, and the first has never been a learner.
-    let mut etcd = Client::connect([url(0, ETCD_PORT, &context)], Some(options)).await.map_err(waiting)?;
+    let mut etcd = Client::connect([client_url(0, &context)], Some(options)).await.map_err(waiting)?;
     let mut members = etcd.member_list().await.map_err(waiting)?.members().to_vec();
     let known = u16::try_from(members.len()).unwrap_or(u16::MAX);
     match members.iter().find(|member| member.is_learner()) {

@@ -100,7 +100,7 @@ pub(super) async fn install(
         let issuer = (&authority, &Trust::only(&authority));
         certificates.push(context.identity(ETCD_CLIENT, Owner::NONE, issuer, Holder::Plain(Vec::new())).await?);
         sets.push(installer.etcd(&authority).await?);
-        let urls: Vec<_> = (0..installer.store.replicas).map(|index| members::url(index, ETCD_PORT, context)).collect();
+        let urls: Vec<_> = (0..installer.store.replicas).map(|index| members::client_url(index, context)).collect();
         line += &format!(" --etcd-tls-dir /etc/varve/etcd --etcd {}", urls.join(","));
         secrets.push(("etcd", ETCD_CLIENT.into()));
     }

@@ -49,7 +49,7 @@ pub(super) fn is_promoted(context: &Context) -> Finding {
     let Some(local) = local(context) else { return Finding::good("Promoted") };
     let (voters, replicas) = (members::voters(context).unwrap_or(0), context.pods_of(REPLICAS));
     // Until it is restarted, a replica knows only the members that there were before.
-    let last_member = format!("{ETCD}-{}.", HIGH.0 - 1);
+    let last_member = members::client_url(HIGH.0 - 1, context);
     let knows_all = |pod: &Pod| pods::has_in_arguments(pod, &last_member);
     let workers: BTreeSet<_> = replicas
         .iter()

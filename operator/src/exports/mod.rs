@@ -113,7 +113,7 @@ impl Look<'_> {
         let in_use =
             |copies: &[&v1::Volume]| copies.iter().find(|it| !it.hosts.is_empty()).or(copies.first()).copied().cloned();
         let known = self.context.backend.link().zip(self.context.backend.copies(&self.handle, in_use));
-        let (link, volume) = known.ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?;
+        let (link, volume) = known.ok_or_else(crate::Error::no_contact)?;
         match (self.status.server_nqn(), volume) {
             (Some(nqn), Some(volume)) => self.oversee(nqn, &volume, &link).await?,
             (Some(_), None) => self.dismiss("its volume is gone", false).await,

@@ -40,7 +40,7 @@ fn prefix(drill: &TestFailover) -> String {
 
 fn client(context: &Context) -> Result<Client> {
     let link = context.backend.link().filter(|_| context.backend.is_following());
-    link.map(|link| link.client.clone()).ok_or_else(|| Error::Waiting("waiting for the control plane".into()))
+    link.map(|link| link.client.clone()).ok_or_else(crate::Error::no_contact)
 }
 
 pub(crate) async fn reconcile(drill: Arc<TestFailover>, context: Arc<Context>) -> Result<bool> {
@@ -210,7 +210,7 @@ async fn clone_replicas(drill: &TestFailover, status: &mut TestFailoverStatus, c
             source_ref: claim.name.clone(),
             source_handle: handle,
             snapshot_id: round.id.clone(),
-            clone_handle: format!("{}:{}:{}", clone.cluster_id, clone.pool_id, clone.id),
+            clone_handle: varve_proto::handle::Handle::of(&clone)?.to_string(),
             clone_id: clone.id,
             pvc_name: claim.name,
             size_bytes: clone.size_bytes,

@@ -12,7 +12,7 @@ use varve_proto::{admin::Client, v1};
 
 use super::{GROUP, VERSION};
 use crate::{
-    Error, Result,
+    Result,
     children::with,
     context::{Context, Custom},
     control_plane,
@@ -132,7 +132,7 @@ impl Kind {
             if !context.is_leading.load(Ordering::Relaxed) {
                 control_plane::connect_as_standby(context)?;
             }
-            let link = context.backend.link().ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?;
+            let link = context.backend.link().ok_or_else(crate::Error::no_contact)?;
             let survey = Survey { kind: self, scope, cluster: &cluster, client: &link.client, context };
             objects.extend(match self {
                 Self::Cluster => survey.cluster().await?,

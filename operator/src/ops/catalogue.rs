@@ -72,7 +72,7 @@ async fn request(run: &mut Run) -> Result<Turn> {
         BlobStore::parse(&wish.blob_store).map_err(|why| Error::Refused(format!("spec.backup.blobStore: {why}")))?;
     let name = wish.backup_name.filter(|name| !name.is_empty()).or(blob_store.as_ref().and_then(|it| it.name.clone()));
     let (name, store) = (name.unwrap_or(run.op.name_any()), blob_store.map(|it| locate(run, it)).transpose()?);
-    let link = run.context.backend.link().ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?;
+    let link = run.context.backend.link().ok_or_else(crate::Error::no_contact)?;
     let clusters = run.context.caches.clusters.select(|cluster| cluster.present_status().uuid.is_some());
     require(!clusters.is_empty(), "there is no StorageCluster, and so nothing to back up")?;
     let mut paths = Vec::new();

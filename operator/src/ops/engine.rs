@@ -235,7 +235,12 @@ impl<K: Operation> Run<K> {
                 self.progress.message = Some(one_line(&format!("{why}; undoing it: {error}")));
                 self.save().await
             }
-            _ => self.end(phase, why).await,
+            // What there was to undo is gone.
+            Err(crate::Error::ControlPlane(status)) if status.code() == tonic::Code::NotFound => {
+                self.end(phase, why).await
+            }
+            Err(error) => self.end(phase, format!("{why}; it could not be undone: {error}")).await,
+            Ok(()) => self.end(phase, why).await,
         }
     }
 

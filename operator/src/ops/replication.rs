@@ -87,7 +87,7 @@ pub(crate) fn active(context: &Context, is_meant: impl Fn(&ReplicationOps, &[Str
 }
 
 fn link(run: &Run) -> Result<Arc<Link>> {
-    run.context.backend.link().ok_or_else(|| Error::Waiting("waiting for the control plane".into()))
+    run.context.backend.link().ok_or_else(crate::Error::no_contact)
 }
 
 /// The id of this site's cluster, and its copies of the volumes in scope.
@@ -194,7 +194,7 @@ async fn cut_over(run: &mut Run) -> Result<Turn> {
     for id in open(run) {
         let key = format!("{OPEN}{id}");
         let known = run.context.backend.read(&cluster, |mirror| mirror.volumes.get(&id).cloned());
-        let known = known.ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?.unwrap_or_default();
+        let known = known.ok_or_else(crate::Error::no_contact)?.unwrap_or_default();
         let steered = async {
             let (cluster, volume) = (cluster.clone(), id.clone());
             if run.recall(&key) == Some(MOVED) {

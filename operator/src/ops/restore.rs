@@ -14,7 +14,6 @@ use crate::{
     Error, Result,
     backend::Link,
     caches::{Cache, Caches},
-    children::Kind,
     context::Custom,
     protection::backups,
 };
@@ -62,7 +61,7 @@ fn wish(run: &Run) -> Restore {
 
 /// With the cluster's id, once that is known.
 fn link(run: &Run) -> Result<(Arc<Link>, String)> {
-    let link = run.context.backend.link().ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?;
+    let link = run.context.backend.link().ok_or_else(crate::Error::no_contact)?;
     Ok((link, run.status.cluster_id.clone().unwrap_or_default()))
 }
 
@@ -109,7 +108,7 @@ async fn validate(run: &mut Run) -> Result<Turn> {
     let (then, classes) = (Claim::in_labels(&backup.labels), pool.storage_class_names.unwrap_or_default());
     let storage_class =
         classes.iter().find(|it| **it == then.storage_class).or(classes.first()).cloned().unwrap_or_default();
-    let driver = caches.children[&Kind::CsiDriver].select(|_| true).first().map(|it| it.name_any()).unwrap_or_default();
+    let driver = crate::pool::driver_name(&context);
     let (name, persistent_volume) = (wish.claim_name, format!("pvc-{}", run.uid()));
     let size_bytes = backup.size_bytes;
     (run.status.backup_id, run.status.restored_lvol_id) = (Some(backup.id), Some(run.uid()));
@@ -180,7 +179,7 @@ async fn bind(run: &mut Run) -> Result<Turn> {
     let Some(claim) = restored(run).await? else {
         let volume = volume(run).await?;
         let (persistent, claim) =
-            binding(run, &format!("{}:{}:{}", volume.cluster_id, volume.pool_id, volume.id), volume.size_bytes);
+            binding(run, &varve_proto::handle::Handle::of(&volume)?.to_string(), volume.size_bytes);
         context.create(&Api::all(context.client.clone()), &persistent).await?;
         context.create(&claims(run), &claim).await?;
         return Err(Error::Waiting("waiting for the claim to be bound".into()));

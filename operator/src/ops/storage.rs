@@ -67,7 +67,7 @@ impl Storage {
     pub(super) fn find(context: &Arc<Context>, cluster: &str) -> Result<Self> {
         let resource = context.caches.clusters.get(cluster).ok_or_else(|| missing("StorageCluster", cluster))?;
         super::require(resource.present_status().uuid.is_some(), format!("{cluster} has not been created yet"))?;
-        let link = context.backend.link().ok_or_else(|| Error::Waiting("waiting for the control plane".into()))?;
+        let link = context.backend.link().ok_or_else(crate::Error::no_contact)?;
         Ok(Self { resource, client: link.client.clone(), context: context.clone() })
     }
 
@@ -110,7 +110,7 @@ impl Storage {
     pub(super) fn volumes(&self, wanted: impl Fn(&v1::Volume) -> bool) -> Result<Vec<v1::Volume>> {
         let read =
             self.context.backend.read(&self.id(), |it| it.volumes.values().filter(|it| wanted(it)).cloned().collect());
-        read.ok_or_else(|| Error::Waiting("waiting for the control plane".into()))
+        read.ok_or_else(crate::Error::no_contact)
     }
 
     pub(super) async fn pods(&self) -> Result<Vec<Pod>> {

@@ -36,6 +36,8 @@ use crate::{
 const ASK_INTERVAL: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const ASK_DEADLINE: Duration = Duration::from_secs(40);
+/// The other agents wait meanwhile. The next pass goes on with the exports that are left.
+const RESTORE_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 struct Answer {
@@ -89,7 +91,9 @@ async fn ask(name: &str, address: SocketAddr, authority: &Authority, context: &C
         Err(_) => (Finding::bad("AgentUnhealthy", "a pool's commands hang"), None),
     };
     let exports = match &description {
-        Some(description) => restore::run(name, description, &mut client, context).await?,
+        Some(description) => timeout(RESTORE_DEADLINE, restore::run(name, description, &mut client, context))
+            .await
+            .unwrap_or_else(|_| Ok(Finding::bad("ExportRestorePending", "its exports are still being set")))?,
         None => not_connected(),
     };
     Ok(Answer { address, at: Instant::now(), connected, exports, description })

@@ -2,10 +2,8 @@
 
 use std::{collections::HashMap, error::Error, time::Duration};
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_rustls::HttpsConnectorBuilder;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use http_body_util::{BodyExt, Limited};
+use reqwest::{Body, Client, redirect::Policy};
 use serde_json::Value;
 use tokio_rustls::rustls::crypto::ring;
 
@@ -19,18 +17,17 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 async fn get(url: String) -> Result<Value, Box<dyn Error + Send + Sync>> {
+    // It fails only if one has been installed already.
     #[expect(deprecated, reason = "tonic and kube use ring too, and one provider is enough to build")]
-    let connector = HttpsConnectorBuilder::new().with_provider_and_native_roots(ring::default_provider());
-    let (client, uri) = (Client::builder(TokioExecutor::new()), url.parse::<hyper::Uri>()?);
+    let _ = ring::default_provider().install_default();
+    let client = Client::builder().redirect(Policy::none()).no_proxy();
     // An image without a trust store can still do plain HTTP.
-    let response = match uri.scheme_str() {
-        Some("http") => client.build_http::<Empty<Bytes>>().get(uri).await?,
-        _ => client.build::<_, Empty<Bytes>>(connector?.https_only().enable_http1().build()).get(uri).await?,
-    };
+    let client = if url.starts_with("http:") { client.tls_certs_only([]) } else { client };
+    let response = client.build()?.get(url).send().await.map_err(|error| varve_proto::dial::root_cause(&error))?;
     if !response.status().is_success() {
         return Err(format!("it answers {}", response.status()).into());
     }
-    Ok(serde_json::from_slice(&Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await?.to_bytes())?)
+    Ok(serde_json::from_slice(&Limited::new(Body::from(response), MAX_ANSWER_BYTES).collect().await?.to_bytes())?)
 }
 
 /// The positive values of a query, by one label.

@@ -34,11 +34,7 @@ pub(crate) struct Settings {
 fn duration(field: &str, text: Option<String>, usual_seconds: u64) -> Result<Duration, String> {
     let Some(text) = text else { return Ok(Duration::from_secs(usual_seconds)) };
     let sensible = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
-    // The parser panics on some sums near the largest number.
-    let parsed = Some(text)
-        .filter(|it| it.len() <= 18)
-        .and_then(|it| humantime::parse_duration(&it).ok())
-        .filter(|it| sensible.contains(it));
+    let parsed = varve_proto::time::parse(&text).filter(|it| sensible.contains(it));
     parsed.ok_or(format!("spec.{field}: write a time from 1s to a year, such as 90s or 1h30m"))
 }
 

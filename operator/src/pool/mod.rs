@@ -136,6 +136,12 @@ pub(crate) async fn reconcile(pool: Arc<StoragePool>, context: Arc<Context>) -> 
         .await
 }
 
+/// That of the CSI driver for clusters.
+pub(crate) fn driver_name(context: &Context) -> String {
+    let drivers = context.caches.children[&Kind::CsiDriver].select(|it| it.name_any() != varve_crds::pillar::DRIVER);
+    drivers.first().map_or(DRIVER.into(), |driver| driver.name_any())
+}
+
 /// One of that name that is there already is left as it is.
 pub(crate) async fn make_class(
     name: &str,
@@ -144,13 +150,12 @@ pub(crate) async fn make_class(
     cluster_id: String,
     context: &Context,
 ) -> Result<()> {
-    let drivers = context.caches.children[&Kind::CsiDriver].select(|it| it.name_any() != varve_crds::pillar::DRIVER);
     let mut labels = labels(pool, context);
     labels.insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
     parameters.extend([("cluster_id".into(), cluster_id), ("pool_name".into(), pool.name_any())]);
     let class = StorageClass {
         metadata: ObjectMeta { name: Some(name.into()), labels: Some(labels), ..ObjectMeta::default() },
-        provisioner: drivers.first().map_or(DRIVER.into(), |driver| driver.name_any()),
+        provisioner: driver_name(context),
         parameters: Some(parameters),
         volume_binding_mode: Some("WaitForFirstConsumer".into()),
         reclaim_policy: Some("Delete".into()),

@@ -59,7 +59,7 @@ async fn put(policy: &ReplicationPolicy, context: &Context) -> Result<String> {
         context.caches.pairs.get(&spec.pair_ref).filter(|pair| pair.present_status().backend_target_id.is_some());
     let pair = pair.ok_or_else(|| Error::Waiting(format!("waiting for the ReplicationPair {}", spec.pair_ref)))?;
     let (link, cluster, provided) = provisions(&pair.spec.source_cluster, context)?;
-    let seconds = humantime::parse_duration(&spec.interval).ok().and_then(|it| u32::try_from(it.as_secs()).ok());
+    let seconds = varve_proto::time::parse(&spec.interval).and_then(|it| u32::try_from(it.as_secs()).ok());
     let interval_seconds = seconds.ok_or_else(|| Error::Refused("spec.interval: write a time such as 5m".into()))?;
     let wanted = v1::ReplicationPolicy {
         name,

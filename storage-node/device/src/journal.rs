@@ -15,13 +15,14 @@ use bytes::Bytes;
 use tokio::sync::Mutex;
 use varve_format::{
     Batch, EntryBody, FRAME_HEADER_BYTES, FrameHeader, JournalEntry, MAX_BATCH_BYTES, Sequence, TableEntry, UNIT_BYTES,
+    frame_bytes,
 };
 use varve_io::AlignedBuf;
 use varve_types::{Epoch, VolumeId};
 
 use crate::{
     DeviceError, JournalCursor, JournalId, Reply, Response,
-    journal_scan::{PieceScan, frame_bytes, scan_piece},
+    journal_scan::{PieceScan, scan_piece},
     protocol::require,
     space::{Holder, Units},
     store::{Allocator, nonce},

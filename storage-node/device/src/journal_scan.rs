@@ -4,7 +4,7 @@
 //! journal is damaged. A bad frame at the very end is taken for a write that a power cut tore.
 
 use bytes::Bytes;
-use varve_format::{Batch, FRAME_HEADER_BYTES, FrameHeader, Sequence};
+use varve_format::{Batch, FRAME_HEADER_BYTES, FrameHeader, Sequence, frame_bytes};
 use varve_io::SECTOR_BYTES;
 
 #[derive(Default)]
@@ -19,10 +19,6 @@ pub(crate) struct PieceScan {
     pub(crate) damaged: bool,
     /// Where one more frame would be, a sector cannot be read.
     pub(crate) may_go_on: bool,
-}
-
-pub(crate) fn frame_bytes(batch_bytes: usize) -> usize {
-    (FRAME_HEADER_BYTES + batch_bytes).next_multiple_of(SECTOR_BYTES)
 }
 
 /// `unreadable` are the offsets of the sectors that zeros stand in for.

@@ -11,6 +11,11 @@ pub const FRAME_HEADER_BYTES: usize = 24;
 /// With its header, a batch fits the smallest piece of a journal.
 pub const MAX_BATCH_BYTES: usize = UNIT_BYTES as usize - FRAME_HEADER_BYTES;
 
+/// What a batch takes in a journal. A frame shares no sector with the next.
+pub fn frame_bytes(batch_bytes: usize) -> usize {
+    (FRAME_HEADER_BYTES + batch_bytes).next_multiple_of(crate::PAGE_BYTES)
+}
+
 const MAGIC: [u8; 4] = *b"VJF1";
 
 /// Records with consecutive sequence numbers.

@@ -28,13 +28,13 @@ pub use codec::FormatError;
 pub use device_table::{
     Content, ENTRIES_PER_PAGE, EntryBody, JournalEntry, MAX_ENTRY_UNITS, ShardEntry, Standing, TableEntry, TablePage,
 };
-pub use journal_frame::{Batch, FRAME_HEADER_BYTES, FrameHeader, MAX_BATCH_BYTES};
+pub use journal_frame::{Batch, FRAME_HEADER_BYTES, FrameHeader, MAX_BATCH_BYTES, frame_bytes};
 pub use layers::{Image, Layer, LayerId, Layers, Run, RunId, Stack};
 pub use map_page::{IndexEntry, LeafBuilder, MAX_INDEX_ENTRIES, MapEntry, MapPage, Mapping};
 pub use packing::{Footprint, PACKED_BYTES, cut_out, is_packed_page, lay_out};
 pub use parcel::{Change, Parcel};
 pub use record::Record;
-pub use root::{Discard, Root};
+pub use root::{Discard, Root, root_for_shard, root_in_shard};
 pub use segment_table::{References, SegmentEntry, SegmentUse, SummaryRef, TableChunk, TableRoot};
 pub use shard_header::{SHARD_HEADER_BYTES, ShardHeader, max_shard_rows, shard_units};
 pub use summary::{SUMMARY_RECORDS_PER_PAGE, SummaryRecord, decode_summary_page, encode_summary};

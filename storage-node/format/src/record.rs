@@ -42,6 +42,8 @@ pub enum Record {
 }
 
 impl Record {
+    pub const MAX_BLOCKS: usize = 16_384;
+
     pub fn encode(&self) -> Bytes {
         let mut out = Vec::with_capacity(match self {
             Self::Write { blocks, data, .. } => 20 + blocks.len() * 8 + data.len(),
@@ -103,7 +105,7 @@ impl Record {
 
     fn get_blocks<T>(body: &mut Bytes, get: impl Fn(&mut Bytes) -> Decoded<T>) -> Decoded<(BlockNumber, Vec<T>)> {
         let (start, blocks) = (BlockNumber::get(body)?, get_list(body, get)?);
-        require((1..=16384).contains(&blocks.len()), "block count")?;
+        require((1..=Self::MAX_BLOCKS).contains(&blocks.len()), "block count")?;
         BlockNumber::checked(start.0 + blocks.len() as u64)?;
         Ok((start, blocks))
     }

@@ -134,3 +134,15 @@ impl Root {
         require(root.mapped_before <= root.replay_from, "replay point").map(|()| root)
     }
 }
+
+/// What a shard of [`crate::Content::Root`] holds of an encoded root, before its padding.
+pub fn root_for_shard(root: &[u8]) -> Vec<u8> {
+    [&(root.len() as u64).to_le_bytes()[..], root].concat()
+}
+
+/// The root, still encoded.
+pub fn root_in_shard(strips: &Bytes) -> Option<Bytes> {
+    let mut rest = strips.clone();
+    let length = usize::try_from(rest.try_get_u64_le().ok()?).ok()?;
+    (length <= rest.len()).then(|| rest.split_to(length))
+}

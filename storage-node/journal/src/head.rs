@@ -11,8 +11,8 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::join_all;
 use varve_device::{DeviceError, JournalId, Request};
-use varve_format::{Batch, FRAME_HEADER_BYTES, MAX_BATCH_BYTES, Sequence};
-use varve_io::{SECTOR_BYTES, Signal, Time};
+use varve_format::{Batch, MAX_BATCH_BYTES, Sequence};
+use varve_io::{Signal, Time};
 use varve_peer::{Call, CallError, Peers};
 use varve_types::{DeviceId, Epoch, JournalSet};
 
@@ -128,7 +128,7 @@ impl Head {
             record_bytes += record.len();
             batch.records.push(record);
         }
-        let frame_bytes = (FRAME_HEADER_BYTES + Batch::HEADER_BYTES + record_bytes).next_multiple_of(SECTOR_BYTES);
+        let frame_bytes = varve_format::frame_bytes(Batch::HEADER_BYTES + record_bytes);
         log.backlog_bytes += (frame_bytes - record_bytes) as u64;
         log.batches.push_back((batch.end(), frame_bytes as u64));
         log.in_flight.push_back(Sent { end: batch.end(), stored: false });

@@ -15,7 +15,7 @@ use varve_types::NodeId;
 use crate::{
     ENDPOINT_MARK, Endpoint, Identity, LinkError, Message,
     handshake::{self, Attempt, LinkId},
-    session::Session,
+    session::{MAX_HANDLED_REQUESTS, Session},
     tls,
 };
 
@@ -29,7 +29,7 @@ const ACCEPT_REST: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Called in the order in which requests arrive. Its futures run side by side, each to its end even if the connection
-/// dies. It bounds the memory of the replies that it is preparing.
+/// dies.
 pub type Handler = Rc<dyn Fn(Message) -> LocalFuture<'static, Message>>;
 
 /// Finds the server of an endpoint that has a key and a handler of its own.
@@ -41,6 +41,7 @@ pub struct Server {
     runtime: Rc<dyn Runtime>,
     identity: Identity,
     handler: Handler,
+    most_requests: usize,
     usher: OnceCell<Usher<Endpoint, BytesMut>>,
     annex: OnceCell<Annex>,
     arrivals: Cell<u64>,
@@ -66,8 +67,30 @@ struct Greeted {
 
 impl Server {
     pub fn new(runtime: Rc<dyn Runtime>, identity: Identity, handler: Handler) -> Rc<Self> {
+        Self::with_limit(runtime, identity, handler, MAX_HANDLED_REQUESTS)
+    }
+
+    /// With fewer requests of a connection at once. Each may leave its reply unsent beyond the 16 MiB, so this is for large
+    /// replies to callers that are not trusted to read them.
+    pub fn with_limit(
+        runtime: Rc<dyn Runtime>,
+        identity: Identity,
+        handler: Handler,
+        most_requests: usize,
+    ) -> Rc<Self> {
         let (usher, annex, arrivals, strangers, newest, quiet_until) = Default::default();
-        Rc::new(Self { runtime, identity, handler, usher, annex, arrivals, strangers, newest, quiet_until })
+        Rc::new(Self {
+            runtime,
+            identity,
+            handler,
+            most_requests,
+            usher,
+            annex,
+            arrivals,
+            strangers,
+            newest,
+            quiet_until,
+        })
     }
 
     /// Only the first counts. Without one, it serves every endpoint itself.
@@ -141,7 +164,7 @@ impl Server {
                 Ok(None) => return,
                 Err(cause) => return self.warn(format_args!("no handshake with {address}: {cause}")),
             };
-        let session = Session::start(self.runtime.clone(), stream);
+        let session = Session::start(self.runtime.clone(), stream, self.most_requests);
         if !self.supersede(peer, attempt, &session) {
             return session.close();
         }

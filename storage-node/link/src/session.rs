@@ -18,16 +18,18 @@ const _: () = assert!(MAX_HEAD_BYTES + MAX_PAYLOAD_BYTES <= MAX_HANDLED_BYTES, "
 pub(crate) struct Session {
     runtime: Rc<dyn Runtime>,
     outbox: Rc<Outbox>,
+    most_requests: usize,
     handled_requests: Cell<usize>,
     handled_bytes: Cell<usize>,
     changed: Signal,
 }
 
 impl Session {
-    pub(crate) fn start(runtime: Rc<dyn Runtime>, stream: Rc<dyn Stream>) -> Rc<Self> {
+    pub(crate) fn start(runtime: Rc<dyn Runtime>, stream: Rc<dyn Stream>, most_requests: usize) -> Rc<Self> {
         Rc::new(Self {
             outbox: Outbox::start(&*runtime, stream),
             runtime,
+            most_requests,
             handled_requests: Cell::new(0),
             handled_bytes: Cell::new(0),
             changed: Signal::default(),
@@ -81,7 +83,7 @@ impl Session {
     }
 
     fn has_room(&self, bytes: usize) -> bool {
-        self.handled_requests.get() < MAX_HANDLED_REQUESTS && self.handled_bytes.get() + bytes <= MAX_HANDLED_BYTES
+        self.handled_requests.get() < self.most_requests && self.handled_bytes.get() + bytes <= MAX_HANDLED_BYTES
     }
 
     fn answer(&self, call: CallId, request_bytes: usize, reply: Message) {

@@ -71,7 +71,8 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             buffer_bytes: 64 << 20,
-            connections: 16_384,
+            // A reactor has 12,000 sockets, and its peers must always find some.
+            connections: 10_000,
             pending_connections: 1024,
             discovery_controllers: 1024,
             connect_timeout: Duration::from_secs(15),

@@ -22,7 +22,7 @@ pub(crate) struct Holder {
 }
 
 pub(crate) fn holders(group: &Group) -> impl Iterator<Item = Holder> + Clone {
-    group.slots.iter().zip(0..).flat_map(|(seat, slot)| seat.holders().map(move |device| Holder { slot, device }))
+    group.holders_by_slot().map(|(slot, device)| Holder { slot, device })
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -92,7 +92,7 @@ impl Search {
 impl Keeper {
     /// Whether the cluster has not given up on it.
     pub(crate) fn is_awaited(&self, holder: &Holder) -> bool {
-        self.peers.map().devices.get(&holder.device).is_none_or(|device| !device.condemned)
+        self.peers.map().awaits(holder.device)
     }
 
     pub(crate) async fn fetch(&self, search: &Search, holder: Holder, rows: Range<u32>) -> Result<Fetched, CallError> {

@@ -32,8 +32,11 @@ impl SegmentStore {
         let map = self.peers.map();
         let Some(group) = map.groups.get(&key.group) else { return Vec::new() };
         let seat = |slot| Seat { group: key.group, slot, generation: group.generation };
-        let holders = group.slots.iter().zip(0..).flat_map(|(it, slot)| it.holders().map(move |it| (it, seat(slot))));
-        holders.filter(|(device, _)| map.devices.get(device).is_none_or(|device| !device.condemned)).collect()
+        group
+            .holders_by_slot()
+            .filter(|(_, device)| map.awaits(*device))
+            .map(|(slot, device)| (device, seat(slot)))
+            .collect()
     }
 
     /// One that is away may have checksums of its own, which the outcome must not contradict.
@@ -92,7 +95,7 @@ impl SegmentStore {
         let strip_bytes = layout.strip.bytes() as usize;
         match reply.response {
             Response::Strips { checks, sealed_rows: Some(sealed_rows), .. }
-                if reply.payload.len() == checks.len() * strip_bytes =>
+                if checks.len() <= rows as usize && reply.payload.len() == checks.len() * strip_bytes =>
             {
                 let strip = |check| {
                     let bytes = reply.payload.split_to(strip_bytes);

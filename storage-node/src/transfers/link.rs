@@ -41,10 +41,7 @@ enum Reply {
     },
     /// It is the payload.
     Parcel,
-    Refused {
-        why: String,
-        is_final: bool,
-    },
+    Refused(Setback),
 }
 
 fn to_wire(spans: Vec<Span>) -> Vec<WireSpan> {
@@ -75,16 +72,14 @@ pub(super) fn offer(node: &Node, job: &Rc<Job>, snapshot: SnapshotId, key: &Link
         let (job, turns) = (job.clone(), turns.clone());
         Box::pin(async move {
             let _turn = turns.acquire().await;
-            let refusal = |why: String, is_final| message(&Reply::Refused { why, is_final }, Vec::new());
-            match job.upgrade().filter(|job| !job.is_withdrawn.get()) {
-                Some(job) => answer(&job, snapshot, &request).await.unwrap_or_else(|error| {
-                    refusal(error.to_string(), !matches!(&error, ExportError::Storage(cause) if !cause.is_loss()))
-                }),
-                None => refusal("the snapshot is no longer offered here".into(), false),
-            }
+            let answer = match job.upgrade().filter(|job| !job.is_withdrawn.get()) {
+                Some(job) => answer(&job, snapshot, &request).await.map_err(Setback::from),
+                None => Err(Setback::Passing("the snapshot is no longer offered here".into())),
+            };
+            answer.unwrap_or_else(|setback| message(&Reply::Refused(setback), Vec::new()))
         })
     };
-    Server::new(node.runtime.clone(), identity, Rc::new(handler))
+    Server::with_limit(node.runtime.clone(), identity, Rc::new(handler), PARCELS_IN_FLIGHT + 1)
 }
 
 async fn answer(job: &Job, snapshot: SnapshotId, request: &Message) -> Result<Message, ExportError> {
@@ -96,7 +91,8 @@ async fn answer(job: &Job, snapshot: SnapshotId, request: &Message) -> Result<Me
         }
         Request::Fetch { start, end, spans } => {
             let parcel = job.volume.fetch(snapshot, start..end, &from_wire(spans)).await?;
-            job.advance(end, parcel.data_bytes());
+            // How far the replica has got is for its own head to say.
+            job.advance(job.next_block(), parcel.data_bytes());
             Ok(message(&Reply::Parcel, parcel.encode()))
         }
     }
@@ -111,8 +107,9 @@ async fn call(link: &Link, request: &Request) -> Result<(Reply, bytes::Bytes), S
     let reply = link.call(message(request, Vec::new())).await;
     let mut reply = reply.map_err(|error| Setback::Passing(format!("the link to the source is down: {error}")))?;
     match postcard::from_bytes(&reply.head).map_err(|_| unfit())? {
-        Reply::Refused { why, is_final: true } => Err(Setback::Final(format!("the source refuses: {why}"))),
-        Reply::Refused { why, is_final: false } => Err(Setback::Passing(format!("the source cannot read: {why}"))),
+        Reply::Refused(Setback::Final(why)) => Err(Setback::Final(format!("the source refuses: {why}"))),
+        Reply::Refused(Setback::Doubtful(why)) => Err(Setback::Doubtful(format!("the source cannot read: {why}"))),
+        Reply::Refused(Setback::Passing(why)) => Err(Setback::Passing(format!("the source cannot read: {why}"))),
         head => Ok((head, reply.payload.pop().unwrap_or_default())),
     }
 }
@@ -135,7 +132,7 @@ pub(super) async fn pull(job: &Job, link: Link, base: Option<SnapshotId>, setbac
         if (parcel.range.start.0..parcel.range.end.0) != range {
             return Err(unfit());
         }
-        job.volume.import(&parcel.changes, &job.importer).await?;
+        job.import(&parcel.changes).await?;
         Ok((range.end, parcel.data_bytes()))
     };
     let changes = MOST_CHANGES.checked_shr(setbacks).unwrap_or(0).max(LEAST_CHANGES);

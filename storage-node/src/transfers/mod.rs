@@ -16,6 +16,7 @@ use std::{
 
 use futures_util::future::select;
 use varve_backup::StoreError;
+use varve_format::Change;
 use varve_io::{BlockError, Signal};
 use varve_link::Server;
 use varve_types::{Route, Transfer, TransferId, TransferReport, TransferState};
@@ -33,6 +34,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// Attempts in a row that find data missing or damaged, and get no further, before that is believed.
 const DOUBTS: u32 = 8;
 
+/// It crosses the network by position: add variants at the end.
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 enum Setback {
     Passing(String),
     Doubtful(String),
@@ -71,7 +74,8 @@ impl From<BlockError> for Setback {
 struct Job {
     transfer: Transfer,
     volume: Rc<Volume>,
-    importer: Importer,
+    /// Set if its route writes.
+    importer: Option<Importer>,
     report: RefCell<TransferReport>,
     is_withdrawn: Cell<bool>,
     withdrawn: Signal,
@@ -80,6 +84,10 @@ struct Job {
 impl Job {
     fn next_block(&self) -> u64 {
         self.report.borrow().next_block
+    }
+
+    async fn import(&self, changes: &[Change]) -> Result<(), BlockError> {
+        self.volume.import(changes, self.importer.as_ref().expect("its route writes")).await
     }
 
     fn advance(&self, next_block: u64, bytes: u64) {
@@ -137,7 +145,7 @@ struct Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.job.importer.revoke();
+        self.job.importer.iter().for_each(Importer::revoke);
         self.job.is_withdrawn.set(true);
         self.job.withdrawn.notify();
     }
@@ -186,7 +194,7 @@ impl Transfers {
 
 fn start(node: &Rc<Node>, volume: &Rc<Volume>, transfer: &Transfer, next_block: u64) -> Held {
     let job = Rc::new(Job {
-        importer: if transfer.route.writes() { volume.importer() } else { Importer::default() },
+        importer: transfer.route.writes().then(|| volume.importer()),
         transfer: transfer.clone(),
         volume: volume.clone(),
         report: RefCell::new(TransferReport { next_block, ..TransferReport::default() }),

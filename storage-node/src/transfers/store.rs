@@ -53,7 +53,7 @@ pub(super) async fn restore(job: &Job, store: &BackupStore, volume: VolumeId, ba
     let (store, (sender, mut deliveries)) = (open(store).await?, mpsc::channel(1));
     let fetch = courier::run(store.restore(volume, backup, BlockNumber(job.next_block()), sender));
     let import = |varve_backup::Delivery { changes, done_before }| async move {
-        job.volume.import(&changes, &job.importer).await?;
+        job.import(&changes).await?;
         Ok((done_before.0, changes.iter().map(|change| change.data_bytes() as u64).sum()))
     };
     let write = async {

@@ -84,7 +84,19 @@ impl GroupSlot {
     }
 }
 
+impl ClusterMap {
+    /// Whether the cluster has not given the device up.
+    pub fn awaits(&self, device: DeviceId) -> bool {
+        self.devices.get(&device).is_none_or(|device| !device.condemned)
+    }
+}
+
 impl Group {
+    /// Each holder, after the number of its slot.
+    pub fn holders_by_slot(&self) -> impl Iterator<Item = (u8, DeviceId)> + Clone {
+        self.slots.iter().zip(0..).flat_map(|(it, slot)| it.holders().map(move |device| (slot, device)))
+    }
+
     pub fn holders(&self) -> impl Iterator<Item = DeviceId> + Clone {
         self.slots.iter().flat_map(GroupSlot::holders)
     }

@@ -101,7 +101,7 @@ fn fair_part(share: u64, ceiling: u64, mut demands: Vec<(u16, usize)>, own: usiz
     u64::try_from((got + left / count) / SCALE).unwrap_or(share).max(1).min(share)
 }
 
-/// While a volume is busy, those of a lower class on its head are held to a few commands at a time.
+/// While a volume is busy, those of a lower class on its head are held to one command at a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PriorityClass {
     Low,

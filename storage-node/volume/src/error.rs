@@ -20,6 +20,8 @@ pub enum StorageError {
     Stopped(#[from] Stop),
     #[error("a stray shard is not yet below a checkpoint's floor")]
     NotYet,
+    #[error("the segment has been replaced meanwhile")]
+    Replaced,
 }
 
 impl StorageError {

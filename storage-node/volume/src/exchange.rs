@@ -8,7 +8,7 @@ use varve_format::{BlockNumber, BlockRange, Change, Mapping, Parcel};
 use varve_io::{BlockError, Issuer};
 use varve_types::{BLOCK_BYTES, SnapshotId};
 
-use crate::{StorageError, Volume, map::Scan};
+use crate::{StorageError, Volume, map::Scan, write::MAX_ADMITTED_BYTES};
 
 /// A listing ends at the first of these, so that it comes within a moment and fits in a message.
 const MAX_SPANS: usize = 16_384;
@@ -16,7 +16,7 @@ const MAX_ENTRIES: usize = 256 << 10;
 /// Clients get a turn after so many.
 const ENTRIES_PER_TURN: usize = 2048;
 /// As many as a write is admitted at once.
-const MAX_RUN_BLOCKS: usize = 256;
+const MAX_RUN_BLOCKS: usize = MAX_ADMITTED_BYTES / BLOCK_BYTES as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Since {
@@ -64,7 +64,6 @@ pub enum ExportError {
 }
 
 /// The right to write stored blocks.
-#[derive(Default)]
 pub struct Importer(Issuer);
 
 impl Importer {
@@ -178,7 +177,6 @@ impl Volume {
             }
         };
         let runs = changes.chunk_by(follows).flat_map(|run| run.chunks(MAX_RUN_BLOCKS));
-        // All are seen to their end, so that none is left half admitted.
         join_all(runs.map(write)).await.into_iter().collect()
     }
 }

@@ -1,12 +1,10 @@
 //! What lets a volume be found again from its devices alone: its label, and the copy of a closed volume's root.
 
 use bytes::Bytes;
-use varve_format::{Content, PAGE_BYTES, Record, Root, SegmentKey};
+use varve_format::{Content, PAGE_BYTES, Record, Root, SegmentKey, root_for_shard};
 use varve_types::Outline;
 
 use crate::{StorageError, head::Head, map::Tree};
-
-const LENGTH_BYTES: usize = 8;
 
 impl Head {
     /// The first call comes before the epoch's first command, so its record is durable before any is acknowledged.
@@ -28,7 +26,7 @@ impl Head {
     /// All data strips of a row are alike, and then so is its parity. So any one shard has the whole root.
     pub(crate) async fn store_root(&self, root: &[u8]) -> Result<(), StorageError> {
         let strip_bytes = self.layout.strip.bytes() as usize;
-        let mut framed = [&(root.len() as u64).to_le_bytes()[..], root].concat();
+        let mut framed = root_for_shard(root);
         framed.resize(framed.len().next_multiple_of(strip_bytes), 0);
         let framed = varve_io::AlignedBuf::gather([&framed[..]]).freeze();
         let most = usize::from(self.layout.scheme.data());
@@ -40,12 +38,6 @@ impl Head {
         };
         self.write_segment(Content::Root, framed.len() / PAGE_BYTES * most, pages).await.map(drop)
     }
-}
-
-/// The root, still encoded, in what a shard of [`Content::Root`] holds.
-pub fn root_in_shard(strips: &Bytes) -> Option<Bytes> {
-    let length = usize::try_from(u64::from_le_bytes(*strips.first_chunk()?)).ok()?;
-    (length <= strips.len() - LENGTH_BYTES).then(|| strips.slice(LENGTH_BYTES..LENGTH_BYTES + length))
 }
 
 pub fn outline(root: &Root) -> Outline {

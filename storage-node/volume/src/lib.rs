@@ -26,7 +26,7 @@ mod write;
 
 pub use error::{OpenError, StorageError};
 pub use exchange::{ExportError, Importer, Listing, Since, Span};
-pub use label::{outline, root_in_shard};
+pub use label::outline;
 pub use resources::{Resources, Tuning};
 pub use varve_journal::Candidacy;
 pub use volume::Volume;

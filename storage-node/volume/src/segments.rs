@@ -24,8 +24,8 @@ const SETBACKS_BEFORE_PATIENCE: u8 = 4;
 const MAX_SETBACKS: u8 = 10;
 /// The cleaner needs many segments to choose from, also in a small volume.
 const MIN_SEGMENTS: u64 = 64;
-/// As many whole ones as the largest segment holds.
-pub(crate) const MAX_SEGMENT_BLOCKS: usize = 16_384;
+/// As many whole ones as the largest segment holds. One record may name them all.
+pub(crate) const MAX_SEGMENT_BLOCKS: usize = varve_format::Record::MAX_BLOCKS;
 /// Bounds a segment that is built in memory: 8 MiB of data.
 const WHOLE_SEGMENT_UNITS: u32 = 32;
 

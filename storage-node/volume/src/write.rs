@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A longer write is admitted in parts.
-const MAX_ADMITTED_BYTES: usize = 1 << 20;
+pub(crate) const MAX_ADMITTED_BYTES: usize = 1 << 20;
 /// Keeps a record well within a batch.
 const MAX_RECORD_BLOCKS: usize = 32;
 /// What one volume may have on its way to segments: 16 MiB.

@@ -9,7 +9,7 @@ use varve_journal::Stop;
 use crate::{StorageError, head::Head, ledger::Claim};
 
 /// If no snapshot can be written, as on a full cluster, a root can still carry this many entries.
-const MAX_INLINE_SEGMENTS: usize = 2000;
+const MAX_INLINE_SEGMENTS: usize = 1500;
 /// A journal of this size is copied in about a millisecond.
 const SLIM_BYTES: u64 = 256 << 10;
 const LOAD_PAGES: u32 = 256;

@@ -66,14 +66,14 @@ impl Head {
     }
 
     async fn vouch_for(&self, key: SegmentKey) -> Result<(), StorageError> {
-        let (store, entry) = (&self.resources.segments, self.ledger.entry(key).ok_or(StorageError::NotYet)?);
+        let (store, entry) = (&self.resources.segments, self.ledger.entry(key).ok_or(StorageError::Replaced)?);
         let mut checks = PageChecks { segment: key, pages: BTreeMap::new() };
         match entry.usage {
             SegmentUse::Blocks { .. } => {
                 read_summary(store, self.id, (key, entry)).await?.iter().for_each(|it| checks.add_block(it.stored));
                 checks.add_summary((key, entry));
             }
-            SegmentUse::Summary => checks.add_summary(self.ledger.summarized_in(key).ok_or(StorageError::NotYet)?),
+            SegmentUse::Summary => checks.add_summary(self.ledger.summarized_in(key).ok_or(StorageError::Replaced)?),
             SegmentUse::Map(run) => self.visit_pages(run, |page| checks.add_block(page)).await?,
         }
         let check = |number: usize, page: &[u8]| {
@@ -92,7 +92,7 @@ impl Head {
     /// It reads the run's index pages, and none of its leaves.
     async fn visit_pages(&self, id: RunId, mut visit: impl FnMut(PageRef)) -> Result<(), StorageError> {
         let run = self.map.borrow().tree.layers().own.iter().flat_map(|it| &it.runs).find(|it| it.id == id).copied();
-        let mut pending = vec![run.map(|run| (run.height, run.root)).ok_or(StorageError::NotYet)?];
+        let mut pending = vec![run.map(|run| (run.height, run.root)).ok_or(StorageError::Replaced)?];
         while let Some((level, page)) = pending.pop() {
             visit(page);
             if level > 0 {

@@ -2,13 +2,14 @@
 //!
 //! A caller is an identity at an address, since all workers of a Kubernetes cluster have the same `host` identity.
 
-use std::{net::IpAddr, num::NonZeroU32, time::Duration};
+use std::{net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use tonic::{Request, Status};
 use varve_pki::Identity;
+use varve_proto::throttle;
 
-use crate::service::caller;
+use super::caller;
 
 /// A caller that has been quiet may use up so many seconds' calls at once.
 const BURST_SECONDS: u32 = 10;
@@ -41,7 +42,6 @@ impl Rates {
         Self { readers: Tier::new(100), hosts: Tier::new(500), partners: Tier::new(2000), trusted: Tier::new(10_000) }
     }
 
-    /// The refusal is UNAVAILABLE, on which every client tries again. RESOURCE_EXHAUSTED means that a pool is full.
     pub(crate) fn admit(&self, request: &Request<()>) -> Result<(), Status> {
         let identity = caller(request).ok();
         let tier = match identity {
@@ -53,11 +53,12 @@ impl Rates {
         let name = identity.map_or_else(|| "a caller without an identity".into(), |identity| identity.to_string());
         let key = (name, request.remote_addr().map(|address| address.ip()));
         tier.callers.check_key(&key).map_err(|_| {
-            Status::unavailable(format!("{} may make {} calls a second: call less often", key.0, tier.calls_per_second))
+            throttle::refusal(format!("{} may make {} calls a second: call less often", key.0, tier.calls_per_second))
         })
     }
 
-    pub(crate) async fn sweep(&self) -> ! {
+    /// Never returns.
+    pub(crate) async fn sweep(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SWEEP_INTERVAL).await;
             for tier in [&self.readers, &self.hosts, &self.partners, &self.trusted] {

@@ -4,6 +4,8 @@
 //! durable, and only then *dead*. One with blocks is *pinned* while the memtable may refer to it. Its references
 //! count entries of runs and nothing else, so they change together with the runs and need no replay.
 
+mod claim;
+
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
@@ -16,6 +18,8 @@ use varve_format::{
 };
 use varve_io::Signal;
 use varve_types::{Epoch, GroupId, PackedMap};
+
+pub(crate) use self::claim::Claim;
 
 /// Further ones wait for the next sweep.
 const MAX_DOUBTED: usize = 4096;
@@ -246,7 +250,7 @@ impl Ledger {
     pub(crate) fn claim(self: &Rc<Self>) -> Option<Claim> {
         let number = self.take_number()?;
         self.state.borrow_mut().claimed.insert(number, None);
-        Some(Claim { ledger: self.clone(), number, group: None, kept: false })
+        Some(Claim::new(self.clone(), number))
     }
 
     /// The sweep for a shard that missed its seal may come before the segment is filed, and does not come again.
@@ -256,7 +260,10 @@ impl Ledger {
 
     pub(crate) fn adopt(self: &Rc<Self>, key: SegmentKey) -> Claim {
         self.state.borrow_mut().claimed.insert(key.number, None);
-        Claim { ledger: self.clone(), number: key.number, group: Some(key.group), kept: true }
+        let mut claim = Claim::new(self.clone(), key.number);
+        claim.place(key.group);
+        claim.keep();
+        claim
     }
 
     /// A flush has put every record before `mapped_before` in a run, which has these references.
@@ -439,61 +446,5 @@ impl Ledger {
             }
             state.snapshot_id = id;
         });
-    }
-}
-
-/// A segment that is being written. It holds the floor down, so the sweep leaves it alone.
-///
-/// Dropping the claim condemns the segment, unless something refers to it already.
-pub(crate) struct Claim {
-    ledger: Rc<Ledger>,
-    number: SegmentNumber,
-    /// Known once its shards exist.
-    group: Option<GroupId>,
-    kept: bool,
-}
-
-impl Claim {
-    pub(crate) fn number(&self) -> SegmentNumber {
-        self.number
-    }
-
-    pub(crate) fn place(&mut self, group: GroupId) {
-        self.group = Some(group);
-    }
-
-    /// Journal records or the memtable refer to the segment from now on.
-    pub(crate) fn keep(&mut self) {
-        self.kept = true;
-    }
-
-    /// The caller lists the segment before anything else runs.
-    fn hand_over(mut self) -> SegmentKey {
-        self.kept = false;
-        SegmentKey { number: self.number, group: self.group.take().expect("the segment was created") }
-    }
-
-    pub(crate) fn file(self, entry: SegmentEntry) {
-        let (ledger, key) = (self.ledger.clone(), self.hand_over());
-        ledger.change(|state| state.set(key, entry));
-    }
-
-    pub(crate) fn file_pinned(self, entry: SegmentEntry, records: &[SummaryRecord]) {
-        let (ledger, key) = (self.ledger.clone(), self.hand_over());
-        ledger.change(|state| {
-            state.set(key, entry);
-            state.pin(key, records);
-        });
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if !self.kept {
-            self.ledger.state.borrow_mut().claimed.remove(&self.number);
-            if let Some(group) = self.group {
-                self.ledger.change(|state| state.dying.push(SegmentKey { number: self.number, group }));
-            }
-        }
     }
 }
