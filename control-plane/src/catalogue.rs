@@ -1,9 +1,9 @@
 //! A copy of one cluster's records, for the backup store. They include its peer key and credentials, so it is sealed.
 
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::aead::{Aad, NONCE_LEN, Nonce};
 use varve_types::{ClusterId, WrapperId, WrappingKey};
 
-use crate::model::Record;
+use crate::model::{Record, cipher};
 
 const MAGIC: [u8; 8] = *b"VARVECAT";
 /// The records are as in version 1 of the store.
@@ -17,10 +17,6 @@ pub(crate) enum CatalogueError {
     Damaged,
     #[error("that backup of the control plane has version {0}, which needs a newer Varve")]
     Newer(u32),
-}
-
-fn cipher(key: &WrappingKey) -> LessSafeKey {
-    LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &key.0).expect("it has the length"))
 }
 
 /// The nonce has to be random.

@@ -92,14 +92,7 @@ impl Keeper {
 
     /// Never returns. Each cluster has a loop of its own, since each may have a Vault of its own to wait for.
     pub(crate) async fn run(self: Arc<Self>) {
-        let (mut changes, mut tended) = (self.plane.watch_desired(), BTreeSet::new());
-        loop {
-            let clusters: Vec<_> = self.plane.current().state.clusters.keys().copied().collect();
-            for cluster in clusters.into_iter().filter(|cluster| tended.insert(*cluster)) {
-                tokio::spawn(Arc::clone(&self).tend(cluster));
-            }
-            _ = changes.changed().await;
-        }
+        self.plane.for_each_cluster(|cluster| drop(tokio::spawn(Arc::clone(&self).tend(cluster)))).await;
     }
 
     async fn tend(self: Arc<Self>, cluster: ClusterId) {
@@ -124,7 +117,7 @@ impl Keeper {
 
     fn until_rotation(&self, cluster: ClusterId) -> Duration {
         let due = self.plane.read(cluster, |cluster| keyring::next_rotation(&cluster.keyring));
-        due.map_or(Duration::MAX, |due| due.saturating_sub(steering::now()))
+        due.map_or(Duration::MAX, |due| due.saturating_sub(crate::clock::now()))
     }
 
     /// Gives the first thing that went wrong.

@@ -5,6 +5,7 @@
 //! - Liveness and usage are in memory only. Nodes report them again after any restart.
 
 mod catalogue;
+mod clock;
 mod codec;
 pub mod decide;
 mod keeper;

@@ -5,22 +5,21 @@
 //!   with liveness too, which is never stored, and still rises across restarts and leaders.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, MutexGuard},
-    time::Duration,
 };
 
 use tokio::{
     sync::{Mutex as AsyncMutex, watch},
     time::{Instant, timeout_at},
 };
+use varve_types::timing::{SETTLE_AFTER_ARRIVAL, SETTLE_AFTER_START};
 use varve_types::{ClusterId, NodeId};
 
 use crate::{
     codec::{self, GUARD_KEY, Guard},
     decide::{Decision, MAX_CHANGES, Refusal, desired, groups, members},
     model::{Cluster, Memo, State},
-    service::EpochQueue,
     store::{Condition, MAX_OPERATIONS, Operation, Revision, Store, StoreError, Transaction},
 };
 
@@ -28,10 +27,6 @@ const _: () = assert!(MAX_CHANGES < MAX_OPERATIONS, "the guard takes one operati
 
 /// Room for a thousand changes a second for thirty years, and for sixteen million starts.
 const CHANGE_BITS: u32 = 40;
-/// How long running nodes get to find a control plane that has just started.
-const SETTLE_AFTER_START: Duration = Duration::from_secs(2);
-/// Nodes tend to come back together, as after a power cut.
-const SETTLE_AFTER_ARRIVAL: Duration = Duration::from_secs(1);
 /// Decisions made again after another writer got in first.
 const CONFLICT_RETRIES: usize = 8;
 
@@ -61,7 +56,6 @@ pub(crate) struct Plane {
     current: Mutex<Current>,
     nodes: watch::Sender<()>,
     waiters: watch::Sender<()>,
-    pub(crate) epoch_queue: EpochQueue,
 }
 
 #[derive(Default)]
@@ -105,7 +99,6 @@ impl Plane {
             current: Mutex::new(current),
             nodes: watch::Sender::new(()),
             waiters: watch::Sender::new(()),
-            epoch_queue: EpochQueue::default(),
         });
         let mut writer = plane.writer.lock().await;
         plane.reload(&mut writer).await?;
@@ -225,7 +218,7 @@ impl Plane {
         let first = {
             let mut current = self.current();
             let cluster = current.state.cluster_mut(cluster);
-            cluster.now = cluster.now.max(crate::steering::now());
+            cluster.now = cluster.now.max(crate::clock::now());
             decide(cluster)?
         };
         if first.changes.is_empty() { Ok(first.outcome) } else { self.change(cluster, decide).await }
@@ -235,6 +228,16 @@ impl Plane {
     pub(crate) fn note(&self, cluster: ClusterId, note: impl FnOnce(&mut Memo) -> bool) {
         if note(&mut self.current().state.cluster_mut(cluster).memo) {
             self.waiters.send_replace(());
+        }
+    }
+
+    /// Calls `begin` once for each cluster that there is or will be. Never returns.
+    pub(crate) async fn for_each_cluster(&self, begin: impl Fn(ClusterId)) {
+        let (mut changes, mut known) = (self.watch_desired(), BTreeSet::new());
+        loop {
+            let clusters: Vec<_> = self.current().state.clusters.keys().copied().collect();
+            clusters.into_iter().filter(|cluster| known.insert(*cluster)).for_each(&begin);
+            _ = changes.changed().await;
         }
     }
 

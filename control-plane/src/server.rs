@@ -106,7 +106,7 @@ pub(crate) fn routes(plane: Arc<Plane>, key_stores: KeyStores) -> Routes {
         .max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES);
     let admin = AdminApi { plane: Arc::clone(&plane), keeper, protector, watchers: Default::default() };
     let admin = AdminServiceServer::new(admin).max_decoding_message_size(MAX_ADMIN_REQUEST_BYTES);
-    let node = NodeServiceServer::new(NodeApi { plane }).max_decoding_message_size(MAX_NODE_REQUEST_BYTES);
+    let node = NodeServiceServer::new(NodeApi::new(plane)).max_decoding_message_size(MAX_NODE_REQUEST_BYTES);
     // A probe costs nothing, and a refusal would make the leader look like a follower.
     Routes::new(InterceptedService::new(admin, paced.clone()))
         .add_service(InterceptedService::new(node, paced.clone()))

@@ -2,16 +2,18 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, LazyLock},
-    time::{Duration, Instant, SystemTime},
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 use varve_types::ClusterId;
+use varve_types::timing::LONGEST_REST;
 
 use crate::{
     PlaneError,
+    clock::now,
     decide::steer,
     model::{Cluster, Severity},
     plane::Plane,
@@ -20,15 +22,6 @@ use crate::{
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// After a look that found nothing to do, the loop rests for this many times as long as the look took.
 const REST_FACTOR: u32 = 8;
-/// The most that a rest may add to a failover.
-const LONGEST_REST: Duration = Duration::from_millis(100);
-
-/// The time since 1970. It follows the monotonic clock, so setting the system's clock ends no grace period.
-pub(crate) fn now() -> Duration {
-    static START: LazyLock<(Duration, Instant)> =
-        LazyLock::new(|| (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()));
-    START.0 + START.1.elapsed()
-}
 
 /// Brings a cluster's sense of time up to date, for a call that goes by it.
 pub(crate) fn observe(plane: &Plane, cluster: ClusterId) {

@@ -10,6 +10,7 @@ use kube::{ResourceExt, api::DeleteParams};
 use serde_json::{Value, json};
 use varve_crds::names::{fingerprint, object_name};
 
+use crate::pod_spec;
 use crate::{
     Result,
     children::{Kind, Owner, WORKLOAD_LABEL, with},
@@ -55,8 +56,8 @@ fn for_control_plane(
 
 fn guard(worker: &str, context: &Context) -> Value {
     let small = json!({"cpu": "1m", "memory": "16Mi"});
-    let program = pods::container("guard", &context.config.image, "varve", pods::arguments("run guard"));
-    let more = json!({"imagePullPolicy": "IfNotPresent", "resources": {"requests": small}, "securityContext": pods::powerless()});
+    let program = pod_spec::container("guard", &context.config.image, "varve", pod_spec::arguments("run guard"));
+    let more = json!({"imagePullPolicy": "IfNotPresent", "resources": {"requests": small}, "securityContext": pod_spec::powerless()});
     json!({
         "nodeName": worker,
         "containers": [with(program, more)],

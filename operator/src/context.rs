@@ -8,12 +8,12 @@ use std::{
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::ObjectReference};
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
     core::object::{HasSpec, HasStatus},
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::{Mutex, watch};
 use varve_crds::common::Time;
 
@@ -26,6 +26,15 @@ pub(crate) const MANAGER: &str = "varve-operator";
 pub(crate) const FINALIZER: &str = "varve.io/operator";
 /// The phases that are worth a warning.
 const TROUBLED: [&str; 4] = ["Degraded", "Unavailable", "Failed", "Offline"];
+
+/// For deleting that object, and no successor with its name.
+pub(crate) fn only(uid: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
+}
+
+pub(crate) fn is_held(object: &impl Resource) -> bool {
+    object.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
+}
 
 pub(crate) trait Custom:
     Resource<DynamicType = ()>
@@ -123,7 +132,7 @@ impl Context {
     }
 
     /// For a kind that may be in any namespace, or in none.
-    pub(crate) fn api_of<K: Custom>(&self, object: &K) -> Api<DynamicObject> {
+    pub(crate) fn api_of<K: Resource<DynamicType = ()>>(&self, object: &K) -> Api<DynamicObject> {
         self.untyped(&ApiResource::erase::<K>(&()), object.meta().namespace.as_ref())
     }
 
@@ -190,12 +199,7 @@ impl Context {
             return Ok(());
         }
         let (before, status) = (json!(object.status()), json!(status));
-        let metadata = json!({"resourceVersion": object.resource_version()});
-        let patch =
-            json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "status": status});
-        self.api_of(object)
-            .patch_status(&object.name_any(), &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch))
-            .await?;
+        self.write_status(object, &status).await?;
         if let Some(phase) = status["phase"].as_str().filter(|phase| before["phase"] != *phase) {
             let type_ = if TROUBLED.contains(&phase) { EventType::Warning } else { EventType::Normal };
             self.event(object, type_, phase, status["message"].as_str().unwrap_or(phase)).await;
@@ -203,9 +207,22 @@ impl Context {
         Ok(())
     }
 
+    /// It fails unless `object` is current, and returns what is stored.
+    pub(crate) async fn write_status<K: Resource<DynamicType = ()>>(
+        &self,
+        object: &K,
+        status: &Value,
+    ) -> Result<DynamicObject> {
+        let metadata = json!({"resourceVersion": object.resource_version()});
+        let patch =
+            json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "status": status});
+        let params = PatchParams::apply(MANAGER).force();
+        Ok(self.api_of(object).patch_status(&object.name_any(), &params, &Patch::Apply(patch)).await?)
+    }
+
     /// Whether there is work to do on it. If the finalizer had to be added, the watch brings it round again.
     pub(crate) async fn hold<K: Custom>(&self, object: &K) -> Result<bool> {
-        let is_held = object.finalizers().iter().any(|finalizer| finalizer == FINALIZER);
+        let is_held = is_held(object);
         if !is_held && !object.is_deleted() {
             self.set_finalizers(object, [object.finalizers(), &[FINALIZER.into()]].concat()).await?;
         }
@@ -213,13 +230,19 @@ impl Context {
     }
 
     pub(crate) async fn release<K: Custom>(&self, object: &K) -> Result<()> {
-        self.set_finalizers(object, object.finalizers().iter().filter(|it| *it != FINALIZER).cloned().collect()).await
+        self.set_finalizers(object, object.finalizers().iter().filter(|it| *it != FINALIZER).cloned().collect())
+            .await
+            .map(drop)
     }
 
-    async fn set_finalizers<K: Custom>(&self, object: &K, finalizers: Vec<String>) -> Result<()> {
+    /// Returns what is stored.
+    pub(crate) async fn set_finalizers<K: Resource<DynamicType = ()>>(
+        &self,
+        object: &K,
+        finalizers: Vec<String>,
+    ) -> Result<DynamicObject> {
         let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
-        self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
-        Ok(())
+        Ok(self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?)
     }
 
     /// Has `owner` control the object, so that it goes when that does.

@@ -29,10 +29,12 @@ mod node;
 mod ops;
 mod pillar;
 mod placement;
+mod pod_spec;
 mod pods;
 mod pool;
 mod protection;
 mod shard_groups;
+mod showing;
 mod snapshot_api;
 mod volumes;
 mod workers;
@@ -156,7 +158,7 @@ async fn serve(context: Arc<Context>, election: &Election) -> Result<()> {
     context.caches.filled().await;
     // Every replica answers the API server.
     let webhook = admission::Webhook::bind(&context).await?;
-    let _shown = varve_monitor::show(monitoring::Operator(context.clone()));
+    let _shown = varve_monitor::show(showing::Operator(context.clone()));
     let lead = async {
         election.win().await;
         tracing::info!("leading");

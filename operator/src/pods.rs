@@ -4,13 +4,8 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::{ResourceExt, api::ListParams};
-use serde_json::{Value, json};
 
-use crate::{
-    Result,
-    children::{WORKLOAD_LABEL, with},
-    context::Context,
-};
+use crate::{Result, children::WORKLOAD_LABEL, context::Context};
 
 impl Context {
     pub(crate) fn pods_of(&self, workload: &str) -> Vec<Arc<Pod>> {
@@ -19,12 +14,6 @@ impl Context {
 
     pub(crate) async fn fresh_pods_of(&self, workload: &str) -> Result<Vec<Pod>> {
         Ok(self.api::<Pod>().list(&ListParams::default().labels(&format!("{WORKLOAD_LABEL}={workload}"))).await?.items)
-    }
-
-    /// A container that runs one of Varve's daemons, and logs as the operator does.
-    pub(crate) fn daemon(&self, name: &str, image: &str, mut arguments: Vec<String>) -> Value {
-        arguments.extend(self.config.json_logs.then(|| "--output=json".into()));
-        container(name, image, "varve", arguments)
     }
 }
 
@@ -87,50 +76,4 @@ pub(crate) fn trouble(pod: &Pod) -> Option<String> {
         || status.conditions.iter().flatten().find_map(|it| it.message.as_deref().filter(|_| it.status != "True"));
     let why = of_container.or_else(unmet).unwrap_or("it has not started yet");
     Some(format!("pod {}: {}", pod.name_any(), varve_proto::names::one_line(why.trim_start_matches("varve: "))))
-}
-
-/// What all of Varve's containers have in common. `program` is run without a shell.
-pub(crate) fn container(name: &str, image: &str, program: &str, arguments: Vec<String>) -> Value {
-    json!({
-        "name": name,
-        "image": image,
-        "command": [program],
-        "args": arguments,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    })
-}
-
-pub(crate) fn unprivileged() -> Value {
-    json!({
-        "allowPrivilegeEscalation": false,
-        "capabilities": {"drop": ["ALL"]},
-        "readOnlyRootFilesystem": true,
-        "seccompProfile": {"type": "RuntimeDefault"},
-    })
-}
-
-/// For a container that reads no file of root's.
-pub(crate) fn powerless() -> Value {
-    with(unprivileged(), json!({"runAsNonRoot": true, "runAsUser": 65532}))
-}
-
-pub(crate) fn from_field(variable: &str, field: &str) -> Value {
-    json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}})
-}
-
-pub(crate) fn mount(name: &str, path: &str) -> Value {
-    json!({"name": name, "mountPath": path})
-}
-
-pub(crate) fn host_path(name: &str, path: &str, kind: &str) -> Value {
-    json!({"name": name, "hostPath": {"path": path, "type": kind}})
-}
-
-pub(crate) fn secret_volume(name: &str, secret: &str) -> Value {
-    json!({"name": name, "secret": {"secretName": secret, "defaultMode": 0o400}})
-}
-
-/// Splits a line that the operator has put together from names and numbers.
-pub(crate) fn arguments(line: &str) -> Vec<String> {
-    line.split_whitespace().map(Into::into).collect()
 }

@@ -4,7 +4,6 @@ use std::{
     error::Error,
     fs, io,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, ServerTlsConfig, Uri};
@@ -22,19 +21,7 @@ pub const SERVING_KEY_FILE: &str = "serving.key";
 /// A caller that has this expects the name in it, in place of [`SERVER_NAME`].
 pub const SERVER_NAME_FILE: &str = "server-name";
 
-/// A peer that has been quiet for `interval` is pinged, and given up if it has not answered after `timeout`.
-pub struct Pings {
-    pub interval: Duration,
-    pub timeout: Duration,
-}
-
-/// A silent node is noticed within 1.5 s, which leaves half of a failover's 3 s for the takeover. A live one answers
-/// from a thread that does nothing else, and would have to be kept off the processor for a whole second.
-pub const SERVER_PINGS: Pings = Pings { interval: Duration::from_millis(500), timeout: Duration::from_secs(1) };
-/// A silent control plane is noticed within 2.5 s, which is as long as it may take to elect another.
-pub const CLIENT_PINGS: Pings = Pings { interval: Duration::from_secs(1), timeout: Duration::from_millis(1500) };
-/// For the TCP connection, and again for the TLS handshake.
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+pub use varve_types::timing::{CLIENT_PINGS, CONNECT_TIMEOUT, SERVER_PINGS};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {

@@ -51,5 +51,5 @@ pub const PAGE_ITEMS: usize = 500;
 pub const MAX_ADMIN_REQUEST_BYTES: usize = 128 << 10;
 /// Fits a report in which every device holds every volume.
 pub const MAX_NODE_REQUEST_BYTES: usize = 32 << 20;
-/// Fits a desired state with every group, and a full head with full allow-lists.
+/// Fits a desired state with every group, and a full head whose volumes have 16 hosts with the longest NQNs each.
 pub const MAX_RESPONSE_BYTES: usize = 64 << 20;

@@ -5,13 +5,13 @@ use std::{
     collections::BTreeMap,
     rc::Rc,
     sync::Arc,
-    time::Duration,
 };
 
 use varve_control_plane::model;
 use varve_io::{LocalFuture, Network, Runtime, Signal};
 use varve_journal::Authority;
 use varve_node::Control;
+use varve_types::timing::{CALL_DEADLINE, FIRST_PAUSE, LONGEST_PAUSE};
 use varve_types::{
     Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, SurveyPage, VolumeId,
 };
@@ -20,10 +20,6 @@ use crate::{
     channel::Sender,
     plane::{self, Answer, Call, ControlPlane, ToNode, ToPlane},
 };
-
-const CALL_DEADLINE: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Agent {
     runtime: Rc<dyn Runtime>,

@@ -13,7 +13,7 @@ use std::{
 
 use bytes::Bytes;
 use varve_io::{Inbox, Network, Outbox, Runtime, Stream};
-use varve_proto::dial::{CLIENT_PINGS, CONNECT_TIMEOUT, Pings, SERVER_PINGS};
+use varve_types::timing::{CLIENT_PINGS, CONNECT_TIMEOUT, Pings, SERVER_PINGS};
 
 const PING: &[u8] = &[0];
 const MESSAGE: &[u8] = &[1];

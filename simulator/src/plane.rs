@@ -18,6 +18,7 @@ use varve_control_plane::{
 };
 use varve_io::{Runtime, Signal, Stream, Time};
 use varve_sim::Process;
+use varve_types::timing::{LONGEST_REST, SETTLE_AFTER_ARRIVAL, SETTLE_AFTER_START};
 use varve_types::{
     Activation, AuthorityError, ClusterId, DesiredState, DeviceId, Epoch, EpochGrant, HeadReport, NodeId, NodeReport,
     PeerKey, PoolId, SurveyPage, VolumeId,
@@ -34,16 +35,11 @@ pub(crate) const CLUSTER: ClusterId = ClusterId::from_bytes([7; 16]);
 pub(crate) const IP: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 200));
 pub(crate) const ADDRESS: SocketAddr = SocketAddr::new(IP, 7400);
 
-/// The server rests for up to this long after steering, and so takes several reports together.
-const LONGEST_REST: Duration = Duration::from_millis(100);
 /// A session that is slow to send skips states.
 const LONGEST_SEND: Duration = Duration::from_millis(20);
 const LONGEST_UNWRAP: Duration = Duration::from_millis(400);
 /// More decisions in a row than this are undoing each other.
 const MAX_STEPS: usize = 1000;
-/// As the server does, a grant waits this long for nodes that are probably on their way.
-const SETTLE_AFTER_START: Duration = Duration::from_secs(2);
-const SETTLE_AFTER_ARRIVAL: Duration = Duration::from_secs(1);
 
 pub(crate) enum ToPlane {
     Hello(Node),

@@ -7,13 +7,14 @@ use std::time::Duration;
 use uuid::Uuid;
 use varve_backup::retention::Retention;
 use varve_proto::{
-    limits::{MAX_POLICIES, MAX_POLICIES_PER_VOLUME, MAX_RUNNING_TASKS},
+    limits::{MAX_POLICIES, MAX_POLICIES_PER_VOLUME},
     names::check_name,
 };
 use varve_types::{BLOCK_BYTES, BackupId, BackupStore, KeyId, Route, SnapshotId, TransferId, TransferState, VolumeId};
 
+use super::tasks::{Started, found};
 use super::{
-    Decision, Ensured, Refusal,
+    Decision, Refusal,
     batch::Batch,
     check_room, check_usable, snapshots, tasks, transfers, unfit,
     volumes::{self, NewVolume},
@@ -25,8 +26,6 @@ use crate::model::{
 
 /// A scheduled backup that fails is tried again after this, or after its interval if that is shorter.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
-
-type Started = Result<Decision<Option<Ensured<TaskId>>>, Refusal>;
 
 pub fn store(cluster: &Cluster) -> Result<&BackupStore, Refusal> {
     cluster.provisions.store.as_ref().ok_or(Refusal::NoStore)
@@ -120,15 +119,9 @@ pub fn user_of(cluster: &Cluster, id: BackupId) -> Option<&Task> {
 
 fn start(cluster: &Cluster, mut changes: Vec<Change>, work: Work, subject: String) -> Started {
     store(cluster)?;
-    check_room("running tasks", cluster.running_tasks().count(), MAX_RUNNING_TASKS)?;
-    let task = tasks::new(cluster, 0, work, subject);
-    let outcome = Some(Ensured { id: task.id, created: true });
-    changes.push(Change::Put(Record::Task(task)));
-    Ok(Decision::new(cluster, changes, outcome))
-}
-
-fn found(cluster: &Cluster, task: Option<&Task>) -> Started {
-    Ok(Decision::unchanged(cluster, task.map(|task| Ensured { id: task.id, created: false })))
+    let (task, outcome) = tasks::start(cluster, work, subject)?;
+    changes.push(Change::Put(task));
+    Ok(Decision::new(cluster, changes, Some(outcome)))
 }
 
 pub fn begin(cluster: &Cluster, volume: &str, id: BackupId, policy: Option<&str>) -> Started {

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use varve_proto::limits::MAX_RUNNING_TASKS;
 use varve_types::{DeviceId, NodeId};
 
-use super::{Decision, Ensured, Refusal, batch::Batch, check_room, members::find_node, tasks};
+use super::{Decision, Ensured, Refusal, batch::Batch, members::find_node, tasks};
 use crate::model::{Change, Cluster, Device, DeviceStatus, Duty, Outcome, Record, Standing, Task, TaskId, Work};
 
 /// A node that is up without one of its devices may still be looking for it.
@@ -97,11 +96,9 @@ fn take_out(
 }
 
 fn start(cluster: &Cluster, batch: &mut Batch, work: Work, subject: String) -> Result<Ensured<TaskId>, Refusal> {
-    check_room("running tasks", cluster.running_tasks().count(), MAX_RUNNING_TASKS)?;
-    let task = tasks::new(cluster, 0, work, subject);
-    let id = task.id;
-    batch.put(Record::Task(task));
-    Ok(Ensured { id, created: true })
+    let (task, outcome) = tasks::start(cluster, work, subject)?;
+    batch.put(task);
+    Ok(outcome)
 }
 
 /// The outcome is the task that empties it, unless that has been done.

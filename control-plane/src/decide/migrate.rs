@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use varve_proto::limits::{MAX_RUNNING_TASKS, MAX_VOLUMES_PER_HEAD};
+use varve_proto::limits::MAX_VOLUMES_PER_HEAD;
 use varve_types::{HeadState, NodeId, VolumeId};
 
 use super::{
@@ -51,11 +51,9 @@ pub fn begin(
         return Err(Refusal::NodeUnfit { name: node.name.clone(), why });
     }
     check_room("volumes on a node", cluster.load.heads.of(node.id), MAX_VOLUMES_PER_HEAD)?;
-    check_room("running tasks", cluster.running_tasks().count(), MAX_RUNNING_TASKS)?;
     let work = Work::Migrate { volume: volume.id, to: node.id, patience };
-    let task = tasks::new(cluster, 0, work, format!("volume {name} to {}", node.name));
-    let outcome = Some(Ensured { id: task.id, created: true });
-    Ok(Decision::put(cluster, Record::Task(task), outcome))
+    let (task, outcome) = tasks::start(cluster, work, format!("volume {name} to {}", node.name))?;
+    Ok(Decision::put(cluster, task, Some(outcome)))
 }
 
 fn unfitness(cluster: &Cluster, node: NodeId) -> Option<&'static str> {

@@ -1,19 +1,17 @@
 //! The tasks in which a volume's head writes its data anew: flattening a clone, and changing a scheme.
 
-use varve_proto::limits::MAX_RUNNING_TASKS;
 use varve_types::{Layout, Scheme};
 
-use super::{Decision, Ensured, Refusal, batch::Batch, check_room, health::head_obstacle, tasks, unfit, volumes};
-use crate::model::{Change, Cluster, Outcome, Record, Tally, Task, TaskId, Volume, Work};
-
-type Started = Result<Decision<Option<Ensured<TaskId>>>, Refusal>;
+use super::tasks::Started;
+use super::{Decision, Refusal, batch::Batch, health::head_obstacle, tasks, unfit, volumes};
+use crate::model::{Change, Cluster, Outcome, Record, Tally, Task, Volume, Work};
 
 fn running<'a>(cluster: &'a Cluster, work: &Work) -> Option<&'a Task> {
     cluster.running_tasks().find(|task| task.work == *work)
 }
 
 fn found(cluster: &Cluster, work: &Work) -> Started {
-    Ok(Decision::unchanged(cluster, running(cluster, work).map(|task| Ensured { id: task.id, created: false })))
+    tasks::found(cluster, running(cluster, work))
 }
 
 fn start(cluster: &Cluster, volume: Volume, work: Work, subject: String) -> Started {
@@ -23,12 +21,10 @@ fn start(cluster: &Cluster, volume: Volume, work: Work, subject: String) -> Star
     if cluster.snapshots_of(volume.id).any(|snapshot| cluster.clone_count(snapshot.id) > 0) {
         return Err(unfit(&volume, "has clones that read its blocks in place: flatten or delete those first"));
     }
-    check_room("running tasks", cluster.running_tasks().count(), MAX_RUNNING_TASKS)?;
     let replaced = running(cluster, &work).map(|old| old.ended(cluster.now, Outcome::Cancelled, "it was reversed"));
-    let task = tasks::new(cluster, 0, work, subject);
-    let outcome = Some(Ensured { id: task.id, created: true });
-    let records = [Record::Volume(volume), Record::Task(task)].into_iter().chain(replaced.map(Record::Task));
-    Ok(Decision::new(cluster, records.map(Change::Put).collect(), outcome))
+    let (task, outcome) = tasks::start(cluster, work, subject)?;
+    let records = [Record::Volume(volume), task].into_iter().chain(replaced.map(Record::Task));
+    Ok(Decision::new(cluster, records.map(Change::Put).collect(), Some(outcome)))
 }
 
 /// The outcome is the task, unless the volume borrows nothing.

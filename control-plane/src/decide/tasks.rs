@@ -2,12 +2,12 @@
 
 use std::{cell::LazyCell, collections::BTreeMap, time::Duration};
 
-use varve_proto::limits::MAX_FINISHED_TASKS;
+use varve_proto::limits::{MAX_FINISHED_TASKS, MAX_RUNNING_TASKS};
 
 use super::{
-    Decision, Refusal, backups,
+    Decision, Ensured, Refusal, backups,
     batch::Batch,
-    evacuate,
+    check_room, evacuate,
     handovers::{self, Mover},
     migrate, rebalance, rework, scrub,
 };
@@ -30,6 +30,21 @@ struct Flight {
     total_bytes: u64,
     at_work: bool,
     obstacle: Option<String>,
+}
+
+/// The outcome is the task, unless there is nothing to do.
+pub(super) type Started = Result<Decision<Option<Ensured<TaskId>>>, Refusal>;
+
+/// A task that a caller asks for, of which only so many may run.
+pub(super) fn start(cluster: &Cluster, work: Work, subject: String) -> Result<(Record, Ensured<TaskId>), Refusal> {
+    check_room("running tasks", cluster.running_tasks().count(), MAX_RUNNING_TASKS)?;
+    let task = new(cluster, 0, work, subject);
+    let outcome = Ensured { id: task.id, created: true };
+    Ok((Record::Task(task), outcome))
+}
+
+pub(super) fn found(cluster: &Cluster, task: Option<&Task>) -> Started {
+    Ok(Decision::unchanged(cluster, task.map(|task| Ensured { id: task.id, created: false })))
 }
 
 /// `earlier` counts the tasks that the same decision has made before this one.

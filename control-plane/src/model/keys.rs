@@ -41,7 +41,7 @@ pub struct Unwrapped {
     pub trouble: Option<String>,
 }
 
-fn cipher(key: &WrappingKey) -> LessSafeKey {
+pub(crate) fn cipher(key: &WrappingKey) -> LessSafeKey {
     LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &key.0).expect("it has the length"))
 }
 

@@ -30,6 +30,7 @@ use std::{
 
 pub use devices::{DeviceStatus, Domain, Fullness};
 pub use events::{Event, Events, Severity};
+pub(crate) use keys::cipher;
 pub use keys::{Keyring, Unwrapped, WrappedKey, Wrapper};
 pub use label::Label;
 pub use load::{Counts, Load};

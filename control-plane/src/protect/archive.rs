@@ -15,9 +15,9 @@ use varve_types::{BackupId, BackupStore, ClusterId, VolumeId};
 
 use super::Protector;
 use crate::{
+    clock::now,
     decide::{Refusal, backups},
     model::Cluster,
-    steering::now,
 };
 
 /// Volumes share locks, so that there is a bounded number.

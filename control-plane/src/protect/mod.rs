@@ -8,7 +8,7 @@ mod rounds;
 mod schedule;
 mod tasks;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 pub(crate) use archive::store_status;
 
@@ -31,13 +31,6 @@ impl Protector {
 
     /// Never returns.
     pub(crate) async fn run(self: Arc<Self>) {
-        let (mut changes, mut tended) = (self.plane.watch_desired(), BTreeSet::new());
-        loop {
-            let clusters: Vec<_> = self.plane.current().state.clusters.keys().copied().collect();
-            for cluster in clusters.into_iter().filter(|cluster| tended.insert(*cluster)) {
-                tokio::spawn(schedule::run(Arc::clone(&self), cluster));
-            }
-            _ = changes.changed().await;
-        }
+        self.plane.for_each_cluster(|cluster| drop(tokio::spawn(schedule::run(Arc::clone(&self), cluster)))).await;
     }
 }

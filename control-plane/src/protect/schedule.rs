@@ -12,9 +12,9 @@ use varve_types::{BackupId, ClusterId, VolumeId};
 
 use super::Protector;
 use crate::{
+    clock::now,
     decide::{backups, health::head_obstacle, orders, replication::send},
     model::{Cluster, TaskId, Work},
-    steering::now,
 };
 
 /// Of each kind at once. Nodes take only a few transfers at a time, so more would only hold snapshots for longer.

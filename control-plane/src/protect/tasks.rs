@@ -11,9 +11,9 @@ use varve_types::{ClusterId, Route, SnapshotId, TransferState, VolumeId};
 use super::{Protector, archive::millis};
 use crate::{
     PlaneError,
+    clock::now,
     decide::{backups, transfers},
     model::{BackupRef, Cluster, Format, Snapshot, SnapshotState, TaskId, TaskNote, Work},
-    steering::now,
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);

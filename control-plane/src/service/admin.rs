@@ -56,9 +56,7 @@ impl AdminApi {
     }
 
     fn volume(&self, cluster: ClusterId, id: VolumeId) -> Reply<v1::Volume> {
-        let volume =
-            self.plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|it| describe::volume(cluster, it)));
-        volume.map(Response::new).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))
+        publish::described(&self.plane, cluster, id).map(Response::new)
     }
 
     fn read<T, R>(

@@ -11,7 +11,7 @@ use varve_proto::{
 };
 use varve_types::{ClusterId, SnapshotId, StripSize, VolumeId};
 
-use super::{describe, publish, requests::wishes, snapshots};
+use super::{publish, requests::wishes, snapshots};
 use crate::{
     PlaneError,
     decide::{
@@ -75,8 +75,7 @@ pub(super) async fn create_volume(
     // Its layout may be new. If the caller leaves before this ends, publishing does the same.
     plane.reconcile(cluster).await?;
     snapshots::until_cloned(plane, cluster, id, Instant::now() + publish::COURTESY_WAIT).await?;
-    let volume = plane.read(cluster, |cluster| cluster.volumes.get(&id).map(|v| describe::volume(cluster, v)));
-    let volume = volume.ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?;
+    let volume = publish::described(plane, cluster, id)?;
     if created {
         info!(volume = volume.name, %id, head = volume.head, "volume created");
     }

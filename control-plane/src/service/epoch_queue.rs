@@ -26,10 +26,11 @@ type Queues = BTreeMap<ClusterId, VecDeque<((NodeId, Call), Reply)>>;
 
 /// A cluster has a queue for as long as a task is working it off.
 #[derive(Default)]
-pub(crate) struct EpochQueue(Mutex<Queues>);
+pub(super) struct EpochQueue(Mutex<Queues>);
 
 impl EpochQueue {
     pub(super) async fn call(
+        self: &Arc<Self>,
         plane: &Arc<Plane>,
         cluster: ClusterId,
         caller: NodeId,
@@ -37,10 +38,10 @@ impl EpochQueue {
     ) -> Result<Option<EpochGrant>, Status> {
         let (reply, answer) = oneshot::channel();
         let start = || {
-            tokio::spawn(work_off(Arc::clone(plane), cluster));
+            tokio::spawn(work_off(Arc::clone(self), Arc::clone(plane), cluster));
             VecDeque::new()
         };
-        plane.epoch_queue.lock().entry(cluster).or_insert_with(start).push_back(((caller, call), reply));
+        self.lock().entry(cluster).or_insert_with(start).push_back(((caller, call), reply));
         answer.await.map_err(|_| PlaneError::Stopping)?
     }
 
@@ -49,10 +50,10 @@ impl EpochQueue {
     }
 }
 
-async fn work_off(plane: Arc<Plane>, cluster: ClusterId) {
+async fn work_off(pending: Arc<EpochQueue>, plane: Arc<Plane>, cluster: ClusterId) {
     loop {
         let calls: Vec<_> = {
-            let mut queues = plane.epoch_queue.lock();
+            let mut queues = pending.lock();
             let queue = queues.entry(cluster).or_default();
             // A grant that nobody waits for would only cancel the one that its caller has asked for since.
             queue.retain(|(_, reply)| !reply.is_closed());
@@ -67,7 +68,7 @@ async fn work_off(plane: Arc<Plane>, cluster: ClusterId) {
             Ok(answers) => answers.into_iter().map(|answer| answer.map_err(Status::from)).collect(),
             Err(failure) => vec![Err(Status::from(failure)); count],
         };
-        let mut queues = plane.epoch_queue.lock();
+        let mut queues = pending.lock();
         for ((_, reply), answer) in queues.entry(cluster).or_default().drain(..answers.len()).zip(answers) {
             // The caller may have given up meanwhile.
             _ = reply.send(answer);

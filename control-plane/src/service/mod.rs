@@ -22,7 +22,6 @@ mod tasks;
 mod watch;
 
 pub(crate) use admin::AdminApi;
-pub(crate) use epoch_queue::EpochQueue;
 pub(crate) use node::NodeApi;
 pub(crate) use rates::Rates;
 use tonic::{Code, Request, Status};

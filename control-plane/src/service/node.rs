@@ -26,10 +26,15 @@ use crate::{
 const HELLO_DEADLINE: Duration = Duration::from_secs(10);
 
 pub(crate) struct NodeApi {
-    pub(crate) plane: Arc<Plane>,
+    plane: Arc<Plane>,
+    epochs: Arc<EpochQueue>,
 }
 
 impl NodeApi {
+    pub(crate) fn new(plane: Arc<Plane>) -> Self {
+        Self { plane, epochs: Arc::default() }
+    }
+
     fn member<T>(&self, request: &Request<T>) -> Result<(ClusterId, NodeId), Status> {
         let (cluster, name) = authorize_node(request)?;
         let current = self.plane.current();
@@ -78,7 +83,7 @@ impl NodeService for NodeApi {
         let avoid = device_ids_from_wire(&request.get_ref().avoid)?;
         // The first node back after a power cut would otherwise get a journal that cannot lose a member.
         self.plane.settle(cluster, |cluster| epochs::is_grant_due(cluster, volume)).await;
-        let grant = EpochQueue::call(&self.plane, cluster, node, Call::Grant { volume, avoid }).await?;
+        let grant = self.epochs.call(&self.plane, cluster, node, Call::Grant { volume, avoid }).await?;
         Ok(Response::new(grant.expect("the answer to a grant").into()))
     }
 
@@ -88,7 +93,7 @@ impl NodeService for NodeApi {
     ) -> Result<Response<v1::ActivateEpochResponse>, Status> {
         let (cluster, node) = self.member(&request)?;
         let activation = Activation::try_from(request.into_inner())?;
-        EpochQueue::call(&self.plane, cluster, node, Call::Activate(activation)).await?;
+        self.epochs.call(&self.plane, cluster, node, Call::Activate(activation)).await?;
         info!(volume = %activation.volume, epoch = %activation.epoch, "epoch activated");
         Ok(Response::new(v1::ActivateEpochResponse {}))
     }

@@ -109,7 +109,7 @@ pub(super) async fn unpublish(
             )));
         }
     };
-    Ok(v1::UnpublishVolumeResponse { volume: described(plane, cluster, id), removed, head_offline })
+    Ok(v1::UnpublishVolumeResponse { volume: described(plane, cluster, id).ok(), removed, head_offline })
 }
 
 pub(super) async fn record_format(
@@ -127,7 +127,7 @@ pub(super) async fn record_format(
     let record =
         move |cluster: &Cluster| publications::record_format(cluster, &request.name, &request.host_nqn, format);
     let id = plane.change(cluster, record).await?;
-    described(plane, cluster, id).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))
+    described(plane, cluster, id)
 }
 
 pub(super) async fn resize(
@@ -161,7 +161,7 @@ async fn until_applied(plane: &Plane, cluster: ClusterId, id: VolumeId) -> Resul
         }
         None => true,
     };
-    Ok((described(plane, cluster, id).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))?, is_applied))
+    Ok((described(plane, cluster, id)?, is_applied))
 }
 
 pub(super) async fn delete(
@@ -189,10 +189,10 @@ pub(super) fn deadline(timeout_ms: Option<u32>) -> Instant {
     Instant::now() + timeout_ms.map_or(USUAL_WAIT, |ms| Duration::from_millis(ms.into())).min(LONGEST_WAIT)
 }
 
-fn described(plane: &Plane, cluster: ClusterId, id: VolumeId) -> Option<v1::Volume> {
-    plane.read(cluster, |cluster| {
-        cluster.volumes.get(&id).filter(|it| !it.is_hidden).map(|it| describe::volume(cluster, it))
-    })
+pub(super) fn described(plane: &Plane, cluster: ClusterId, id: VolumeId) -> Result<v1::Volume, Status> {
+    let shown =
+        |cluster: &Cluster| cluster.volumes.get(&id).filter(|it| !it.is_hidden).map(|it| describe::volume(cluster, it));
+    plane.read(cluster, shown).ok_or_else(|| Status::aborted("the volume was deleted meanwhile"))
 }
 
 fn has_applied(cluster: &Cluster, node: NodeId, revision: u64) -> bool {

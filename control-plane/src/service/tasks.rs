@@ -82,6 +82,13 @@ pub(super) fn describe<'a>(cluster: &'a Cluster, tasks: impl Iterator<Item = &'a
             repaired: progress.done.repaired,
             lost: progress.done.lost,
             skipped_devices: if let Work::Scrub { skipped, .. } = task.work { skipped } else { 0 },
+            r#move: match task.work {
+                Work::Migrate { volume, to, .. } => cluster
+                    .nodes
+                    .get(&to)
+                    .map(|node| v1::task::Move { volume_id: volume.to_string(), to: node.name.clone() }),
+                _ => None,
+            },
             started_unix_seconds: task.started.as_secs(),
             ended_unix_seconds: task.end.as_ref().map(|end| end.at.as_secs()),
         }

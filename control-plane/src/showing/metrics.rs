@@ -6,7 +6,7 @@ use varve_monitor::{Labels, Sheet};
 use varve_proto::v1::{self, DeviceState, Health};
 
 use super::word;
-use crate::{decide::health::Assessor, model::Cluster, service::describe, steering};
+use crate::{clock, decide::health::Assessor, model::Cluster, service::describe};
 
 const TASK_KINDS: [&str; 10] =
     ["repair", "drain", "rebalance", "migrate", "scrub", "flatten", "recode", "backup", "restore", "verify"];
@@ -77,7 +77,7 @@ fn of_tasks(sheet: &mut Sheet, own: &Labels<'_>, cluster: &Cluster) {
 }
 
 fn of_protection(sheet: &mut Sheet, own: &Labels<'_>, cluster: &Cluster) {
-    let age = |at: Duration| steering::now().saturating_sub(at).as_secs_f64();
+    let age = |at: Duration| clock::now().saturating_sub(at).as_secs_f64();
     for policy in cluster.provisions.backup_policies.values() {
         let own = with(own, &[("policy", &policy.name)]);
         if let Some(at) = policy.last_backup {

@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use nix::sys::stat::makedev;
+use varve_probe::parse_device_number;
 
 pub(super) fn attribute(dir: &Path, name: &str) -> String {
     fs::read_to_string(dir.join(name)).unwrap_or_default().trim().to_owned()
@@ -15,12 +15,6 @@ pub(super) fn attribute(dir: &Path, name: &str) -> String {
 
 pub(super) fn children(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// As sysfs and mountinfo write it: `259:0`.
-pub(super) fn parse_device_number(text: &str) -> Option<u64> {
-    let (major, minor) = text.split_once(':')?;
-    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
 }
 
 #[derive(Clone, Debug)]

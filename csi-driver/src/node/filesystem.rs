@@ -2,12 +2,11 @@
 
 use std::{ffi::OsStr, path::Path};
 
-use tokio::process::Command;
 use tonic::Status;
 use varve_probe::{Contents, OpenDevice};
-use varve_proto::{names::one_line, v1::Format};
+use varve_proto::v1::Format;
 
-use super::{blocking, device::Device, failed};
+use super::{blocking, device::Device, failed, tools::run};
 use crate::{capability::Filesystem, parameters::mkfs_arguments};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -18,11 +17,7 @@ enum Verdict {
 
 /// Both the record and the volume itself have to say that there is nothing to lose.
 fn judge(record: Format, contents: &Contents, wanted: Option<Filesystem>) -> Result<Verdict, String> {
-    let found = match contents {
-        Contents::Foreign(what) if what == "an XFS filesystem" => Some(Filesystem::Xfs),
-        Contents::Foreign(what) if what.starts_with("an ext") => Some(Filesystem::Ext4),
-        _ => None,
-    };
+    let found = contents.is_xfs().then_some(Filesystem::Xfs).or(contents.is_ext().then_some(Filesystem::Ext4));
     match (record, contents, found) {
         // It was blank when that was recorded, and has been mounted by nobody since.
         (Format::Begun, ..) | (Format::Never, Contents::Blank, _) => Ok(Verdict::Format),
@@ -33,21 +28,6 @@ fn judge(record: Format, contents: &Contents, wanted: Option<Filesystem>) -> Res
         (_, Contents::Foreign(what), _) => {
             Err(format!("it holds {what}, and not {}", wanted.unwrap_or(Filesystem::USUAL)))
         }
-    }
-}
-
-/// Gives what it printed.
-pub(super) fn run<'a>(
-    program: &str,
-    arguments: impl IntoIterator<Item = &'a OsStr>,
-) -> impl Future<Output = Result<String, Status>> {
-    let output = Command::new(program).args(arguments).output();
-    async move {
-        let output = output.await.map_err(failed(format!("run {program}")))?;
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into());
-        }
-        Err(Status::internal(format!("{program} failed: {}", one_line(String::from_utf8_lossy(&output.stderr).trim()))))
     }
 }
 

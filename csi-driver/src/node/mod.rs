@@ -9,6 +9,7 @@ mod paths;
 mod pillar;
 mod publish;
 mod stage;
+mod tools;
 mod vdo;
 
 use std::{io, sync::Arc};

@@ -41,7 +41,8 @@ pub(super) fn top_device(volume: VolumeId) -> Option<Device> {
 
 /// Also if that cannot be told.
 pub(super) fn is_in_use(device: &Device) -> bool {
-    device.holders().next().is_some() || !mounts::all().is_ok_and(|all| !all.iter().any(|it| leads_to(it, device)))
+    device.holders().next().is_some()
+        || !mounts::Mount::all().is_ok_and(|all| !all.iter().any(|it| leads_to(it, device)))
 }
 
 fn mount_at(point: &Path) -> Result<Option<Mount>, Status> {
@@ -75,7 +76,7 @@ pub(super) fn publish(request: v1::NodePublishVolumeRequest) -> Result<v1::NodeP
     if let Some(device) = &raw {
         // A read-only mount of a device node lets writes through. The device's own flag holds for all its pods, so it is
         // set only for the first. Beside a writer, a reader is held back by the kubelet's rule in its cgroup.
-        let mounts = mounts::all().map_err(failed("read the mount table"))?;
+        let mounts = mounts::Mount::all().map_err(failed("read the mount table"))?;
         if !is_read_only || !mounts.iter().any(|mount| is_node_of(mount, device)) {
             device.set_read_only(is_read_only).map_err(failed("set whether the device is read-only"))?;
         }
@@ -144,7 +145,7 @@ pub(super) async fn expand(request: v1::NodeExpandVolumeRequest) -> Result<v1::N
     if mount.device == device.number {
         let filesystem = Filesystem::parse(&mount.filesystem).map_err(Status::failed_precondition)?;
         // The pod's own mount may be read-only.
-        let all = mounts::all().map_err(failed("read the mount table"))?;
+        let all = mounts::Mount::all().map_err(failed("read the mount table"))?;
         let writable = all.into_iter().find(|other| other.device == mount.device && !other.is_read_only);
         filesystem::grow(filesystem, &device.path, &writable.unwrap_or(mount).point).await?;
     }

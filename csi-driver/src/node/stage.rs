@@ -95,7 +95,7 @@ pub(super) async fn unmount(request: &v1::NodeUnstageVolumeRequest) -> Result<Vo
     let point = required("staging_target_path", &request.staging_target_path)?.to_owned();
     let volume = identity_of(&request.volume_id)?;
     blocking(move || mounts::unmount(point.as_ref()).map_err(failed(format!("unmount {point}")))).await?;
-    let (device, mounts) = (top_device(volume), mounts::all().map_err(failed("read the mount table"))?);
+    let (device, mounts) = (top_device(volume), mounts::Mount::all().map_err(failed("read the mount table"))?);
     match mounts.iter().find(|mount| device.as_ref().is_some_and(|it| it.number == mount.device)) {
         Some(mount) => Err(Status::failed_precondition(format!("it is still mounted at {}", mount.point.display()))),
         None => Ok(volume),

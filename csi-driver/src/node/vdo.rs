@@ -12,7 +12,7 @@ use varve_types::{BLOCK_BYTES, VolumeId};
 use super::{
     blocking,
     device::{Device, attribute, children},
-    filesystem::run,
+    tools::{load_module, run},
 };
 use crate::reduction::{MOST_FIRST_SLABS, slab_bits, vdo_inner};
 
@@ -88,7 +88,7 @@ pub(super) async fn open(
         below.path.display()
     );
     if !Path::new("/sys/module/dm_vdo").exists() {
-        run("modprobe", ["dm-vdo".as_ref()]).await?;
+        load_module("dm-vdo").await?;
     }
     dmsetup(&["create", &name(volume), "--table", &table]).await?;
     find(volume).ok_or_else(|| Status::unavailable("the dm-vdo device has not appeared"))

@@ -5,11 +5,7 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, Preconditions},
-    runtime::events::EventType,
-};
+use kube::{ResourceExt, runtime::events::EventType};
 use varve_crds::{
     StorageCluster,
     worker_plan::{NodePlan, WorkerPlan},
@@ -175,8 +171,7 @@ pub(super) async fn advance(
     let workers = survey(wanted, &pods, &nodes, &overdue);
     for worker in choose(&workers, &status, limit(cluster, &status) as usize).unwrap_or_default() {
         let Some((pod, uid)) = worker.outdated.clone() else { continue };
-        api.delete_opt(&pod, &DeleteParams::default().preconditions(Preconditions { uid, resource_version: None }))
-            .await?;
+        api.delete_opt(&pod, &crate::context::only(uid)).await?;
         context
             .event(cluster, EventType::Normal, "RestartingWorker", &format!("replacing the pod on {}", worker.name))
             .await;

@@ -21,7 +21,8 @@ use crate::{
     children::{Kind, Owner, count, digest, only_on, pods, with},
     context::{Context, Custom},
     monitoring,
-    pods::{self, arguments, from_field, secret_volume, unprivileged, worker},
+    pod_spec::{arguments, from_field, secret_volume, unprivileged},
+    pods::{self, worker},
 };
 
 /// Stands for all of a pod's template but the list of workers, whose change is no reason to restart the others.

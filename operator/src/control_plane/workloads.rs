@@ -15,7 +15,7 @@ use crate::{
     children::{Kind, Owner, WORKLOAD_LABEL, count, digest, pods, with},
     context::Context,
     monitoring,
-    pods::{arguments, container, from_field, secret_volume, unprivileged},
+    pod_spec::{arguments, container, from_field, secret_volume, unprivileged},
 };
 
 pub(crate) const REPLICAS: &str = "varve-control-plane";

@@ -14,7 +14,7 @@ use crate::{
     children::{Owner, pods, with},
     context::Context,
     monitoring,
-    pods::{arguments, from_field, host_path, mount, secret_volume, unprivileged},
+    pod_spec::{arguments, from_field, host_path, mount, secret_volume, unprivileged},
 };
 
 const SOCKET: &str = "/csi/csi.sock";

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     ResourceExt,
-    api::{DeleteParams, LogParams, Patch, PatchParams, Preconditions},
+    api::{LogParams, Patch, PatchParams},
 };
 use serde_json::json;
 use varve_crds::{
@@ -14,6 +14,7 @@ use varve_crds::{
 use varve_proto::mirror::Contact;
 
 use super::{OPERATION_LABEL, Operation, Plan, Turn, missing, plan, require, target::Target, wait_for, wait_unless};
+use crate::pod_spec;
 use crate::{
     Error, Result,
     admission::operations,
@@ -119,8 +120,7 @@ async fn restart(run: &mut Run) -> Result<Turn> {
     let unready = all.iter().flat_map(|(pods, _)| pods).find(|pod| !pods::is_ready(pod));
     let why = unready.map(|pod| format!("; {} is not ready", pod.name_any())).unwrap_or_default();
     if let Some(pod) = next {
-        let only_it = DeleteParams::default().preconditions(Preconditions { uid: pod.uid(), resource_version: None });
-        run.context.api::<Pod>().delete_opt(&pod.name_any(), &only_it).await?;
+        run.context.api::<Pod>().delete_opt(&pod.name_any(), &crate::context::only(pod.uid())).await?;
     }
     run.advance_to(left);
     wait_unless(left == 0, format!("{left} pod(s) have yet to restart{why}"))?;
@@ -159,8 +159,8 @@ fn numbers(version: &str) -> Vec<u64> {
 async fn preflight(run: &mut Run) -> Result<Turn> {
     let ((local, _), name) = (subject(run)?, format!("varve-preflight-{:.8}", run.uid()));
     let Some(pod) = run.context.caches.pods.get(&name) else {
-        let program = pods::container("varve", &image(run), "varve", vec!["--version".into()]);
-        let more = json!({"imagePullPolicy": local.image_pull_policy, "securityContext": pods::powerless()});
+        let program = pod_spec::container("varve", &image(run), "varve", vec!["--version".into()]);
+        let more = json!({"imagePullPolicy": local.image_pull_policy, "securityContext": pod_spec::powerless()});
         let spec = json!({
             "containers": [with(program, more)],
             "restartPolicy": "Never",

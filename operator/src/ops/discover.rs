@@ -17,6 +17,7 @@ use varve_crds::{
 };
 
 use super::{OPERATION_LABEL, Operation, Plan, Turn, missing, plan, require, target::Target, wait_unless};
+use crate::pod_spec;
 use crate::{
     Error, Result,
     admission::operations,
@@ -142,7 +143,7 @@ async fn probe(run: &mut Run) -> Result<Turn> {
         });
         let spec = json!({
             "nodeName": worker,
-            "containers": [with(pods::container("probe", &context.config.image, "varve", arguments), more)],
+            "containers": [with(pod_spec::container("probe", &context.config.image, "varve", arguments), more)],
             "volumes": [{"name": "dev", "hostPath": {"path": "/dev"}}],
             "restartPolicy": "Never",
             "serviceAccountName": "varve-storage-node",

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams},
+    ResourceExt,
+    api::{DeleteParams, DynamicObject, ListParams},
     runtime::events::EventType,
 };
 use serde_json::json;
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    context::{Context, FINALIZER, MANAGER, is_past},
+    context::{Context, FINALIZER, is_held, is_past},
 };
 
 const CONCURRENT_OPERATIONS: usize = 8;
@@ -61,7 +61,7 @@ async fn look<K: Operation>(op: Arc<K>, context: Arc<Context>) {
         if is_queued {
             return Ok(());
         }
-        let Some(fresh) = api(&*op, &context).get_opt(&op.name_any()).await? else { return Ok(()) };
+        let Some(fresh) = context.api_of(&*op).get_opt(&op.name_any()).await? else { return Ok(()) };
         Run::<K>::new(parse(fresh)?, context.clone()).look().await
     };
     if let Err(error) = outcome.await
@@ -71,16 +71,8 @@ async fn look<K: Operation>(op: Arc<K>, context: Arc<Context>) {
     }
 }
 
-fn api<K: Operation>(op: &K, context: &Context) -> Api<DynamicObject> {
-    context.untyped(&ApiResource::erase::<K>(&()), op.meta().namespace.as_ref())
-}
-
 fn parse<K: Operation>(object: DynamicObject) -> Result<K> {
     object.try_parse().map_err(|error| Error::Waiting(format!("the operation cannot be read: {error}")))
-}
-
-fn is_held(op: &impl Operation) -> bool {
-    op.finalizers().iter().any(|it| it == FINALIZER)
 }
 
 fn wants_out(op: &impl Operation, context: &Context) -> bool {
@@ -155,7 +147,7 @@ impl<K: Operation> Run<K> {
             Found::Lock(lock) if lock.holder() != Some(&name) => {
                 // A lock that names no running operation was left by one that was deleted by force.
                 if let Some(holder) = lock.holder()
-                    && let Some(other) = api(&self.op, &context).get_opt(holder).await?
+                    && let Some(other) = context.api_of(&self.op).get_opt(holder).await?
                     && parse::<K>(other)?.progress().phase == Some(Phase::Running)
                 {
                     return self.queue_behind(holder).await;
@@ -277,7 +269,7 @@ impl<K: Operation> Run<K> {
             self.set_finalizers(self.op.finalizers().iter().filter(|it| *it != FINALIZER).cloned().collect()).await?;
         }
         if self.op.is_obsolete(&context.caches) {
-            api(&self.op, &context).delete_opt(&name, &DeleteParams::default()).await?;
+            context.api_of(&self.op).delete_opt(&name, &DeleteParams::default()).await?;
         }
         Ok(())
     }
@@ -298,18 +290,13 @@ impl<K: Operation> Run<K> {
         self.status.set_progress(self.progress.clone());
         K::note_step(&mut self.status);
         if self.op.status() != Some(&self.status) {
-            let metadata = json!({"resourceVersion": self.op.resource_version()});
-            let patch = json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "metadata": metadata, "status": self.status});
-            let (api, params) = (api(&self.op, &self.context), PatchParams::apply(MANAGER).force());
-            self.op = parse(api.patch_status(&self.op.name_any(), &params, &Patch::Apply(patch)).await?)?;
+            self.op = parse(self.context.write_status(&self.op, &json!(self.status)).await?)?;
         }
         Ok(())
     }
 
     async fn set_finalizers(&mut self, finalizers: Vec<String>) -> Result<()> {
-        let patch = json!({"metadata": {"resourceVersion": self.op.resource_version(), "finalizers": finalizers}});
-        let api = api(&self.op, &self.context);
-        self.op = parse(api.patch(&self.op.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?)?;
+        self.op = parse(self.context.set_finalizers(&self.op, finalizers).await?)?;
         Ok(())
     }
 }

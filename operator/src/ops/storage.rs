@@ -3,10 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Resource, ResourceExt,
-    api::{DeleteParams, Preconditions},
-};
+use kube::{Resource, ResourceExt};
 use varve_crds::{StorageCluster, StorageNode};
 use varve_proto::{
     admin::Client,
@@ -233,8 +230,7 @@ impl Storage {
         if !force {
             self.await_spare(self.nodes_on(pods::worker(pod)), Vec::new()).await?;
         }
-        let only_it = DeleteParams::default().preconditions(Preconditions { uid: pod.uid(), resource_version: None });
-        self.context.api::<Pod>().delete_opt(&pod.name_any(), &only_it).await?;
+        self.context.api::<Pod>().delete_opt(&pod.name_any(), &crate::context::only(pod.uid())).await?;
         Ok(())
     }
 }

@@ -155,9 +155,9 @@ async fn verify(run: &mut Run) -> Result<Turn> {
 async fn cancel(run: &mut Run) -> Result<()> {
     let storage = storage(run)?;
     let Some(volume) = subject(run, &storage).await? else { return Ok(()) };
-    let (cluster, subject) = (storage.name(), format!("volume {} to {}", volume.name, target(run)));
+    let (cluster, ours) = (storage.name(), Some(v1::task::Move { volume_id: volume.id, to: target(run).to_string() }));
     let tasks = storage.client.list_tasks(v1::ListTasksRequest { cluster: cluster.clone() }).await?.tasks;
-    if let Some(task) = tasks.iter().find(|it| it.subject == subject && it.ended_unix_seconds.is_none()) {
+    if let Some(task) = tasks.iter().find(|it| it.r#move == ours && it.ended_unix_seconds.is_none()) {
         storage.client.cancel_task(v1::CancelTaskRequest { cluster, id: task.id }).await?;
     }
     Ok(())

@@ -3,10 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::storage::v1::StorageClass;
-use kube::{
-    Api, ResourceExt,
-    api::{DeleteParams, ObjectMeta, Preconditions},
-};
+use kube::{Api, ResourceExt, api::ObjectMeta};
 use varve_crds::{
     PillarProtocol, PillarStorageClass,
     common::{Finding, readiness, with_findings},
@@ -88,11 +85,7 @@ async fn provide(class: &PillarStorageClass, mut wanted: StorageClass, context: 
         // It may be the cluster's default.
         (wanted.metadata.labels, wanted.metadata.annotations) =
             (present.metadata.labels.clone(), present.metadata.annotations.clone());
-        api.delete_opt(
-            &name,
-            &DeleteParams::default().preconditions(Preconditions { uid: present.uid(), resource_version: None }),
-        )
-        .await?;
+        api.delete_opt(&name, &crate::context::only(present.uid())).await?;
     }
     Ok(match context.create(&api, &wanted).await {
         Ok(true) => Finding::good("StorageClassCreated"),

@@ -10,7 +10,7 @@ use crate::{
     certificates::Trust,
     children::{Kind, Owner, only_on, pods, with},
     context::Context,
-    pods::{arguments, host_path, mount, secret_volume},
+    pod_spec::{arguments, host_path, mount, secret_volume},
 };
 
 const SECRET: &str = "varve-pillar-agent";

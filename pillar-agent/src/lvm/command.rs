@@ -9,8 +9,7 @@ use tonic::Status;
 
 use crate::pool::run;
 
-/// As the target names itself.
-const MODEL: &str = "Varve";
+use varve_node::raw::MODEL;
 
 fn attached_volumes() -> Vec<String> {
     let is_ours =

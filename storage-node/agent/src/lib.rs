@@ -6,7 +6,7 @@
 
 mod session;
 
-use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, thread};
 
 use tokio::{runtime, sync::watch};
 use tonic::{Code, Response, Status};
@@ -16,14 +16,12 @@ use varve_proto::{
     limits::MAX_ROOT_BYTES,
     v1,
 };
+use varve_types::timing::CALL_DEADLINE;
 use varve_types::{
     Activation, AuthorityError, DesiredState, DeviceId, Epoch, EpochGrant, NodeReport, SurveyPage, VolumeId,
 };
 
 use crate::session::{Client, Dialer};
-
-/// Covers waiting for a connection, and the control plane's synced write.
-const CALL_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct AgentConfig {

@@ -19,15 +19,13 @@ use varve_proto::{
     limits::MAX_RESPONSE_BYTES,
     v1::{self, follow_request::Message, node_service_client::NodeServiceClient},
 };
+use varve_types::timing::{FIRST_PAUSE, LONGEST_PAUSE};
 use varve_types::{DesiredState, NodeReport};
 
 use crate::replace_if_different;
 
 pub(crate) type Client = NodeServiceClient<Channel>;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
-/// Short, since a restarted control plane takes a node that stays away for two seconds to be offline.
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Two processes with one name take the session from each other. This keeps them from spinning.
 const PAUSE_WHEN_REPLACED: Duration = Duration::from_secs(5);
 /// A search that has lasted this long begins again, with the certificate as it is by then.

@@ -7,6 +7,7 @@
 
 mod aligned;
 mod block;
+mod boxes;
 mod disk;
 mod net;
 mod runtime;
@@ -14,8 +15,9 @@ mod signal;
 
 pub use aligned::AlignedBuf;
 pub use block::{BlockDevice, BlockError, Issuer, Pass};
+pub use boxes::{Inbox, Outbox};
 pub use disk::{Disk, SECTOR_BYTES};
-pub use net::{Inbox, Listener, Network, Outbox, Sibling, Stream, Usher};
+pub use net::{Listener, Network, Sibling, Stream, Usher};
 pub use runtime::{Runtime, Time, yield_now};
 pub use signal::Signal;
 

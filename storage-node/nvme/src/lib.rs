@@ -11,3 +11,6 @@ mod wire;
 
 pub use target::{CAPSULE_BYTES, Export, ExportId, Greeting, HostAccess, Limits, Target};
 pub use wire::{DISCOVERY_NQN, log::Notice, pdu::Violation, status::Status};
+
+/// What the target calls itself in Identify.
+pub const MODEL: &str = "Varve";

@@ -5,6 +5,7 @@
 mod block;
 mod device;
 mod error;
+mod mounts;
 mod open;
 mod signatures;
 #[cfg(test)]
@@ -14,4 +15,5 @@ mod users;
 pub use block::discard;
 pub use device::OpenDevice;
 pub use error::{Cause, ProbeError};
+pub use mounts::{Mount, parse_device_number};
 pub use signatures::Contents;

@@ -27,7 +27,12 @@ pub enum Contents {
     Foreign(String),
 }
 
+// The names that decisions go by.
 const UNKNOWN: &str = "data of an unknown kind";
+const GPT: &str = "a GPT partition table";
+const MBR: &str = "an MBR partition table";
+const XFS: &str = "an XFS filesystem";
+const EXT: [&str; 3] = ["an ext2 filesystem", "an ext3 filesystem", "an ext4 filesystem"];
 
 impl Contents {
     /// Whether it bears the signature of a format that has a name.
@@ -36,7 +41,20 @@ impl Contents {
     }
 
     pub fn is_partition_table(&self) -> bool {
-        matches!(self, Self::Foreign(name) if name.ends_with("partition table"))
+        self.is_one_of(&[GPT, MBR])
+    }
+
+    pub fn is_xfs(&self) -> bool {
+        self.is_one_of(&[XFS])
+    }
+
+    /// Of any generation.
+    pub fn is_ext(&self) -> bool {
+        self.is_one_of(&EXT)
+    }
+
+    fn is_one_of(&self, names: &[&str]) -> bool {
+        matches!(self, Self::Foreign(name) if names.contains(&name.as_str()))
     }
 }
 
@@ -82,7 +100,7 @@ impl Sample {
             (&zfs, &0x00ba_b10c_u64.to_le_bytes(), "a member of a ZFS pool"),
             (&zfs, &0x00ba_b10c_u64.to_be_bytes(), "a member of a ZFS pool"),
             (&[32 * KIB + 1], b"CD001", "an ISO 9660 image"),
-            (&[512, 4 * KIB], b"EFI PART", "a GPT partition table"),
+            (&[512, 4 * KIB], b"EFI PART", GPT),
         ])
     }
 
@@ -90,7 +108,7 @@ impl Sample {
         let page_ends = [4, 8, 16, 64].map(|page| page * KIB - 10);
         self.ext(EXT_SUPERBLOCKS[0]).or_else(|| {
             self.first_match(&[
-                (&[0], b"XFSB", "an XFS filesystem"),
+                (&[0], b"XFSB", XFS),
                 (&[BTRFS_SUPERBLOCKS[0] + 64], b"_BHRfS_M", "a btrfs filesystem"),
                 (&page_ends, b"SWAPSPACE2", "a swap area"),
                 (&[3], b"NTFS    ", "an NTFS filesystem"),
@@ -98,7 +116,7 @@ impl Sample {
                 (&[54], b"FAT1", "a FAT filesystem"),
                 (&[82], b"FAT32   ", "a FAT filesystem"),
                 // Last, because the boot sectors of the filesystems above end like this too.
-                (&[510], b"\x55\xaa", "an MBR partition table"),
+                (&[510], b"\x55\xaa", MBR),
             ])
         })
     }
@@ -107,7 +125,7 @@ impl Sample {
     fn remnant(&self) -> Option<&'static str> {
         let last_sectors = [512, 4 * KIB].map(|sector| self.size_bytes.saturating_sub(sector));
         let named = self.first_match(&[
-            (&last_sectors, b"EFI PART", "a GPT partition table"),
+            (&last_sectors, b"EFI PART", GPT),
             (&LUKS2_SECOND_HEADERS, b"SKUL\xba\xbe", "a LUKS encrypted volume"),
             (&BLUESTORE_LABELS, b"bluestore block device", "a Ceph BlueStore device"),
             (&BTRFS_SUPERBLOCKS.map(|at| at + 64), b"_BHRfS_M", "a btrfs filesystem"),
@@ -126,11 +144,11 @@ impl Sample {
             return None;
         }
         Some(if field(96)? & !EXT3_INCOMPATIBLE != 0 || field(100)? & !EXT3_READ_ONLY_COMPATIBLE != 0 {
-            "an ext4 filesystem"
+            EXT[2]
         } else if field(92)? & HAS_JOURNAL != 0 {
-            "an ext3 filesystem"
+            EXT[1]
         } else {
-            "an ext2 filesystem"
+            EXT[0]
         })
     }
 

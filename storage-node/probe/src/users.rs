@@ -13,7 +13,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::Cause;
+use crate::{
+    Cause,
+    mounts::{Mount, parse_device_number, unescape},
+};
 
 /// What stays the same under any name.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,8 +36,7 @@ impl Identity {
 
     /// From "major:minor".
     fn parse(text: &[u8]) -> Option<Self> {
-        let (major, minor) = str::from_utf8(text).ok()?.trim().split_once(':')?;
-        Some(Self::Block { number: libc::makedev(major.parse().ok()?, minor.parse().ok()?) })
+        Some(Self::Block { number: parse_device_number(str::from_utf8(text).ok()?)? })
     }
 
     fn is_at(self, path: &Path) -> bool {
@@ -60,7 +62,7 @@ pub(crate) fn check_unused(metadata: &Metadata) -> Result<(), Cause> {
 }
 
 fn check_block_unused(device: Identity, folder: &Path) -> Result<(), Cause> {
-    if let Some(mount_point) = mount_point(device, &read("/proc/self/mountinfo")) {
+    if let Some(mount_point) = mount_point(device) {
         return Err(Cause::Mounted(mount_point));
     }
     if let Some((name, holder)) = entries(&folder.join("holders")).next() {
@@ -86,13 +88,12 @@ fn check_unused_by_path(device: Identity) -> Result<(), Cause> {
 }
 
 /// A filesystem that can span devices, such as btrfs, has a number of its own and names the device as its source.
-fn mount_point(device: Identity, mountinfo: &[u8]) -> Option<PathBuf> {
-    rows(mountinfo).find_map(|row| {
-        let (number, mount_point) = (row.get(2)?, row.get(4)?);
-        let source = unescape(row.iter().skip_while(|field| **field != b"-").nth(2)?);
-        let matches = Identity::parse(number) == Some(device) || (source.starts_with("/dev") && device.is_at(&source));
-        matches.then(|| unescape(mount_point))
-    })
+fn mount_point(device: Identity) -> Option<PathBuf> {
+    let is_of_it = |mount: &Mount| {
+        Identity::Block { number: mount.device } == device
+            || mount.source.starts_with("/dev") && device.is_at(&mount.source)
+    };
+    Mount::all().ok()?.into_iter().find(is_of_it).map(|mount| mount.point)
 }
 
 fn read(path: impl AsRef<Path>) -> Vec<u8> {
@@ -106,31 +107,4 @@ fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
 
 fn rows(table: &[u8]) -> impl Iterator<Item = Vec<&[u8]>> {
     table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| b" \t".contains(byte)).collect())
-}
-
-/// The kernel's tables write a space, a tab, a newline or a backslash as a backslash and three octal digits.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut path = Vec::new();
-    while let Some((&first, rest)) = field.split_first() {
-        let digits = rest.get(..3).filter(|_| first == b'\\');
-        let escaped = digits.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        path.push(escaped.unwrap_or(first));
-        field = if escaped.is_some() { &rest[3..] } else { rest };
-    }
-    OsString::from_vec(path).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_mount_point_is_found_by_device_number_and_unescaped() {
-        let table = b"22 1 0:20 / /proc rw - proc proc rw\n\
-                      short line\n\
-                      40 1 259:13 / /mnt/my\\040disk\\134 rw shared:1 - ext4 /dev/gone rw\n";
-        let find = |number: &str| mount_point(Identity::parse(number.as_bytes()).unwrap(), table);
-        assert_eq!(find("259:13\n"), Some("/mnt/my disk\\".into()));
-        assert_eq!(find("259:1"), None);
-    }
 }

@@ -53,7 +53,7 @@ struct Exports {
     is_ready: bool,
 }
 
-fn whole_blocks(bytes: u64) -> u64 {
+pub(super) fn whole_blocks(bytes: u64) -> u64 {
     bytes - bytes % SECTOR_BYTES as u64
 }
 

@@ -9,7 +9,7 @@ use std::{net::SocketAddr, path::PathBuf, pin::pin, rc::Rc};
 
 use futures_util::future::select;
 use uuid::Uuid;
-use varve_io::SECTOR_BYTES;
+pub use varve_nvme::MODEL;
 use varve_nvme::{Export, Limits, Target};
 use varve_probe::OpenDevice;
 use varve_reactor::Reactor;
@@ -32,7 +32,7 @@ pub struct Config {
 pub fn run(Config { device: path, listen, nqn, hosts, is_read_only }: Config) -> Result<(), NodeError> {
     let stop = stop_signal().map_err(NodeError::Signals)?;
     let device = if is_read_only { OpenDevice::open_to_read(&path)? } else { OpenDevice::open(&path)? };
-    let size_bytes = device.size_bytes() - device.size_bytes() % SECTOR_BYTES as u64;
+    let size_bytes = exporter::whole_blocks(device.size_bytes());
     if size_bytes == 0 {
         return Err(NodeError::NothingToExport { path, size_bytes: device.size_bytes() });
     }

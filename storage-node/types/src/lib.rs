@@ -16,6 +16,7 @@ mod scheme;
 mod services;
 pub mod size;
 mod survey;
+pub mod timing;
 mod transfers;
 
 pub use cluster_map::{ClusterMap, DeviceEntry, Group, GroupSlot, Handover, NodeEntry};

@@ -13,8 +13,6 @@ use crate::{StorageError, Volume, map::Scan, write::MAX_ADMITTED_BYTES};
 /// A listing ends at the first of these, so that it comes within a moment and fits in a message.
 const MAX_SPANS: usize = 16_384;
 const MAX_ENTRIES: usize = 256 << 10;
-/// Clients get a turn after so many.
-const ENTRIES_PER_TURN: usize = 2048;
 /// As many as a write is admitted at once.
 const MAX_RUN_BLOCKS: usize = MAX_ADMITTED_BYTES / BLOCK_BYTES as usize;
 
@@ -94,7 +92,7 @@ impl Volume {
         let from = from.min(BlockNumber::END.0);
         let mut scan = Scan::start(head, &runs, BlockNumber(from)).await?;
         let mut listing = Listing { spans: Vec::new(), end: from };
-        for count in 1..=MAX_ENTRIES {
+        for _ in 0..MAX_ENTRIES {
             let entry = scan.next(drop).await?.map(|(_, entry)| entry);
             let blocks = entry.map_or(BlockNumber::END.0..BlockNumber::END.0, |entry| entry.start.0..entry.end().0);
             if since == Since::Anything {
@@ -108,9 +106,6 @@ impl Volume {
             }
             if listing.spans.len() >= MAX_SPANS {
                 break;
-            }
-            if count % ENTRIES_PER_TURN == 0 {
-                head.runtime().give_way().await;
             }
         }
         Ok(listing)

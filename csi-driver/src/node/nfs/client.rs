@@ -12,10 +12,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    process::Command,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 use varve_crds::{
     NFSExport,
@@ -168,8 +165,7 @@ impl Sharing {
             return false;
         }
         let connect = async {
-            let loaded = Command::new("modprobe").arg("blocklayoutdriver").output().await;
-            if !loaded.is_ok_and(|output| output.status.success()) {
+            if crate::node::tools::load_module("blocklayoutdriver").await.is_err() {
                 return Err(Status::unavailable("the worker lacks the kernel module blocklayoutdriver"));
             }
             blocking(fabrics::check_driver).await.map_err(Status::failed_precondition)?;
@@ -208,8 +204,12 @@ impl Sharing {
     /// For an export that has started again, or grown, or that an earlier process has mounted.
     pub(super) async fn refresh(self: Arc<Self>, export: Arc<NFSExport>) {
         let (Ok(handle), Some((_, source))) = (Handle::parse(&export.spec.volume_ref), source(&export)) else { return };
-        let mounted =
-            || mounts::all().ok()?.into_iter().find(|it| it.is_nfs() && it.source == source && !it.is_read_only);
+        let mounted = || {
+            mounts::Mount::all()
+                .ok()?
+                .into_iter()
+                .find(|it| it.is_nfs() && it.source.as_os_str() == &*source && !it.is_read_only)
+        };
         while mounted().is_some() {
             let Ok(turn) = self.worker.turns.take(&handle.volume.to_string()).await else { continue };
             if let Some(mount) = mounted()

@@ -8,7 +8,6 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tokio::{
-    process::Command,
     sync::{oneshot, watch},
     time::{sleep, timeout},
 };
@@ -86,7 +85,7 @@ impl Sharing {
     ) -> Result<(fabrics::Namespace, Filesystem), Status> {
         blocking(fabrics::check_driver).await.map_err(Status::failed_precondition)?;
         // It may be built in. What matters is whether it mounts.
-        _ = Command::new("modprobe").arg("nfsd").output().await;
+        _ = crate::node::tools::load_module("nfsd").await;
         let volume = server.client.locate_volume(handle.request()).await?;
         if is_shared_nqn(&volume.nqn) || Reduction::of(volume.options) != Reduction::None {
             return Err(Status::failed_precondition(

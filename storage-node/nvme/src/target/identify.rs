@@ -81,7 +81,7 @@ fn describe_controller(controller: &Controller) -> IdentifyController {
     const SGLS_WITH_OFFSETS_AND_TRANSPORT_BLOCKS: u32 = 1 | 1 << 20 | 1 << 21;
     let common = IdentifyController {
         sn: padded("", b' '),
-        mn: padded("Varve", b' '),
+        mn: padded(crate::MODEL, b' '),
         fr: padded(FIRMWARE_REVISION, b' '),
         mdts: exponent(MAX_TRANSFER_BYTES / PAGE_BYTES),
         cntlid: controller.id.into(),

@@ -14,9 +14,8 @@ use crate::{
     map::{Located, Scan},
 };
 
-/// A step looks at no more entries than the first, so that flushes and orders get their turn, and clients after the second.
+/// A step looks at no more entries than this, so that flushes and orders get their turn.
 const ENTRIES_PER_STEP: usize = 256 << 10;
-const ENTRIES_PER_TURN: usize = 2048;
 
 impl Head {
     /// Clones of this volume read what it borrows, so it keeps that for as long as it lends anything.
@@ -80,9 +79,6 @@ impl Head {
             }
             if count == ENTRIES_PER_STEP {
                 return Ok((moves, entry.end()));
-            }
-            if count % ENTRIES_PER_TURN == 0 {
-                self.runtime().give_way().await;
             }
         }
         Ok((moves, BlockNumber::END))

@@ -6,9 +6,8 @@ use varve_types::{Answer, Extents, Inquiry};
 use super::orders::NO_SNAPSHOT;
 use crate::{StorageError, head::Head, map::Scan};
 
-/// An answer looks at no more entries than the first, so that it comes within seconds. Clients get a turn after the second.
+/// An answer looks at no more entries than this, so that it comes within seconds.
 const ENTRIES_PER_ANSWER: usize = 1 << 20;
-const ENTRIES_PER_TURN: usize = 2048;
 
 impl Head {
     /// A merge may delete a run meanwhile. That is an error, and the next attempt takes the new runs.
@@ -36,9 +35,6 @@ impl Head {
                 _ if base.is_none() && matches!(entry.mapping, Mapping::Zeros { .. }) => {}
                 Some(last) if last.end == start => last.end = end,
                 _ => found.ranges.push(start..end),
-            }
-            if count % ENTRIES_PER_TURN == 0 {
-                self.runtime().give_way().await;
             }
         }
         Ok(Ok(found))

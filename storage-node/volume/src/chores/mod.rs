@@ -1,5 +1,6 @@
 //! A volume's background work. Each chore is a task that sleeps until it is due, so a volume at rest only looks at its journal now and then.
 
+mod agenda;
 mod checkpoint;
 mod cleaner;
 mod flatten;
@@ -19,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use orders::Agenda;
+pub(crate) use agenda::Agenda;
 use varve_format::{SegmentKey, Sequence};
 use varve_io::Signal;
 use varve_peer::Stamp;

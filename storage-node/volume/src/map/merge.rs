@@ -7,9 +7,6 @@ use varve_format::{BlockNumber, Layer, Mapping, References, Run, RunId, SegmentK
 use super::{RunBuilder, Scan};
 use crate::{StorageError, head::Head};
 
-/// Counting never waits by itself, and clients share this thread.
-const ENTRIES_PER_TURN: u64 = 4096;
-
 /// How many references to each segment are gone.
 #[derive(Default)]
 struct Dropped(BTreeMap<SegmentKey, References>);
@@ -73,14 +70,10 @@ impl Head {
     pub(crate) async fn drop_layer(&self) -> Result<(), StorageError> {
         let _turn = self.resources.major_merges.acquire().await;
         let Some(Layer { id, runs, .. }) = self.droppable_layer() else { return Ok(()) };
-        let (mut scan, mut dropped, mut count) = (self.scan_own(&runs).await?, Dropped::default(), 0u64);
+        let (mut scan, mut dropped) = (self.scan_own(&runs).await?, Dropped::default());
         while let Some((_, entry)) = scan.next(|hidden| dropped.note(hidden)).await? {
             if let Mapping::Data(stored) = entry.mapping {
                 dropped.note(stored);
-            }
-            count += 1;
-            if count.is_multiple_of(ENTRIES_PER_TURN) {
-                self.runtime().give_way().await;
             }
         }
         self.map.borrow_mut().tree.remove(id);

@@ -11,6 +11,8 @@ use crate::{StorageError, head::Head};
 /// How many leaves a cursor reads at once, and how many all cursors together.
 const READ_AHEAD: usize = 32;
 const MAX_LEAVES: usize = 1536;
+/// A scan seldom waits by itself, and clients share its thread.
+const ENTRIES_PER_TURN: u64 = 2048;
 
 /// Walks a run in order. It bypasses the cache, as it needs each page once.
 struct Cursor {
@@ -86,6 +88,7 @@ fn winner(cursors: &[Cursor]) -> Option<(usize, MapEntry)> {
 pub(crate) struct Scan<'a> {
     head: &'a Head,
     cursors: Vec<Cursor>,
+    entries: u64,
 }
 
 impl<'a> Scan<'a> {
@@ -103,7 +106,7 @@ impl<'a> Scan<'a> {
             cursor.skip_to(head, from, drop).await?;
             cursors.push(cursor);
         }
-        Ok(Self { head, cursors })
+        Ok(Self { head, cursors, entries: 0 })
     }
 
     /// The next entry that shows, with the position of its run. `hidden` is shown the blocks that it covers.
@@ -111,6 +114,10 @@ impl<'a> Scan<'a> {
         &mut self,
         mut hidden: impl FnMut(StoredBlock),
     ) -> Result<Option<(usize, MapEntry)>, StorageError> {
+        self.entries += 1;
+        if self.entries.is_multiple_of(ENTRIES_PER_TURN) {
+            self.head.runtime().give_way().await;
+        }
         let Some((newest, entry)) = winner(&self.cursors) else { return Ok(None) };
         for (age, cursor) in self.cursors.iter_mut().enumerate() {
             let note = |passed: MapEntry| match passed.mapping {
