@@ -50,6 +50,11 @@ fn the_fixed_seeds_keep_every_promise_and_reach_every_mechanism() {
 }
 
 #[test]
+fn a_shard_that_is_copied_while_its_creation_fails_is_swept() {
+    run(830).unwrap();
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     // The second runs are on other threads, whose buffer pools and hash keys differ.
     let first: Vec<_> = (0..8).map(run).collect();

@@ -102,7 +102,10 @@ impl SegmentStore {
         // The key never left this function, so nothing can refer to these shards, and they are empty.
         let undo =
             group.slots.iter().map(|member| (member.device, Request::DeleteShards { volume, numbers: vec![number] }));
-        Err(CreateError::Refused { cause, leftovers: self.try_changes(undo).await })
+        let mut leftovers = self.try_changes(undo).await;
+        // One that has taken a slot over meanwhile may have copied a shard, and been swept while this still claimed it.
+        leftovers.extend(self.holders(id).into_iter().filter(|it| group.slots.iter().all(|slot| slot.device != *it)));
+        Err(CreateError::Refused { cause, leftovers })
     }
 }
 

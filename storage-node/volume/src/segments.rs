@@ -166,8 +166,9 @@ impl Head {
 
     /// A shard that misses this keeps its spare room until the sweep seals it.
     pub(crate) async fn seal(&self, key: SegmentKey, rows: u32) {
-        let missed = self.resources.segments.seal(self.id, key, rows).await;
+        // First, since a device that takes a slot over meanwhile gets no seal, and is swept only once.
         self.ledger.note_sealed(key.number, rows);
+        let missed = self.resources.segments.seal(self.id, key, rows).await;
         self.request_sweep(missed);
     }
 
