@@ -94,11 +94,7 @@ impl Client {
     }
 
     pub(crate) fn volumes(&self) -> Result<Vec<v1::Volume>> {
-        all_pages(|page_token| {
-            let page =
-                self.call(Admin::list_volumes, v1::ListVolumesRequest { cluster: self.cluster(), page_token })?;
-            Ok((page.volumes, page.next_page_token))
-        })
+        self.runtime.block_on(self.inner.all_volumes(&self.cluster)).map_err(in_words)
     }
 
     pub(crate) fn groups(&self) -> Result<Vec<v1::Group>> {

@@ -1,6 +1,17 @@
 //! The CSI driver. Its controller plugin keeps its records in VolumeStates. Its node plugin keeps none: all that it
 //! needs to know is in the kernel and the control plane, so it can be replaced at any moment.
 
+/// Runs a method of the controller in the turn of the volume that a field of the request names.
+macro_rules! in_turn {
+    ($plugin:ident.$method:ident($request:ident.$field:ident)) => {{
+        let (controller, request) = ($plugin.controller.clone(), $request.into_inner());
+        $plugin
+            .turns
+            .run(stringify!($method), request.$field.clone(), async move { controller.$method(request).await })
+            .await
+    }};
+}
+
 pub mod addons;
 mod attributes;
 mod capability;

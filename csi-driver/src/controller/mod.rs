@@ -112,45 +112,39 @@ impl v1::controller_server::Controller for Plugin {
     }
 
     async fn create_volume(&self, request: Request<v1::CreateVolumeRequest>) -> Reply<v1::CreateVolumeResponse> {
-        let (controller, request) = (self.controller.clone(), request.into_inner());
-        self.turns.run("create", request.name.clone(), async move { controller.create(request).await }).await
+        in_turn!(self.create(request.name))
     }
 
     async fn delete_volume(&self, request: Request<v1::DeleteVolumeRequest>) -> Reply<v1::DeleteVolumeResponse> {
-        let (controller, request) = (self.controller.clone(), request.into_inner());
-        self.turns.run("delete", request.volume_id.clone(), async move { controller.delete(request).await }).await
+        in_turn!(self.delete(request.volume_id))
     }
 
     async fn controller_expand_volume(
         &self,
         request: Request<v1::ControllerExpandVolumeRequest>,
     ) -> Reply<v1::ControllerExpandVolumeResponse> {
-        let (controller, request) = (self.controller.clone(), request.into_inner());
-        self.turns.run("expand", request.volume_id.clone(), async move { controller.expand(request).await }).await
+        in_turn!(self.expand(request.volume_id))
     }
 
     async fn controller_modify_volume(
         &self,
         request: Request<v1::ControllerModifyVolumeRequest>,
     ) -> Reply<v1::ControllerModifyVolumeResponse> {
-        let (controller, request) = (self.controller.clone(), request.into_inner());
-        self.turns.run("modify", request.volume_id.clone(), async move { controller.modify(request).await }).await
+        in_turn!(self.modify(request.volume_id))
     }
 
     async fn controller_publish_volume(
         &self,
         request: Request<v1::ControllerPublishVolumeRequest>,
     ) -> Reply<v1::ControllerPublishVolumeResponse> {
-        let (controller, request) = (self.controller.clone(), request.into_inner());
-        self.turns.run("attach", request.volume_id.clone(), async move { controller.attach(request).await }).await
+        in_turn!(self.attach(request.volume_id))
     }
 
     async fn controller_unpublish_volume(
         &self,
         request: Request<v1::ControllerUnpublishVolumeRequest>,
     ) -> Reply<v1::ControllerUnpublishVolumeResponse> {
-        let (controller, request) = (self.controller.clone(), request.into_inner());
-        self.turns.run("detach", request.volume_id.clone(), async move { controller.detach(request).await }).await
+        in_turn!(self.detach(request.volume_id))
     }
 
     async fn validate_volume_capabilities(

@@ -36,17 +36,6 @@ impl Plugin {
     }
 }
 
-/// Runs a method of the controller in the turn of the volume that a field of the request names.
-macro_rules! in_turn {
-    ($plugin:ident.$method:ident($request:ident.$field:ident)) => {{
-        let (controller, request) = ($plugin.controller.clone(), $request.into_inner());
-        $plugin
-            .turns
-            .run(stringify!($method), request.$field.clone(), async move { controller.$method(request).await })
-            .await
-    }};
-}
-
 fn not_offered<T>() -> Reply<T> {
     Err(Status::unimplemented("the volumes of LVM and ZFS pools do not have this call"))
 }
