@@ -51,7 +51,8 @@ fn the_fixed_seeds_keep_every_promise_and_reach_every_mechanism() {
 
 #[test]
 fn a_shard_that_is_copied_while_its_creation_fails_is_swept() {
-    run(830).unwrap();
+    // It panics unless the drives end with nothing but whole segments.
+    assert!(run(830).counts[&HandoverEnded] > 0);
 }
 
 #[test]
