@@ -10,6 +10,9 @@ pub(crate) enum LabelError {
     /// It may well have one.
     #[error("it cannot be read: {0}")]
     Unreadable(io::Error),
+    /// What is behind the second copy may still be recovered, so this is no reason to erase it.
+    #[error("another program has written over its label")]
+    Overwritten,
     #[error(transparent)]
     Superblock(#[from] SuperblockError),
 }
@@ -35,9 +38,7 @@ pub(crate) fn read(path: &Path) -> Result<Label, LabelError> {
     match (Superblock::choose([&first, &second]), failure) {
         (Err(_), Some(error)) => Err(LabelError::Unreadable(error)),
         // mkfs and fdisk may spare the second copy. As a node does, go by what they have written.
-        (Ok(_), None) if Superblock::decode(&first).is_err() && has_another_use(path) => {
-            Err(SuperblockError::Absent.into())
-        }
+        (Ok(_), None) if Superblock::decode(&first).is_err() && has_another_use(path) => Err(LabelError::Overwritten),
         (outcome, _) => Ok(outcome?.label),
     }
 }

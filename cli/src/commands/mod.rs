@@ -29,7 +29,7 @@ use varve_proto::v1;
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct Patience {
     /// How long to wait for the volume's head
-    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = parse::timeout)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = parse::timeout(600))]
     timeout: u32,
 }
 

@@ -38,6 +38,9 @@ pub(crate) fn seconds(text: &str) -> Result<u32, String> {
 }
 
 /// How long a command waits.
-pub(crate) fn timeout(text: &str) -> Result<u32, String> {
-    Some(seconds(text)?).filter(|it| (1..=600).contains(it)).ok_or("write a time from 1s to 10m".into())
+pub(crate) fn timeout(most_seconds: u32) -> impl Fn(&str) -> Result<u32, String> + Clone {
+    move |text| match seconds(text)? {
+        seconds if (1..=most_seconds).contains(&seconds) => Ok(seconds),
+        _ => Err(format!("write a time from 1s to {}m", most_seconds / 60)),
+    }
 }

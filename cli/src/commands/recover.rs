@@ -42,7 +42,7 @@ pub(crate) struct Args {
     #[arg(long)]
     force: bool,
     /// How long to wait for the nodes
-    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = super::parse::timeout)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = super::parse::timeout(600))]
     timeout: u32,
     #[command(flatten)]
     store: StoreFlags,

@@ -124,8 +124,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "NODE", value_parser = parse::name("node"))]
         to: String,
         /// How long the hosts that are connected may take to reach that node
-        #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = parse::seconds)]
-        #[arg(value_parser = clap::value_parser!(u32).range(1..=3600))]
+        #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = parse::timeout(3600))]
         timeout: u32,
     },
 }

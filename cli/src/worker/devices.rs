@@ -99,7 +99,7 @@ fn is_from_the_network(disks: &[Disk], path: &Path) -> bool {
 enum Mark {
     None,
     Ours,
-    /// Of another cluster, of a newer release, or not readable now.
+    /// Of another cluster, of a newer release, partly overwritten, or not readable now.
     Other,
 }
 
@@ -230,7 +230,7 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_device_that_cannot_be_read_is_not_erased_and_one_that_was_formatted_since_is_not_ours() {
+    fn a_device_that_cannot_be_read_or_was_formatted_since_is_neither_ours_nor_erased() {
         let root = worker(&[("sda", "", "ours"), ("sdb", "", "ours")]);
         let [damaged, reused] = ["sda", "sdb"].map(|name| root.path().join("dev").join(name));
         for (path, start) in [(&damaged, b"...."), (&reused, b"XFSB")] {
@@ -242,8 +242,8 @@ pub(super) mod tests {
 
         // Every read of a folder fails.
         fs::create_dir(root.path().join("dev/sdc")).unwrap();
-        let named = DeviceChoice { names: vec!["sdc".into()], may_erase: true, ..Default::default() };
-        assert_eq!(chosen(root.path(), named, true).as_deref(), Some("sdc"));
+        let named = DeviceChoice { names: vec!["sdb".into(), "sdc".into()], may_erase: true, ..Default::default() };
+        assert_eq!(chosen(root.path(), named, true).as_deref(), Some("sdb sdc"));
     }
 
     #[test]

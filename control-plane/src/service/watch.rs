@@ -21,6 +21,8 @@ const SHORTEST_REST: Duration = Duration::from_millis(200);
 const REST_FACTOR: u32 = 50;
 /// And all streams of one kind together this part.
 const SHARED_REST_FACTOR: u32 = 8;
+/// One look that was kept off the processor must not leave a host without news for longer than a migration waits.
+const LONGEST_SHARED_REST: Duration = Duration::from_secs(10);
 
 /// Each open stream holds a clone of its kind's. Those of hosts are many and cheap, and must not slow the operator's.
 #[derive(Default)]
@@ -107,7 +109,8 @@ async fn send_changes(
             drop(room);
         }
         let streams = u32::try_from(Arc::strong_count(kind) - 1).unwrap_or(u32::MAX);
-        sleep(SHORTEST_REST.max(spent * REST_FACTOR.max(streams.saturating_mul(SHARED_REST_FACTOR)))).await;
+        let shared_rest = (spent * streams.saturating_mul(SHARED_REST_FACTOR)).min(LONGEST_SHARED_REST);
+        sleep(SHORTEST_REST.max(spent * REST_FACTOR).max(shared_rest)).await;
         wake.changed().await.ok()?;
     }
 }
