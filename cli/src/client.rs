@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use futures_util::TryStreamExt;
 use tokio::runtime::Runtime;
 use tonic::{Response, Status};
 pub(crate) use varve_proto::admin::Admin;
@@ -98,10 +99,12 @@ impl Client {
     }
 
     pub(crate) fn groups(&self) -> Result<Vec<v1::Group>> {
-        all_pages(|page_token| {
-            let page = self.call(Admin::list_groups, v1::ListGroupsRequest { cluster: self.cluster(), page_token })?;
-            Ok((page.groups, page.next_page_token))
-        })
+        self.all(admin::Client::groups, v1::ListGroupsRequest { cluster: self.cluster(), ..Default::default() })
+    }
+
+    /// Every page of a list, as in `client.all(admin::Client::backups, request)`.
+    pub(crate) fn all<Q, T>(&self, list: fn(&admin::Client, Q) -> admin::Listing<'_, T>, request: Q) -> Result<Vec<T>> {
+        self.runtime.block_on(list(&self.inner, request).try_collect()).map_err(in_words)
     }
 
     /// Returns once the host can connect to the volume's `exports`.
@@ -156,14 +159,4 @@ fn in_words(status: Status) -> anyhow::Error {
 /// A part of an answer that protobuf makes optional and the API does not.
 pub(crate) fn present<T>(field: Option<T>) -> Result<T> {
     field.context("the control plane's answer is incomplete")
-}
-
-pub(crate) fn all_pages<T>(page: impl Fn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
-    let (mut items, mut token) = page(String::new())?;
-    while !token.is_empty() {
-        let (more, next) = page(token)?;
-        items.extend(more);
-        token = next;
-    }
-    Ok(items)
 }

@@ -2,12 +2,13 @@
 
 use std::{
     env,
-    fs::{self, File},
+    fs::File,
     io::{Read, Write},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use varve_proto::dial::Directory;
 
@@ -88,19 +89,12 @@ pub(crate) fn write_toml(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// After a crash the file has its old contents or its new ones.
 pub(crate) fn replace_file(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_added_extension("new");
     let replace = || {
-        let mut file = File::create(&draft)?;
+        let mut file = AtomicWriteFile::open(path)?;
         file.write_all(text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        sync_folder_of(path)
+        file.commit()
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub(crate) fn sync_folder_of(path: &Path) -> std::io::Result<()> {
-    File::open(path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")))?.sync_all()
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ mod steering;
 pub mod store;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 pub use plane::PlaneError;
 pub use replica::{Replica, ReplicaConfig};

@@ -2,10 +2,7 @@
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
 
-use tokio::{
-    runtime::Builder,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::runtime::Builder;
 use tonic::{
     Request, Response, Status,
     service::{Routes, interceptor::InterceptedService},
@@ -16,6 +13,7 @@ use varve_proto::{
     dial::{DialError, root_cause},
     levels,
     limits::{MAX_ADMIN_REQUEST_BYTES, MAX_NODE_REQUEST_BYTES},
+    stop::stop_signal,
     v1::{
         self,
         admin_service_server::AdminServiceServer,
@@ -127,7 +125,7 @@ impl ReplicaService for Leading {
 /// Blocks until SIGTERM or SIGINT. Call it with no tokio runtime running.
 pub fn run(config: &Config) -> Result<(), ServerError> {
     runtime()?.block_on(async {
-        let stop = stop_signal()?;
+        let stop = until_stopped()?;
         let server = Server::bind(config).await?;
         info!("the control plane listens on {}", server.address());
         tokio::select! {
@@ -140,21 +138,17 @@ pub fn run(config: &Config) -> Result<(), ServerError> {
 /// Like [`run`], as one of several replicas.
 pub fn run_replica(config: &ReplicaConfig) -> Result<(), ServerError> {
     Builder::new_current_thread().enable_all().build().map_err(ServerError::Runtime)?.block_on(async {
-        let stop = stop_signal()?;
+        let stop = until_stopped()?;
         let replica = Replica::bind(config).await?;
         info!("the replica listens on {}", replica.address());
         replica.serve(stop).await
     })
 }
 
-fn stop_signal() -> Result<impl Future<Output = ()>, ServerError> {
-    let mut terminate = signal(SignalKind::terminate()).map_err(ServerError::Runtime)?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(ServerError::Runtime)?;
+fn until_stopped() -> Result<impl Future<Output = ()>, ServerError> {
+    let stop = stop_signal().map_err(ServerError::Runtime)?;
     Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        stop.await;
         info!("stopping");
     })
 }

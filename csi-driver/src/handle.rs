@@ -2,7 +2,7 @@
 
 use tonic::Status;
 use varve_crds::{
-    names::{HOST_PREFIX, fingerprint, object_name},
+    names::{HOST_PREFIX, object_name},
     nfs_export::is_server_nqn,
 };
 pub use varve_proto::handle::Handle;
@@ -18,7 +18,7 @@ use crate::required;
 /// The UUID that a worker's kernel knows the volume by, for a handle of a cluster or of a pillar agent.
 pub(crate) fn identity_of(volume_id: &str) -> Result<VolumeId, Status> {
     match crate::pillar::Handle::parse(volume_id) {
-        Ok(_) => Ok(VolumeId(fingerprint(volume_id))),
+        Ok(_) => Ok(crate::pillar::export::identity(volume_id)),
         Err(_) => Ok(Handle::parse(volume_id)?.volume),
     }
 }

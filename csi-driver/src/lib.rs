@@ -17,6 +17,7 @@ mod attributes;
 mod capability;
 mod claims;
 mod controller;
+mod fencing;
 mod handle;
 mod identity;
 mod node;
@@ -34,16 +35,15 @@ use std::{
 };
 
 pub use handle::{Handle, host_nqn};
-use tokio::{
-    net::UnixListener,
-    signal::unix::{SignalKind, signal},
-};
+pub use pillar::export as pillar_export;
+use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Response, Status, service::Routes, transport::Server};
 use varve_crds::names::WORKER_KEY;
 use varve_proto::{
     admin::Client,
     dial::{DialError, Directory, root_cause},
+    stop::stop_signal,
 };
 
 use crate::v1::{
@@ -103,11 +103,10 @@ pub fn run(config: Config) -> Result<(), DriverError> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(DriverError::Runtime)?;
     let outcome = runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate()).map_err(DriverError::Runtime)?;
+        let stop = stop_signal().map_err(DriverError::Runtime)?;
         tokio::select! {
             outcome = serve(config) => outcome,
-            _ = terminate.recv() => Ok(()),
-            _ = tokio::signal::ctrl_c() => Ok(()),
+            () = stop => Ok(()),
         }
     });
     // A thread may be waiting for a volume that has no path.

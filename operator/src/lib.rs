@@ -45,8 +45,8 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use tokio::signal::unix::{SignalKind, signal};
 use varve_crds::driver::SidecarImages;
+use varve_proto::stop::stop_signal;
 
 use crate::{context::Context, election::Election};
 
@@ -140,14 +140,13 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 pub fn run(config: Config) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     runtime.map_err(Error::Runtime)?.block_on(async {
-        let mut terminate = signal(SignalKind::terminate()).map_err(Error::Runtime)?;
+        let stop = stop_signal().map_err(Error::Runtime)?;
         let client = kube::Client::try_default().await?;
         let election = Election::new(client.clone(), &config).await?;
         let context = Context::new(client, config);
         tokio::select! {
             outcome = Box::pin(serve(context, &election)) => return outcome,
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
+            () = stop => {}
         }
         election.resign().await;
         Ok(())

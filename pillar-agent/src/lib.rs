@@ -19,10 +19,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::net::TcpListener;
 use tonic::transport::Server;
 use varve_pki::{Identity, identity_in};
 use varve_proto::{
@@ -30,6 +27,7 @@ use varve_proto::{
     incoming::{self, Bounds},
     limits::MAX_ADMIN_REQUEST_BYTES,
     pools::pool_service_server::PoolServiceServer,
+    stop::stop_signal,
 };
 
 use crate::{agent::Agent, service::Service};
@@ -76,12 +74,11 @@ pub fn run(Config { listen, tls_dir, state_dir, backends }: Config) -> Result<()
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(AgentError::Runtime)?;
     let outcome = runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate()).map_err(AgentError::Runtime)?;
+        let stop = stop_signal().map_err(AgentError::Runtime)?;
         let service = Service::start(Agent::start(pools, state_dir).await?);
         let outcome = tokio::select! {
             outcome = serve(&service, listen, &tls_dir) => outcome,
-            _ = terminate.recv() => Ok(()),
-            _ = tokio::signal::ctrl_c() => Ok(()),
+            () = stop => Ok(()),
         };
         service.stop().await;
         outcome

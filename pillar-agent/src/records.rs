@@ -10,6 +10,7 @@ use std::{
     path::PathBuf,
 };
 
+use atomic_write_file::AtomicWriteFile;
 use prost::Message;
 use varve_proto::pools::Export;
 
@@ -77,10 +78,9 @@ impl Records {
     }
 
     fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
-        let draft = self.dir.join(format!("{name}.draft"));
-        let mut file = File::create(&draft)?;
-        file.write_all(&[&[VERSION], contents].concat()).and_then(|()| file.sync_all())?;
-        fs::rename(draft, self.dir.join(name)).and_then(|()| self.handle.sync_all())
+        let mut file = AtomicWriteFile::open(self.dir.join(name))?;
+        file.write_all(&[&[VERSION], contents].concat())?;
+        file.commit()
     }
 
     fn remove_file(&self, name: &str) -> io::Result<()> {

@@ -1,13 +1,14 @@
 //! An authority and its identities as folders of files.
 
 use std::{
-    fs::{self, DirBuilder, File, OpenOptions},
+    fs::{self, DirBuilder},
     io::Write,
     net::IpAddr,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::Path,
 };
 
+use atomic_write_file::{AtomicWriteFile, unix::OpenOptionsExt as _};
 use varve_proto::dial::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
 
 use crate::{Authority, Holder, Identity, Issued, PkiError};
@@ -69,17 +70,12 @@ pub fn identity_in(dir: &Path) -> Option<Identity> {
 
 /// Replaces the file in one step. It has its mode from the moment that it exists.
 fn write(dir: &Path, name: &str, text: &str, mode: u32) -> Result<(), PkiError> {
-    let (path, draft) = (dir.join(name), dir.join(format!(".{name}.new")));
+    let path = dir.join(name);
     let replace = || {
         DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-        if draft.exists() {
-            fs::remove_file(&draft)?;
-        }
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
+        let mut file = AtomicWriteFile::options().preserve_mode(false).mode(mode).open(&path)?;
         file.write_all(text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, &path)?;
-        File::open(dir)?.sync_all()
+        file.commit()
     };
     replace().map_err(|cause| PkiError::File { action: "write", path: path.clone(), cause })
 }

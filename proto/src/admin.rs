@@ -7,6 +7,10 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use tokio::{
     sync::OnceCell,
     time::{Instant, sleep, timeout},
@@ -137,17 +141,38 @@ impl Client {
     }
 }
 
+/// A list that comes in pages, each of which is fetched when it is needed.
+pub type Listing<'a, T> = BoxStream<'a, Result<T, Status>>;
+
+macro_rules! listings {
+    ($($name:ident: $method:ident($request:ident) -> $item:ident;)*) => {
+        impl Client {
+            $(
+            /// From the request's page on.
+            pub fn $name(&self, request: v1::$request) -> Listing<'_, v1::$item> {
+                let pages = stream::try_unfold(Some(request), move |request| async move {
+                    let Some(request) = request else { return Ok::<_, Status>(None) };
+                    let page = self.$method(request.clone()).await?;
+                    let token = Some(page.next_page_token).filter(|token| !token.is_empty());
+                    let next = token.map(|page_token| v1::$request { page_token, ..request });
+                    Ok(Some((stream::iter(page.$name).map(Ok), next)))
+                });
+                pages.try_flatten().boxed()
+            })*
+        }
+    };
+}
+
+listings! {
+    groups: list_groups(ListGroupsRequest) -> Group;
+    volumes: list_volumes(ListVolumesRequest) -> Volume;
+    snapshots: list_snapshots(ListSnapshotsRequest) -> Snapshot;
+    backups: list_backups(ListBackupsRequest) -> Backup;
+}
+
 impl Client {
     pub async fn all_volumes(&self, cluster: &str) -> Result<Vec<v1::Volume>, Status> {
-        let (mut volumes, mut page_token) = (Vec::new(), String::new());
-        loop {
-            let page = self.list_volumes(v1::ListVolumesRequest { cluster: cluster.into(), page_token }).await?;
-            volumes.extend(page.volumes);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(volumes);
-            }
-        }
+        self.volumes(v1::ListVolumesRequest { cluster: cluster.into(), ..Default::default() }).try_collect().await
     }
 }
 
@@ -177,6 +202,7 @@ calls! {
     delete_pool(DeletePoolRequest) -> v1::DeletePoolResponse;
     create_volume(CreateVolumeRequest) -> v1::CreateVolumeResponse;
     get_volume(GetVolumeRequest) -> v1::Volume;
+    list_groups(ListGroupsRequest) -> v1::ListGroupsResponse;
     list_volumes(ListVolumesRequest) -> v1::ListVolumesResponse;
     update_volume(UpdateVolumeRequest) -> v1::Volume;
     get_host_keys(GetHostKeysRequest) -> v1::HostKeys;

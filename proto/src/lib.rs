@@ -13,6 +13,7 @@ pub mod limits;
 pub mod mirror;
 pub mod names;
 pub mod pools;
+pub mod stop;
 pub mod throttle;
 pub mod time;
 pub mod turns;

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use varve_proto::admin;
 use varve_proto::v1::{self, backup_store::Location};
 use varve_types::BackupId;
 
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     Globals,
-    client::{Admin, Client, all_pages},
+    client::{Admin, Client},
     output::Format,
 };
 
@@ -232,13 +233,8 @@ fn policy(client: &Client, output: Format, command: PolicyCommand) -> Result<()>
 }
 
 fn list(client: &Client, volume: String) -> Result<Vec<v1::Backup>> {
-    let mut backups = all_pages(|page_token| {
-        let page = client.call(
-            Admin::list_backups,
-            v1::ListBackupsRequest { cluster: client.cluster(), page_token, volume: volume.clone() },
-        )?;
-        Ok((page.backups, page.next_page_token))
-    })?;
+    let request = v1::ListBackupsRequest { cluster: client.cluster(), page_token: String::new(), volume };
+    let mut backups = client.all(admin::Client::backups, request)?;
     backups.sort_by_key(|backup| backup.started_unix_millis);
     Ok(backups)
 }

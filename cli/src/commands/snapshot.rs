@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use varve_proto::v1;
+use varve_proto::{admin, v1};
 
 use super::{Patience, created_text, parse, print_deleted, task::time, word};
 use crate::{
     Globals,
-    client::{Admin, Client, all_pages, present},
+    client::{Admin, Client, present},
 };
 
 const COLUMNS: [&str; 7] = ["name", "volume", "size_bytes", "created_at", "state", "clones", "group"];
@@ -91,11 +91,7 @@ pub(crate) fn run(command: Command, globals: &Globals) -> Result<()> {
         Command::List { volume, group } => {
             let (volume, group) = (volume.unwrap_or_default(), group.unwrap_or_default());
             let request = v1::ListSnapshotsRequest { cluster, volume, group, page_token: String::new() };
-            let snapshots = all_pages(|page_token| {
-                let page =
-                    client.call(Admin::list_snapshots, v1::ListSnapshotsRequest { page_token, ..request.clone() })?;
-                Ok((page.snapshots, page.next_page_token))
-            })?;
+            let snapshots = client.all(admin::Client::snapshots, request)?;
             output.list(snapshots.iter().map(to_json).collect(), &COLUMNS)
         }
         Command::Show { name } => {

@@ -1,7 +1,7 @@
 //! The certificates, devices and client configuration of a dev cluster.
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{File, OpenOptions},
     io::{self, Read, Write},
     net::SocketAddr,
     os::unix::fs::OpenOptionsExt,
@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use atomic_write_file::AtomicWriteFile;
 use varve_pki::{Authority, DEFAULT_VALID_DAYS, Identity};
 use varve_proto::dial::CERTIFICATE_FILE;
 
@@ -101,10 +102,7 @@ pub(super) fn ensure_token(dir: &Path) -> Result<()> {
 }
 
 fn create_sparse(path: &Path, bytes: u64) -> io::Result<()> {
-    let draft = path.with_added_extension("new");
-    let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let file = AtomicWriteFile::options().mode(0o600).open(path)?;
     file.set_len(bytes)?;
-    file.sync_all()?;
-    fs::rename(draft, path)?;
-    crate::config::sync_folder_of(path)
+    file.commit()
 }

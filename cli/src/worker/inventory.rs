@@ -15,7 +15,6 @@ use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams},
 };
-use tokio::signal::unix::{SignalKind, signal};
 use varve_crds::{
     BlockDevice,
     block_device::{BlockDeviceSpec, DeviceType, LABEL_PREFIX},
@@ -24,6 +23,7 @@ use varve_crds::{
 };
 use varve_format::MIN_DEVICE_BYTES;
 use varve_probe::{Contents, OpenDevice};
+use varve_proto::stop::stop_signal;
 
 use super::{
     devices::{Disk, attachment},
@@ -187,10 +187,10 @@ async fn publish(client: &kube::Client, worker: &str, wanted: &BTreeMap<String, 
     Ok(())
 }
 
-/// Blocks until SIGTERM.
+/// Blocks until SIGTERM or SIGINT.
 pub(crate) fn run(worker: &str) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut terminate = signal(SignalKind::terminate())?;
+        let mut stop = stop_signal()?;
         let client = kube::Client::try_default().await.context("cannot reach Kubernetes")?;
         let (mut known, mut published) = (BTreeMap::new(), None);
         loop {
@@ -205,7 +205,7 @@ pub(crate) fn run(worker: &str) -> Result<()> {
                     .inspect_err(|error| tracing::warn!("cannot report the disks: {error}"));
                 published = outcome.is_ok().then(|| (wanted, Instant::now()));
             }
-            if tokio::time::timeout(LOOK_INTERVAL, terminate.recv()).await.is_ok() {
+            if tokio::time::timeout(LOOK_INTERVAL, &mut stop).await.is_ok() {
                 return Ok(());
             }
         }

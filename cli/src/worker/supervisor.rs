@@ -19,10 +19,10 @@ use nix::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::{Child, ChildStderr, Command},
-    signal::unix::{SignalKind, signal},
     sync::{Mutex, watch},
     time::sleep,
 };
+use varve_proto::stop::stop_signal;
 
 use super::{Launcher, troubles::Troubles};
 
@@ -48,9 +48,9 @@ struct Supervisor {
     end: watch::Sender<Option<End>>,
 }
 
-/// Returns at SIGTERM, or with each node's reason once none of them runs. Kubernetes then shows the pod as broken.
+/// Returns at SIGTERM or SIGINT, or with each node's reason once none of them runs. Kubernetes then shows the pod as broken.
 pub(super) async fn supervise(launcher: Launcher) -> Result<Option<String>> {
-    let mut terminate = signal(SignalKind::terminate())?;
+    let stop = stop_signal()?;
     let supervisor = Supervisor {
         nodes: launcher.plan.nodes.iter().map(|node| node.name.clone()).collect(),
         troubles: Troubles::new(&launcher.args.work_dir).into(),
@@ -60,7 +60,7 @@ pub(super) async fn supervise(launcher: Launcher) -> Result<Option<String>> {
     let mut all = pin!(join_all((0..supervisor.nodes.len()).map(|index| supervisor.keep(index))));
     tokio::select! {
         _ = &mut all => {}
-        _ = terminate.recv() => {
+        () = stop => {
             supervisor.end.send_replace(Some(End::Asked));
             all.await;
         }

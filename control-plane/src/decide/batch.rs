@@ -9,13 +9,13 @@ const SPARE_CHANGES: usize = 8;
 const MOST_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
-pub(super) struct Batch {
+pub(crate) struct Batch {
     changes: Vec<Change>,
     bytes: usize,
 }
 
 impl Batch {
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.changes.len() + SPARE_CHANGES >= MAX_CHANGES || self.bytes >= MOST_BYTES
     }
 
@@ -28,7 +28,7 @@ impl Batch {
         self.changes.is_empty()
     }
 
-    pub(super) fn push(&mut self, change: Change) {
+    pub(crate) fn push(&mut self, change: Change) {
         // All else in a record, with its key, is under 4 KiB.
         self.bytes += 4096;
         self.bytes += match &change {
@@ -50,7 +50,7 @@ impl Batch {
         self.push(Change::Put(record));
     }
 
-    pub(super) fn into_changes(self) -> Vec<Change> {
+    pub(crate) fn into_changes(self) -> Vec<Change> {
         self.changes
     }
 

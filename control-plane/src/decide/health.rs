@@ -40,6 +40,18 @@ pub enum Activity<'a> {
     Offline,
 }
 
+impl Activity<'_> {
+    /// What keeps the head from doing any work, as the rest of a sentence about it.
+    pub fn hindrance(&self) -> Option<String> {
+        match self {
+            Self::Offline => Some("is offline".into()),
+            Self::Blocked => Some("waits for devices that it cannot reach".into()),
+            Self::Opening { waiting_for } if !waiting_for.is_empty() => Some(format!("cannot open it: {waiting_for}")),
+            _ => None,
+        }
+    }
+}
+
 /// Reports lag behind the record, so "serving" counts only for the epoch that the record shows open.
 pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
     if !volume.is_assigned() {
@@ -65,14 +77,7 @@ pub fn activity<'a>(cluster: &'a Cluster, volume: &Volume) -> Activity<'a> {
 /// What keeps the head from doing any work.
 pub fn head_obstacle(cluster: &Cluster, volume: &Volume) -> Option<String> {
     let head = &cluster.nodes[&volume.head].name;
-    match activity(cluster, volume) {
-        Activity::Offline => Some(format!("its head {head} is offline")),
-        Activity::Blocked => Some(format!("its head {head} waits for devices that it cannot reach")),
-        Activity::Opening { waiting_for } if !waiting_for.is_empty() => {
-            Some(format!("{head} cannot open it: {waiting_for}"))
-        }
-        _ => None,
-    }
+    activity(cluster, volume).hindrance().map(|why| format!("its head {head} {why}"))
 }
 
 pub fn of_group(cluster: &Cluster, group: &Group) -> Health {
@@ -232,13 +237,13 @@ fn head_problem(cluster: &Cluster, volume: &Volume) -> Option<Problem> {
     let head = &cluster.nodes[&volume.head].name;
     match activity(cluster, volume) {
         Activity::Closed | Activity::Serving => None,
-        Activity::Offline => Some(unavailable(format!("its head {head} is offline"))),
-        Activity::Blocked => Some(unavailable(format!("its head {head} waits for devices that it cannot reach"))),
         Activity::Opening { .. } | Activity::Closing if volume.hosts.is_empty() => None,
         // Every publication of a closed volume begins so, and no host has I/O waiting.
         Activity::Opening { waiting_for: "" } if volume.open_tenure().is_none() => None,
         Activity::Opening { waiting_for: "" } | Activity::Closing => Some(unavailable(format!("{head} is opening it"))),
-        Activity::Opening { waiting_for } => Some(unavailable(format!("{head} cannot open it yet: {waiting_for}"))),
+        Activity::Offline | Activity::Blocked | Activity::Opening { .. } => {
+            head_obstacle(cluster, volume).map(unavailable)
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 
 mod allowances;
 pub mod backups;
-mod batch;
+pub(crate) mod batch;
 pub mod clones;
 pub mod clusters;
 mod cover;

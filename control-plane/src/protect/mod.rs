@@ -2,6 +2,7 @@
 //!
 //! All of it follows from the records, and each step is safe to repeat. So it goes on under another leader.
 
+pub(crate) mod answers;
 mod archive;
 mod partner;
 mod rounds;

@@ -15,11 +15,10 @@ use varve_proto::{
 };
 use varve_types::ClusterId;
 
-use super::Protector;
+use super::{Protector, answers};
 use crate::{
     decide::replication::pairs,
     model::{Partner, Remote},
-    service::partner,
 };
 
 #[derive(Default)]
@@ -60,7 +59,7 @@ macro_rules! calls {
                     async move { PartnerServiceClient::new(channel).$method(request).await }
                 };
                 match self.way(cluster, pair)? {
-                    Way::Local(other) => partner::$method(self, other, pair, Clone::clone(&request)).await,
+                    Way::Local(other) => answers::$method(self, other, pair, Clone::clone(&request)).await,
                     Way::Remote(client) => client.call_any(Duration::ZERO, send).await,
                 }
                 .map_err(|status| passed_on(&status))

@@ -21,7 +21,7 @@ use crate::{
     },
     keeper::random,
     model::{Cluster, Purpose, Side, SnapshotState, Volume},
-    service::{describe, partner},
+    wire,
 };
 
 /// Then it says what it waits for, and gives its turn to another.
@@ -37,10 +37,10 @@ fn request(cluster: &Cluster, volume: &Volume) -> Option<(String, SnapshotId, v1
     let (Purpose::Round { cut, .. }, SnapshotState::Ready) = (snapshot.purpose, &snapshot.state) else { return None };
     let (cadence, rounds) = (cluster.cadence_of(mirror), cluster.ready_rounds_of(volume.id));
     let request = v1::ReceiveRequest {
-        standing: Some(partner::to_wire(&replication::standing(cluster, volume).ok()?)),
+        standing: Some(wire::to_wire(&replication::standing(cluster, volume).ok()?)),
         name: volume.name.clone(),
         pool: cluster.pools[&volume.pool].name.clone(),
-        options: Some(describe::options(volume.options)),
+        options: Some(wire::options(volume.options)),
         key_id: volume.key.as_ref().map(|key| key.id.to_bytes().into()),
         data_key: None,
         policy: mirror.policy.clone(),
@@ -51,7 +51,7 @@ fn request(cluster: &Cluster, volume: &Volume) -> Option<(String, SnapshotId, v1
         cut: cut.into_bytes().into(),
         taken_unix_millis: millis(snapshot.created),
         size_bytes: snapshot.size_bytes,
-        format: describe::format(snapshot.format).into(),
+        format: wire::format(snapshot.format).into(),
         labels: volume.protection.labels.clone().into_iter().collect(),
         bases: rounds.iter().filter(|(.., it)| it.id != snapshot.id).map(|(.., it)| it.id.to_bytes().into()).collect(),
         address: cluster.nodes[&volume.head].peer_address.to_string(),
@@ -148,7 +148,7 @@ impl Protector {
             let response = self
                 .send_to_partner(cluster, &pair, v1::ReceiveRequest { data_key: data_key.clone(), ..request })
                 .await?;
-            let (progress, other) = (response.progress(), response.standing.map(partner::from_wire).transpose()?);
+            let (progress, other) = (response.progress(), response.standing.map(wire::from_wire).transpose()?);
             if let Some(other) = other.clone() {
                 self.plane.change_if_due(cluster, move |cluster| roles::hear(cluster, id, &other)).await?;
             }

@@ -11,7 +11,7 @@ use varve_types::{ClusterId, PoolId, VolumeId};
 
 use super::{
     Access, authorize_admin, backups, creation, describe, extents, keys, pools, publish, recovery, replication,
-    requests::{new_cluster, settings_or, wishes},
+    requests::{new_cluster, settings_or},
     snapshots, standing, tasks, watch,
 };
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
     plane::Plane,
     protect::Protector,
     steering,
+    wire::wishes,
 };
 
 const USUAL_PATIENCE_SECONDS: u32 = 60;

@@ -11,7 +11,7 @@ use varve_proto::{
 };
 use varve_types::{ClusterId, SnapshotId, StripSize, VolumeId};
 
-use super::{publish, requests::wishes, snapshots};
+use super::{publish, snapshots};
 use crate::{
     PlaneError,
     decide::{
@@ -22,6 +22,7 @@ use crate::{
     keeper::Keeper,
     model::Cluster,
     plane::Plane,
+    wire::wishes,
 };
 
 /// More than one is needed only if the wrapping key is replaced at that very moment.

@@ -13,10 +13,8 @@ use crate::{
         total,
         volumes::provisioned_bytes,
     },
-    model::{
-        Cluster, Device, DeviceStatus, Duty, Format, Fullness, Group, Node, Options, Pool, PoolLimits, Source, Stage,
-        Volume,
-    },
+    model::{Cluster, Device, DeviceStatus, Duty, Fullness, Group, Node, Pool, PoolLimits, Source, Stage, Volume},
+    wire::{format, options},
 };
 
 const MAX_PROBLEMS: usize = 20;
@@ -205,28 +203,6 @@ pub(super) fn pool(cluster: &Cluster, pool: &Pool) -> v1::Pool {
             allowed_hosts: Some(v1::HostList { nqns: allowed_hosts.iter().cloned().collect() }),
         }),
         defaults: Some(options(pool.defaults)),
-    }
-}
-
-pub(crate) fn format(format: Format) -> v1::Format {
-    match format {
-        Format::Never => v1::Format::Never,
-        Format::Begun => v1::Format::Begun,
-        Format::Done => v1::Format::Done,
-    }
-}
-
-pub(crate) fn options(options: Options) -> v1::VolumeOptions {
-    v1::VolumeOptions {
-        encrypted: Some(options.is_encrypted),
-        authenticated: Some(options.is_authenticated),
-        compressed: Some(options.is_compressed),
-        sector_bytes: Some(options.sector.bytes()),
-        max_namespaces: Some(options.max_namespaces),
-        client_compression: Some(options.reduction.compresses),
-        client_deduplication: Some(options.reduction.deduplicates),
-        ceilings: Some(options.ceilings.into()),
-        priority: v1::Priority::from(options.priority).into(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The gRPC edge: who may call what, and what each refusal is called on the wire.
+//! The gRPC edge: who may call what.
 
 mod admin;
 mod backups;
@@ -24,10 +24,8 @@ mod watch;
 pub(crate) use admin::AdminApi;
 pub(crate) use node::NodeApi;
 pub(crate) use rates::Rates;
-use tonic::{Code, Request, Status};
+use tonic::{Request, Status};
 use varve_pki::Identity;
-
-use crate::{PlaneError, decide::Refusal};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
@@ -65,75 +63,4 @@ fn authorize_node<T>(request: &Request<T>) -> Result<(String, String), Status> {
 
 fn denied(caller: &Identity, needed: &str) -> Status {
     Status::permission_denied(format!("{caller} may not do this: it takes {needed} certificate"))
-}
-
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        use Refusal::*;
-        let code = match refusal {
-            Name(_)
-            | Size { .. }
-            | NoGrace
-            | Thresholds
-            | VolumesPerNode
-            | MinCopies { .. }
-            | RootTooLarge { .. }
-            | GroupMembers
-            | Sector(_)
-            | VaultUrl(_)
-            | Schedule(_)
-            | Retention(_)
-            | Labels
-            | Cadence
-            | AmbiguousCluster(_) => Code::InvalidArgument,
-            NotFound { .. } | UnknownVolume(_) | UnknownDevice(_) | UnknownTask(_) | NoCluster => Code::NotFound,
-            Exists { .. } => Code::AlreadyExists,
-            Outdated { .. } | NeedsKey => Code::Aborted,
-            VolumeOverLimit { .. } | SmallerThanSource { .. } => Code::OutOfRange,
-            PoolOverLimit { .. } => Code::ResourceExhausted,
-            Limit { .. }
-            | IdTaken(_)
-            | Formatted(_)
-            | NotPublished { .. }
-            | DefaultPool
-            | HostNotAllowed { .. }
-            | KeyStoreInUse(_)
-            | PoolInUse { .. }
-            | TooFewDomains { .. }
-            | NoHead
-            | Shrink { .. }
-            | Published { .. }
-            | Immovable(_)
-            | NodeDrained(_)
-            | Needed { .. }
-            | Scrubbing(_)
-            | NodeUnfit { .. }
-            | Migrating { .. }
-            | SnapshotUnfit { .. }
-            | VolumeUnfit { .. }
-            | Irrevocable(_)
-            | NoStore
-            | InUse { .. }
-            | Recovering
-            | NotRecoverable(_)
-            | NotHead(_)
-            | NoQuorum { .. }
-            | Superseded { .. }
-            | NotActivated { .. }
-            | OtherRoot(_) => Code::FailedPrecondition,
-        };
-        Self::new(code, refusal.to_string())
-    }
-}
-
-impl From<PlaneError> for Status {
-    fn from(error: PlaneError) -> Self {
-        match error {
-            PlaneError::Refused(refusal) => refusal.into(),
-            PlaneError::Store(_) | PlaneError::Stopping => {
-                tracing::error!("{error}");
-                Self::unavailable(error.to_string())
-            }
-        }
-    }
 }

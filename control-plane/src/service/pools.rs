@@ -8,12 +8,13 @@ use varve_types::{ClusterId, PoolId};
 
 use super::{
     describe,
-    requests::{layout_or, limits_or, wishes},
+    requests::{layout_or, limits_or},
 };
 use crate::{
     decide::{Ensured, Refusal, clusters},
     model::{Cluster, Options, Pool, PoolLimits},
     plane::Plane,
+    wire::wishes,
 };
 
 pub(super) async fn create(

@@ -11,7 +11,7 @@ use varve_types::{ClusterId, NodeId, VolumeId};
 use super::describe;
 use crate::{
     decide::{
-        health::{Activity, activity},
+        health::{Activity, activity, head_obstacle},
         options,
         publications::{self, Publication},
         volumes,
@@ -76,11 +76,9 @@ fn obstacle(cluster: &Cluster, volume: &Volume, revision: u64) -> Option<String>
             format!("its standby {} has not confirmed the host", cluster.nodes[&volume.standbys().find(lags)?].name)
         }
         Activity::Serving => format!("its head {head} has not confirmed the host"),
-        Activity::Offline => format!("its head {head} is offline"),
-        Activity::Blocked => format!("its head {head} waits for devices that it cannot reach"),
         Activity::Closing => format!("its head {head} is still closing it"),
         Activity::Opening { waiting_for: "" } | Activity::Closed => format!("its head {head} is still opening it"),
-        Activity::Opening { waiting_for } => format!("its head {head} cannot open it: {waiting_for}"),
+        Activity::Offline | Activity::Blocked | Activity::Opening { .. } => head_obstacle(cluster, volume)?,
     })
 }
 

@@ -1,6 +1,6 @@
 //! The admin calls that back a cluster's records up, and that recover a cluster.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
 use tonic::Status;
 use tracing::{info, warn};
@@ -14,13 +14,14 @@ use varve_types::{BackupStore, ClusterId, PoolId};
 
 use super::{describe, publish::deadline, requests::new_cluster};
 use crate::{
-    catalogue,
-    decide::{Decision, Refusal, backups, clusters, keyring, recovery},
+    catalogue, codec,
+    decide::{Decision, Refusal, backups, batch::Batch, clusters, keyring, recovery},
     keeper::random,
     model::{Change, Cluster, ClusterSpec, Record, State, Survey},
     plane::{Plane, Reach},
     protect::{Protector, store_status},
     steering,
+    store::Operation,
 };
 
 pub(super) async fn back_up(
@@ -46,13 +47,26 @@ pub(super) async fn back_up(
     Ok(v1::BackUpCatalogueResponse { path, bytes })
 }
 
+/// As many of the changes as one transaction holds. It can have no two of one record.
+fn first_of(cluster: ClusterId, changes: &[Change]) -> Vec<Change> {
+    let (mut batch, mut keys) = (Batch::default(), BTreeSet::new());
+    for change in changes {
+        let (Operation::Put { key, .. } | Operation::Delete { key }) = codec::operation(cluster, change);
+        if batch.is_full() || !keys.insert(key) {
+            break;
+        }
+        batch.push(change.clone());
+    }
+    batch.into_changes()
+}
+
 /// In as many transactions as it takes.
 async fn store_all(plane: &Arc<Plane>, cluster: ClusterId, changes: Vec<Change>) -> Result<(), Status> {
     let (changes, mut done) = (Arc::<[Change]>::from(changes), 0);
     while done < changes.len() {
         let all = Arc::clone(&changes);
         let next = move |_: &State| {
-            let changes = recovery::first_of(cluster, &all[done..]);
+            let changes = first_of(cluster, &all[done..]);
             Ok(Decision { cluster, outcome: changes.len(), changes })
         };
         done += plane.change_state(next).await?;

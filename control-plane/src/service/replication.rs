@@ -12,7 +12,7 @@ use varve_proto::{
 };
 use varve_types::{ClusterId, SecretText, SnapshotId, VolumeId};
 
-use super::{describe, partner, publish::deadline};
+use super::{describe, publish::deadline};
 use crate::{
     decide::{
         Refusal, clusters,
@@ -24,6 +24,7 @@ use crate::{
     },
     model::{Cluster, Pair, Partner, Remote, ReplicationPolicy, Side, State, Volume},
     protect::Protector,
+    wire,
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -55,7 +56,7 @@ pub(super) fn describe_mirror(cluster: &Cluster, volume: &Volume) -> Option<v1::
         pair: mirror.pair.clone(),
         policy: mirror.policy.clone(),
         group: mirror.group.clone(),
-        side: partner::side(mirror.side.into()).into(),
+        side: wire::side(mirror.side.into()).into(),
         at_origin: mirror.at_origin,
         term: mirror.term,
         synced_unix_millis: mirror.synced_at.and_then(|at| at.as_millis().try_into().ok()),
@@ -189,9 +190,9 @@ impl<'a> Copies<'a> {
     }
 
     async fn tell(&mut self, own: &Standing, action: Action, force: bool) -> Result<(), Status> {
-        let request = v1::ActRequest { standing: Some(partner::to_wire(own)), action: action.into(), force };
+        let request = v1::ActRequest { standing: Some(wire::to_wire(own)), action: action.into(), force };
         let response = self.protector.ask_partner(self.cluster, &self.pair, request).await?;
-        self.other = response.standing.map(partner::from_wire).transpose()?;
+        self.other = response.standing.map(wire::from_wire).transpose()?;
         Ok(())
     }
 

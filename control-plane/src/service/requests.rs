@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use tonic::Status;
 use varve_proto::{ConvertError, v1};
-use varve_types::{ClusterId, Layout, PeerKey, Scheme, SectorSize, StripSize};
+use varve_types::{ClusterId, Layout, PeerKey, Scheme, StripSize};
 
 use crate::{
-    decide::Refusal,
     keeper::random,
-    model::{ClusterSpec, PoolLimits, Settings, Wishes},
+    model::{ClusterSpec, PoolLimits, Settings},
 };
 
 pub(super) fn layout_or(
@@ -59,19 +58,4 @@ pub(super) fn limits_or(base: PoolLimits, asked: Option<v1::PoolLimits>) -> Pool
         ceilings: asked.ceilings.unwrap_or_default().or(base.ceilings),
         allowed_hosts: asked.allowed_hosts.map_or(base.allowed_hosts, |hosts| hosts.nqns.into_iter().collect()),
     }
-}
-
-pub(super) fn wishes(asked: Option<v1::VolumeOptions>) -> Result<Wishes, Refusal> {
-    let asked = asked.unwrap_or_default();
-    Ok(Wishes {
-        is_encrypted: asked.encrypted,
-        is_authenticated: asked.authenticated,
-        sector: asked.sector_bytes.map(|bytes| SectorSize::new(bytes).ok_or(Refusal::Sector(bytes))).transpose()?,
-        max_namespaces: asked.max_namespaces,
-        host_compresses: asked.client_compression,
-        host_deduplicates: asked.client_deduplication,
-        is_compressed: asked.compressed,
-        ceilings: asked.ceilings.unwrap_or_default().into_array().into(),
-        priority: asked.priority().class(),
-    })
 }

@@ -10,13 +10,10 @@ use varve_types::{ClusterId, SnapshotId, VolumeId};
 
 use super::{describe, publish::deadline, tasks};
 use crate::{
-    decide::{
-        Ensured, clones,
-        health::{Activity, activity},
-        snapshots,
-    },
+    decide::{Ensured, clones, health::activity, snapshots},
     model::{Cluster, Purpose, Snapshot, SnapshotState, Volume},
     plane::Plane,
+    wire,
 };
 
 pub(super) async fn create(
@@ -134,12 +131,7 @@ pub(super) async fn conclude<T>(
 }
 
 pub(super) fn overdue(cluster: &Cluster, volume: &Volume, what: &str) -> Status {
-    let why = match activity(cluster, volume) {
-        Activity::Offline => "is offline".into(),
-        Activity::Blocked => "waits for devices that it cannot reach".into(),
-        Activity::Opening { waiting_for } if !waiting_for.is_empty() => format!("cannot open it: {waiting_for}"),
-        _ => "is still at work".to_owned(),
-    };
+    let why = activity(cluster, volume).hindrance().unwrap_or_else(|| "is still at work".into());
     let (name, head) = (&volume.name, &cluster.nodes[&volume.head].name);
     Status::deadline_exceeded(format!(
         "{what}: {head}, the head of volume {name}, {why}; repeat the command to keep waiting"
@@ -181,7 +173,7 @@ pub(super) fn described<'a>(cluster: &Cluster, snapshots: impl Iterator<Item = &
             clones: cluster.clone_count(snapshot.id) as u64,
             cluster_id: cluster.spec.id.to_string(),
             pool_id: volume.pool.to_string(),
-            options: Some(describe::options(volume.options)),
+            options: Some(wire::options(volume.options)),
             for_backup: snapshot.purpose == Purpose::Backup,
             cut: if let Purpose::Round { cut, .. } = snapshot.purpose { Some(cut.to_string()) } else { None },
         }

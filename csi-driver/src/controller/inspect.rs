@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::TryStreamExt;
 use tonic::Status;
 use varve_proto::{limits::PAGE_ITEMS, v1 as api};
 use varve_types::{ClusterId, MAX_VOLUME_BYTES};
@@ -96,18 +97,14 @@ impl Controller {
         let (most, first, after) = page_start(request.max_entries, &request.starting_token)?;
         let (mut entries, mut last) = (Vec::new(), String::new());
         for cluster in self.cluster_ids_from(first).await? {
-            let mut token = Some(if cluster == first { after.to_owned() } else { String::new() });
-            while let Some(page_token) = token {
-                let page =
-                    self.client.list_volumes(api::ListVolumesRequest { cluster: cluster.clone(), page_token }).await?;
-                for volume in page.volumes {
-                    if entries.len() == most {
-                        return Ok(v1::ListVolumesResponse { entries, next_token: last });
-                    }
-                    entries.push(describe(&volume, self.known_handle(&volume).await?));
-                    last = format!("{cluster}/{}", volume.name);
+            let page_token = if cluster == first { after.to_owned() } else { String::new() };
+            let mut volumes = self.client.volumes(api::ListVolumesRequest { cluster: cluster.clone(), page_token });
+            while let Some(volume) = volumes.try_next().await? {
+                if entries.len() == most {
+                    return Ok(v1::ListVolumesResponse { entries, next_token: last });
                 }
-                token = Some(page.next_page_token).filter(|token| !token.is_empty());
+                entries.push(describe(&volume, self.known_handle(&volume).await?));
+                last = format!("{cluster}/{}", volume.name);
             }
         }
         Ok(v1::ListVolumesResponse { entries, next_token: String::new() })

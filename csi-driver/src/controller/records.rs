@@ -2,7 +2,7 @@
 
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, ListParams, PostParams, Preconditions},
+    api::{ListParams, PostParams},
 };
 use tonic::Status;
 use varve_crds::{
@@ -12,14 +12,11 @@ use varve_crds::{
 };
 use varve_proto::v1;
 
-use crate::{Handle, from_kubernetes, reduction::Reduction};
+pub(super) use crate::fencing::status;
+use crate::{Handle, fencing, from_kubernetes, reduction::Reduction};
 
 pub(super) struct Records {
     pub(super) api: Api<VolumeState>,
-}
-
-pub(super) fn status(state: &VolumeState) -> VolumeStateStatus {
-    state.status.clone().unwrap_or_default()
 }
 
 impl Records {
@@ -78,25 +75,15 @@ impl Records {
 
     /// Writes the status of a volume that exists, unless the record has changed since it was read.
     pub(super) async fn update(&self, state: VolumeState, mut next: VolumeStateStatus) -> Result<VolumeState, Status> {
-        let before = status(&state);
-        if (&before.published_nodes, before.deleting) != (&next.published_nodes, next.deleting) {
-            next.publication_generation = next.publication_generation.saturating_add(1);
-        }
         next.phase = match next.published_nodes.is_empty() {
-            _ if next.deleting => before.phase.or(Some(Phase::Provisioning)),
+            _ if next.deleting => status(&state).phase.or(Some(Phase::Provisioning)),
             true => Some(Phase::Ready),
             false => Some(Phase::ControllerPublished),
         };
-        if next == before {
-            return Ok(state);
-        }
-        let state = VolumeState { status: Some(next), ..state };
-        self.api.replace_status(&state.name_any(), &PostParams::default(), &state).await.map_err(from_kubernetes)
+        fencing::update(&self.api, state, next).await
     }
 
     pub(super) async fn remove(&self, state: &VolumeState) -> Result<(), Status> {
-        let only_this =
-            DeleteParams::default().preconditions(Preconditions { uid: state.uid(), resource_version: None });
-        self.api.delete_opt(&state.name_any(), &only_this).await.map(drop).map_err(from_kubernetes)
+        fencing::remove(&self.api, state).await
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::TryStreamExt;
 use tonic::Status;
 use varve_proto::{limits::PAGE_ITEMS, v1 as api};
 
@@ -91,21 +92,19 @@ impl Controller {
         let ((most, first, after), mut last) =
             (page_start(request.max_entries, &request.starting_token)?, String::new());
         for cluster in self.cluster_ids_from(first).await? {
-            let mut token = Some(if cluster == first { after.to_owned() } else { String::new() });
-            while let Some(page_token) = token {
-                let (cluster, volume, group) = (cluster.clone(), volume.clone(), String::new());
-                let page = self
-                    .client
-                    .list_snapshots(api::ListSnapshotsRequest { cluster, page_token, volume, group })
-                    .await?;
-                for snapshot in page.snapshots.iter().filter(|it| !it.for_backup && it.cut.is_none()) {
-                    if response.entries.len() == most {
-                        return Ok(v1::ListSnapshotsResponse { next_token: last, ..response });
-                    }
-                    response.entries.push(entry(snapshot));
-                    last = format!("{}/{}", snapshot.cluster_id, snapshot.name);
+            let page_token = if cluster == first { after.to_owned() } else { String::new() };
+            let request =
+                api::ListSnapshotsRequest { cluster, page_token, volume: volume.clone(), group: String::new() };
+            let mut snapshots = self.client.snapshots(request);
+            while let Some(snapshot) = snapshots.try_next().await? {
+                if snapshot.for_backup || snapshot.cut.is_some() {
+                    continue;
                 }
-                token = Some(page.next_page_token).filter(|token| !token.is_empty());
+                if response.entries.len() == most {
+                    return Ok(v1::ListSnapshotsResponse { next_token: last, ..response });
+                }
+                response.entries.push(entry(&snapshot));
+                last = format!("{}/{}", snapshot.cluster_id, snapshot.name);
             }
         }
         Ok(response)

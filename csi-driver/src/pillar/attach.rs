@@ -60,7 +60,7 @@ impl Controller {
         let is_first = next.published_nodes.is_empty();
         access.record(&request.node_id, request.readonly, &mut next.published_nodes)?;
         next.phase = if is_first { Some(Phase::ControllerPublished) } else { next.phase };
-        agent.export(&handle, &self.update(state, next).await?).await?;
+        agent.export(&self.update(state, next).await?).await?;
         Ok(v1::ControllerPublishVolumeResponse {})
     }
 
@@ -89,7 +89,7 @@ impl Controller {
         }
         next.published_nodes.iter_mut().for_each(|it| it.revoking |= is_leaving(&it.node_id));
         let state = self.update(state, next).await?;
-        let outcome = agent.export(&handle, &state).await;
+        let outcome = agent.export(&state).await;
         agent.confirm_revocation(outcome, (&handle, status(&state).publication_generation), is_leaving).await?;
 
         let mut next = status(&state);

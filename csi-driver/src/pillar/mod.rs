@@ -4,6 +4,7 @@
 //! and an agent refuses calls from an earlier generation, so a controller that was replaced can do no harm.
 
 mod attach;
+pub mod export;
 mod handle;
 mod layers;
 mod provision;
@@ -12,12 +13,11 @@ mod service;
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use kube::{Api, Resource, ResourceExt, api::PostParams};
+use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tonic::Status;
 use varve_crds::{
     PillarAgent, PillarVolumeState,
-    names::fingerprint,
     pillar::volume::{ExportSpec, PillarVolumeStateStatus},
 };
 use varve_proto::{
@@ -26,7 +26,10 @@ use varve_proto::{
 };
 
 pub(crate) use self::{handle::Handle, service::Plugin};
-use crate::from_kubernetes;
+use crate::{
+    fencing::{self, status},
+    from_kubernetes,
+};
 
 struct Controller {
     kubernetes: kube::Client,
@@ -49,10 +52,6 @@ fn from_agent(status: Status) -> Status {
     }
 }
 
-fn status(state: &PillarVolumeState) -> PillarVolumeStateStatus {
-    state.status.clone().unwrap_or_default()
-}
-
 impl Agent {
     fn export_spec(&self, state: &PillarVolumeState) -> ExportSpec {
         let nvme = state.spec.resolved.as_ref().map(|it| it.protocol.nvme()).unwrap_or_default();
@@ -66,17 +65,8 @@ impl Agent {
     }
 
     /// Brings the export to what the record says.
-    async fn export(&mut self, handle: &Handle, state: &PillarVolumeState) -> Result<(), Status> {
-        let (spec, status) = (self.export_spec(state), status(state));
-        let export = pools::Export {
-            volume: Some(handle.name.clone()),
-            generation: status.publication_generation,
-            identity: fingerprint(&state.spec.volume_id).to_string(),
-            address: spec.address().map(|address| address.to_string()).unwrap_or_default(),
-            open: !spec.acl_enabled,
-            hosts: status.granted(),
-            capsule_bytes: spec.in_capsule_data_size,
-        };
+    async fn export(&mut self, state: &PillarVolumeState) -> Result<(), Status> {
+        let export = export::request(state, &self.export_spec(state));
         self.client.set_export(export).await.map(drop).map_err(from_agent)
     }
 }
@@ -98,20 +88,11 @@ impl Controller {
         Ok(Agent { client: client.map_err(|error| Status::unavailable(error.to_string()))?, address })
     }
 
-    /// Writes the status, unless the record has changed since it was read.
     async fn update(
         &self,
         state: PillarVolumeState,
-        mut next: PillarVolumeStateStatus,
+        next: PillarVolumeStateStatus,
     ) -> Result<PillarVolumeState, Status> {
-        let before = status(&state);
-        if (&before.published_nodes, before.deleting) != (&next.published_nodes, next.deleting) {
-            next.publication_generation = next.publication_generation.saturating_add(1);
-        }
-        if next == before {
-            return Ok(state);
-        }
-        let state = PillarVolumeState { status: Some(next), ..state };
-        self.states.replace_status(&state.name_any(), &PostParams::default(), &state).await.map_err(from_kubernetes)
+        fencing::update(&self.states, state, next).await
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kube::{
     ResourceExt,
-    api::{DeleteParams, ListParams, PostParams, Preconditions},
+    api::{ListParams, PostParams},
 };
 use tonic::Status;
 use varve_crds::{
@@ -19,8 +19,8 @@ use varve_proto::{limits::MIN_VOLUME_BYTES, names::volume_nqn, pools};
 
 use super::{Controller, Handle, from_agent, handle::stored_name, resolve::source_of, status};
 use crate::{
-    capability::Access, claims, from_kubernetes, handle::identity_of, parameters::refuse_parameters, required, signed,
-    sizes::size_for, unless_gone, v1,
+    capability::Access, claims, fencing, from_kubernetes, handle::identity_of, parameters::refuse_parameters, required,
+    signed, sizes::size_for, unless_gone, v1,
 };
 
 pub(super) fn access(capability: Option<&v1::VolumeCapability>) -> Result<Access, Status> {
@@ -134,7 +134,7 @@ impl Controller {
             )));
         }
         if matches!(before.phase, None | Some(Phase::Provisioning | Phase::CreatePartial)) {
-            let outcome = agent.export(&handle, &state).await;
+            let outcome = agent.export(&state).await;
             self.update(state.clone(), after_export(&state, path, &outcome)?).await?;
             outcome?;
         }
@@ -185,9 +185,7 @@ impl Controller {
         }
         let state = self.update(state, PillarVolumeStateStatus { deleting: true, ..before }).await?;
         self.agent(&handle.agent).await?.client.delete_volume(handle.name).await.map_err(from_agent)?;
-        let only_this =
-            DeleteParams::default().preconditions(Preconditions { uid: state.uid(), resource_version: None });
-        self.states.delete_opt(&state.name_any(), &only_this).await.map(drop).map_err(from_kubernetes)
+        fencing::remove(&self.states, &state).await
     }
 
     /// Only a volume that is on record as never attached counts as abandoned, and a clone only if it was never finished.

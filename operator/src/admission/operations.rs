@@ -58,24 +58,27 @@ pub(super) fn volume(op: &PersistentVolumeOps, context: &Context) -> Findings {
     review.findings
 }
 
+fn limit_restores(review: &mut Review, open: usize) {
+    let why = format!("a namespace has at most {MAX_OPEN_RESTORES} restores that have not ended");
+    review.refuse_if(open >= MAX_OPEN_RESTORES, "action", &why);
+}
+
 pub(super) async fn group_snapshot(op: &VolumeGroupSnapshotOps, context: &Context) -> Findings {
     let groups =
         context.untyped(&snapshot_api::resource(GROUP_SNAPSHOTS, "VolumeGroupSnapshot"), op.namespace().as_ref());
     let is_missing = matches!(groups.get(&op.spec.volume_group_snapshot_ref).await, Err(kube::Error::Api(status)) if status.code == 404);
     let mut review = Review::of(&op.spec);
     let open = context.caches.group_snapshot_ops.select(|it| it.namespace() == op.namespace() && !it.has_ended());
-    let why = format!("a namespace has at most {MAX_OPEN_RESTORES} restores that have not ended");
-    review.refuse_if(open.len() >= MAX_OPEN_RESTORES, "action", &why);
+    limit_restores(&mut review, open.len());
     review.refuse_if(is_missing, "volumeGroupSnapshotRef", "this namespace has no VolumeGroupSnapshot of that name");
     review.findings
 }
 
 pub(super) fn restore(op: &StorageBackupOps, context: &Context) -> Findings {
-    let (mut review, why) =
-        (Review::of(&op.spec), format!("a namespace has at most {MAX_OPEN_RESTORES} restores that have not ended"));
+    let mut review = Review::of(&op.spec);
     let is_rival =
         |it: &StorageBackupOps| it.namespace() == op.namespace() && it.name_any() != op.name_any() && !it.has_ended();
-    review.refuse_if(context.caches.backup_ops.select(is_rival).len() >= MAX_OPEN_RESTORES, "action", &why);
+    limit_restores(&mut review, context.caches.backup_ops.select(is_rival).len());
     review.findings
 }
 

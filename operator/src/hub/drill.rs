@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use futures_util::TryStreamExt;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{ResourceExt, api::DeleteParams};
 use serde_json::json;
@@ -164,15 +165,10 @@ async fn members(drill: &TestFailover, context: &Context) -> Result<(Vec<Member>
 async fn newest_rounds(members: &[Member], client: &Client) -> Result<Vec<v1::Snapshot>> {
     let mut all = Vec::new();
     for Member { replica, .. } in members {
-        let (mut rounds, mut token) = (Vec::new(), Some(String::new()));
-        while let Some(page_token) = token {
-            let (cluster, volume, group) = (replica.cluster_id.clone(), replica.id.clone(), String::new());
-            let page = client.list_snapshots(v1::ListSnapshotsRequest { cluster, page_token, volume, group }).await?;
-            rounds.extend(
-                page.snapshots.into_iter().filter(|it| it.cut.is_some() && it.state() == v1::SnapshotState::Ready),
-            );
-            token = Some(page.next_page_token).filter(|token| !token.is_empty());
-        }
+        let (cluster, volume) = (replica.cluster_id.clone(), replica.id.clone());
+        let mut rounds: Vec<_> =
+            client.snapshots(v1::ListSnapshotsRequest { cluster, volume, ..Default::default() }).try_collect().await?;
+        rounds.retain(|it| it.cut.is_some() && it.state() == v1::SnapshotState::Ready);
         all.push(rounds);
     }
     let with_cut = |first: &v1::Snapshot| {

@@ -59,10 +59,6 @@ fn api(run: &Run, group: &str, kind: &str) -> Api<DynamicObject> {
     run.context.untyped(&snapshot_api::resource(group, kind), namespace)
 }
 
-fn claims(run: &Run) -> Api<PersistentVolumeClaim> {
-    Api::namespaced(run.context.client.clone(), &run.op.namespace().unwrap_or_default())
-}
-
 fn source_of(snapshot: &DynamicObject) -> String {
     snapshot.data["spec"]["source"]["persistentVolumeClaimName"].as_str().map_or(snapshot.name_any(), Into::into)
 }
@@ -82,7 +78,7 @@ async fn claim_for(run: &Run, member: &Member) -> Result<PersistentVolumeClaim> 
         snapshot.data["status"]["readyToUse"] == true && !size.is_null(),
         format!("waiting for {name} to be ready"),
     )?;
-    let source = json!(claims(run).get_opt(&source_of(&snapshot)).await?)["spec"].take();
+    let source = json!(run.claims().get_opt(&source_of(&snapshot)).await?)["spec"].take();
     let class =
         wish.storage_class_name.filter(|it| !it.is_empty()).map_or(source["storageClassName"].clone(), Value::from);
     let why = format!("the claim {} is gone, so spec.restore.storageClassName is needed", source_of(&snapshot));
@@ -114,11 +110,7 @@ async fn claim_for(run: &Run, member: &Member) -> Result<PersistentVolumeClaim> 
 
 /// `None` if it has yet to be made.
 async fn restored(run: &Run, member: &Member) -> Result<Option<PersistentVolumeClaim>> {
-    let name = &member.persistent_volume_claim_name;
-    let claim = claims(run).get_opt(name).await?;
-    let is_ours = claim.as_ref().is_none_or(|claim| claim.annotations().get(RESTORED_BY) == Some(&run.uid()));
-    require(is_ours, format!("there is a claim {name} already"))?;
-    Ok(claim)
+    run.restored_claim(&member.persistent_volume_claim_name, |claim| claim.annotations().get(RESTORED_BY)).await
 }
 
 async fn validate(run: &mut Run) -> Result<Turn> {
@@ -162,7 +154,7 @@ async fn validate(run: &mut Run) -> Result<Turn> {
 async fn create_claims(run: &mut Run) -> Result<Turn> {
     for member in &run.status.members.clone().unwrap_or_default() {
         if restored(run, member).await?.is_none() {
-            run.context.create(&claims(run), &claim_for(run, member).await?).await?;
+            run.context.create(&run.claims(), &claim_for(run, member).await?).await?;
         }
     }
     Ok(Turn::Next)

@@ -20,6 +20,7 @@ mod relocation;
 mod removal;
 pub(crate) mod replication;
 mod restore;
+mod restored;
 mod rolling_restart;
 mod storage;
 mod target;

@@ -65,20 +65,13 @@ fn link(run: &Run) -> Result<(Arc<Link>, String)> {
     Ok((link, run.status.cluster_id.clone().unwrap_or_default()))
 }
 
-fn claims(run: &Run) -> Api<PersistentVolumeClaim> {
-    Api::namespaced(run.context.client.clone(), &run.op.namespace().unwrap_or_default())
-}
-
 fn claim(run: &Run) -> Claim {
     Claim::in_labels(&serde_json::from_str(run.recall(LABELS).unwrap_or_default()).unwrap_or_default())
 }
 
 /// `None` if it has yet to be made.
 async fn restored(run: &Run) -> Result<Option<PersistentVolumeClaim>> {
-    let name = wish(run).claim_name;
-    let claim = claims(run).get_opt(&name).await?;
-    let is_ours = claim.as_ref().is_none_or(|claim| claim.labels().get(RESTORED_BY) == Some(&run.uid()));
-    require(is_ours, format!("there is a claim {name} already")).map(|()| claim)
+    run.restored_claim(&wish(run).claim_name, |claim| claim.labels().get(RESTORED_BY)).await
 }
 
 async fn validate(run: &mut Run) -> Result<Turn> {
@@ -119,7 +112,7 @@ async fn validate(run: &mut Run) -> Result<Turn> {
     );
     // So that no volume is made for a claim that a quota or a rule refuses.
     let trial = PostParams { dry_run: true, ..Default::default() };
-    claims(run).create(&trial, &binding(run, "", size_bytes).1).await?;
+    run.claims().create(&trial, &binding(run, "", size_bytes).1).await?;
     Ok(Turn::Next)
 }
 
@@ -181,7 +174,7 @@ async fn bind(run: &mut Run) -> Result<Turn> {
         let (persistent, claim) =
             binding(run, &varve_proto::handle::Handle::of(&volume)?.to_string(), volume.size_bytes);
         context.create(&Api::all(context.client.clone()), &persistent).await?;
-        context.create(&claims(run), &claim).await?;
+        context.create(&run.claims(), &claim).await?;
         return Err(Error::Waiting("waiting for the claim to be bound".into()));
     };
     wait_unless(

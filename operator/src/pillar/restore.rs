@@ -9,9 +9,9 @@ use tonic::Code;
 use varve_crds::{
     PillarVolumeState,
     common::{Finding, with_findings},
-    names::fingerprint,
     pillar::volume::Phase,
 };
+use varve_csi::pillar_export;
 use varve_proto::{dial::explain, pools};
 
 use crate::{
@@ -45,12 +45,10 @@ pub(super) async fn run(
 ) -> Result<Finding> {
     let mut obstacle = None;
     for state in context.caches.pillar_volumes.select(|state| state.spec.agent_ref == agent) {
-        let (status, (pool, volume)) = (state.present_status(), state.spec.pool_and_name());
+        let (status, name) = (state.present_status(), Some(pillar_export::name(&state)));
         if status.deleting || matches!(status.phase, Some(Phase::Provisioning | Phase::CreatePartial)) {
             continue;
         }
-        let name =
-            Some(pools::Name { backend: state.spec.backend_type.clone(), pool: pool.into(), volume: volume.into() });
         let present =
             description.exports.iter().find(|it| it.volume == name && it.generation >= status.publication_generation);
         let finding = match (present, &status.export_spec) {
@@ -61,16 +59,7 @@ pub(super) async fn run(
             (None, None) if status.phase.is_none() => continue,
             (None, None) => Finding::bad("ExportSpecMissing", "its record does not say how it was exported"),
             (None, Some(spec)) => {
-                let export = pools::Export {
-                    volume: name,
-                    generation: status.publication_generation,
-                    identity: fingerprint(&state.spec.volume_id).to_string(),
-                    address: spec.address().map(|address| address.to_string()).unwrap_or_default(),
-                    open: !spec.acl_enabled,
-                    hosts: status.granted(),
-                    capsule_bytes: spec.in_capsule_data_size,
-                };
-                match client.set_export(export).await {
+                match client.set_export(pillar_export::request(&state, spec)).await {
                     // A volume that is gone must not hold the others up.
                     Err(refusal) if refusal.code() == Code::NotFound => {
                         Finding::bad("VolumeMissing", refusal.message())

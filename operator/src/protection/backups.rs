@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::TryStreamExt;
 use kube::{
     ResourceExt,
     api::{DeleteParams, Patch, PatchParams},
@@ -98,15 +99,8 @@ async fn set_store(
 
 /// Of all volumes, if `volume` is empty.
 pub(crate) async fn list(client: &Client, cluster: &str, volume: &str) -> Result<Vec<v1::Backup>> {
-    let (mut backups, mut token) = (Vec::new(), Some(String::new()));
-    while let Some(page_token) = token {
-        let page = client
-            .list_backups(v1::ListBackupsRequest { cluster: cluster.into(), page_token, volume: volume.into() })
-            .await?;
-        backups.extend(page.backups);
-        token = Some(page.next_page_token).filter(|token| !token.is_empty());
-    }
-    Ok(backups)
+    let request = v1::ListBackupsRequest { cluster: cluster.into(), page_token: String::new(), volume: volume.into() };
+    Ok(client.backups(request).try_collect().await?)
 }
 
 fn describe(backup: &v1::Backup, cluster_id: &str, active_ops_ref: Option<String>) -> StorageBackupStatus {

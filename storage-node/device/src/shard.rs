@@ -229,7 +229,7 @@ impl Shards {
     async fn write_header(&self, entry: &TableEntry, strip_crcs: &[Option<u32>]) -> Result<(), DeviceError> {
         let strip_crcs = strip_crcs.iter().map(|crc| crc.unwrap_or(ShardHeader::UNKNOWN_CRC)).collect();
         let header = ShardHeader { entry: entry.clone(), strip_crcs }.encode();
-        self.allocator.media.write_units(&Units::new(&entry.units), 0, AlignedBuf::gather([&header[..]]).freeze()).await
+        self.allocator.media.write_units(&Units::new(&entry.units), 0, AlignedBuf::padded(&header)).await
     }
 
     fn locate(&self, id: ShardId, seat: Seat, end: u32) -> Result<Units, DeviceError> {

@@ -135,7 +135,7 @@ impl DeviceStore {
         .await?;
         for (offset, copy) in SUPERBLOCK_OFFSETS.into_iter().zip(copies) {
             if Superblock::decode(&copy) != Ok(superblock) {
-                media.write(offset, AlignedBuf::gather([&superblock.encode()[..]]).freeze()).await?;
+                media.write(offset, AlignedBuf::padded(&superblock.encode())).await?;
             }
         }
 

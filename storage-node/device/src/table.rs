@@ -9,7 +9,6 @@ use std::{
     rc::Rc,
 };
 
-use bytes::Bytes;
 use futures_util::future::join_all;
 use varve_format::{ENTRIES_PER_PAGE, FormatError, PAGE_BYTES, SUPERBLOCK_OFFSETS, Superblock, TableEntry, TablePage};
 use varve_io::AlignedBuf;
@@ -44,13 +43,9 @@ pub(crate) struct Table {
     cache: tokio::sync::Mutex<BTreeMap<u32, TablePage>>,
 }
 
-fn aligned(bytes: &[u8]) -> Bytes {
-    AlignedBuf::gather([bytes]).freeze()
-}
-
 pub(crate) async fn write_superblock(media: &Media, superblock: &Superblock) -> Result<(), DeviceError> {
     for offset in SUPERBLOCK_OFFSETS {
-        media.write(offset, aligned(&superblock.encode())).await?;
+        media.write(offset, AlignedBuf::padded(&superblock.encode())).await?;
     }
     Ok(())
 }
@@ -92,7 +87,7 @@ impl Table {
             }
         }
         for (offset, page) in mend {
-            media.write(offset, aligned(&page)).await?;
+            media.write(offset, AlignedBuf::padded(&page)).await?;
         }
         Ok(Self {
             media,
@@ -172,7 +167,7 @@ impl Table {
         let superblock = self.superblock.get();
         let encode = |(number, page): (&u32, &mut TablePage)| {
             page.revision += 1;
-            (*number, aligned(&page.encode(superblock.nonce, *number)))
+            (*number, AlignedBuf::padded(&page.encode(superblock.nonce, *number)))
         };
         let encoded: Vec<_> = pages.iter_mut().map(encode).collect();
         for copy in 0..2 {
@@ -232,7 +227,7 @@ impl Table {
             let _alone = self.cache.lock().await;
             for (offset, sound) in SUPERBLOCK_OFFSETS.into_iter().zip(self.sound_labels().await) {
                 if !sound {
-                    self.media.write(offset, aligned(&self.superblock.get().encode())).await?;
+                    self.media.write(offset, AlignedBuf::padded(&self.superblock.get().encode())).await?;
                     mended += 1;
                 }
             }
@@ -241,7 +236,7 @@ impl Table {
             let _alone = self.cache.lock().await;
             if let (page, Some(copy)) = self.read_copies(number).await? {
                 let superblock = self.superblock.get();
-                let bytes = aligned(&page.encode(superblock.nonce, number));
+                let bytes = AlignedBuf::padded(&page.encode(superblock.nonce, number));
                 self.media.write(superblock.table_page_offset(copy, number), bytes).await?;
                 mended += 1;
             }
@@ -256,7 +251,7 @@ impl Table {
         let empty: Vec<u8> =
             pages.clone().flat_map(|page| TablePage::default().encode(superblock.nonce, page)).collect();
         for copy in 0..2 {
-            self.media.write(superblock.table_page_offset(copy, pages.start), aligned(&empty)).await?;
+            self.media.write(superblock.table_page_offset(copy, pages.start), AlignedBuf::padded(&empty)).await?;
         }
         superblock.table_pages_used = pages.end;
         superblock.revision += 1;

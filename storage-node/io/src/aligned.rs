@@ -58,9 +58,14 @@ impl AlignedBuf {
         buffer
     }
 
+    /// A copy of `data` that is ready for a disk.
+    pub fn padded(data: &[u8]) -> Bytes {
+        Self::gather([data]).freeze()
+    }
+
     /// `data` itself if it starts at a sector boundary, and otherwise a copy that does. It has whole sectors.
     pub fn aligned(data: Bytes) -> Bytes {
-        if data.as_ptr().addr().is_multiple_of(SECTOR_BYTES) { data } else { Self::gather([&data[..]]).freeze() }
+        if data.as_ptr().addr().is_multiple_of(SECTOR_BYTES) { data } else { Self::padded(&data) }
     }
 
     /// Shares the buffer without a copy. It returns to the pool when the last slice is dropped.

@@ -14,4 +14,4 @@ mod takeover;
 pub use head::{Journal, Stop};
 pub use lease::LEASE;
 pub use recovery::History;
-pub use takeover::{Authority, Candidacy, Takeover, TakeoverError, TakeoverMemory};
+pub use takeover::{Authority, Candidacy, Takeover, TakeoverError};

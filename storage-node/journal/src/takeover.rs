@@ -4,10 +4,11 @@
 
 use std::{rc::Rc, time::Duration};
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::SemaphorePermit;
 use varve_device::{JournalId, Request, Response};
 use varve_format::{FormatError, Image, Root, UNIT_BYTES};
 use varve_io::LocalFuture;
+use varve_io::MemoryLimit;
 use varve_peer::{CallError, Peers};
 use varve_types::{Activation, AuthorityError, DeviceId, Epoch, EpochGrant, Predecessor, VolumeId, VolumeSpec};
 
@@ -57,29 +58,6 @@ pub enum TakeoverError {
     Stopped(#[from] Stop),
 }
 
-/// Bounds the memory of the journals that a node's takeovers hold at once.
-pub struct TakeoverMemory {
-    kibibytes: Semaphore,
-    limit_bytes: u64,
-}
-
-impl TakeoverMemory {
-    pub fn new(limit_bytes: u64) -> Self {
-        let limit_bytes = limit_bytes.clamp(1 << 20, 1 << 36);
-        Self { kibibytes: Semaphore::new(Self::permits(limit_bytes) as usize), limit_bytes }
-    }
-
-    fn permits(bytes: u64) -> u32 {
-        u32::try_from(bytes >> 10).expect("the limit is in range")
-    }
-
-    /// A journal that is larger than the limit gets all of it.
-    async fn reserve(&self, journal_bytes: u64) -> SemaphorePermit<'_> {
-        let bytes = journal_bytes.saturating_add(READ_BYTES).min(self.limit_bytes);
-        self.kibibytes.acquire_many(Self::permits(bytes)).await.expect("it is never closed")
-    }
-}
-
 pub struct Takeover<'a> {
     pub journal: Journal,
     pub history: History,
@@ -116,22 +94,23 @@ impl Candidacy {
         peers: &Rc<Peers>,
         authority: &dyn Authority,
         spec: VolumeSpec,
-        memory: &'a TakeoverMemory,
+        memory: &'a MemoryLimit,
     ) -> Result<Takeover<'a>, TakeoverError> {
         let (Self { id, grant, limit_bytes }, runtime, volume) = (self, peers.runtime(), spec.id);
         let (history, memory, lease_ends) = match &grant.predecessor {
-            Predecessor::None => (History::starting_at(blank(spec)), memory.reserve(0).await, None),
+            Predecessor::None => (History::starting_at(blank(spec)), memory.reserve(READ_BYTES).await, None),
             Predecessor::Source { image } => {
                 let mut root = blank(spec);
                 root.layers.borrowed = Image::decode(&image.clone().into())?.0;
-                (History::starting_at(root), memory.reserve(0).await, None)
+                (History::starting_at(root), memory.reserve(READ_BYTES).await, None)
             }
             Predecessor::Closed { root, .. } => {
-                (History::starting_at(Root::decode(&root.clone().into())?), memory.reserve(0).await, None)
+                (History::starting_at(Root::decode(&root.clone().into())?), memory.reserve(READ_BYTES).await, None)
             }
             Predecessor::Open { epoch, journal } => {
                 let fenced = fence(peers, JournalId { volume, epoch: *epoch }, journal, grant.epoch).await?;
-                let (memory, lease_ends) = (memory.reserve(fenced.bytes()).await, fenced.lease_ends);
+                let (memory, lease_ends) =
+                    (memory.reserve(fenced.bytes().saturating_add(READ_BYTES)).await, fenced.lease_ends);
                 (fenced.read(peers).await?, memory, Some(lease_ends))
             }
         };

@@ -1,6 +1,7 @@
 //! Calls to any device of the cluster, local or remote. Callers name a device and never see a node or a socket.
 
 mod health;
+mod strips;
 mod wire;
 
 use std::{
@@ -13,6 +14,7 @@ use std::{
 
 use bytes::Bytes;
 pub use health::Stamp;
+pub use strips::Strips;
 use tokio::sync::oneshot;
 use varve_device::{DeviceError, DeviceStore, Reply, Request};
 use varve_io::{LocalFuture, Network, Runtime, Signal};

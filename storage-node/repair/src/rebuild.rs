@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use futures_util::future::join_all;
-use varve_device::{DeviceError, Request, Response, Seat, ShardId, StripCheck};
+use varve_device::{DeviceError, Request, Seat, ShardId, StripCheck};
 use varve_format::{ShardEntry, Standing};
 use varve_io::AlignedBuf;
-use varve_peer::CallError;
+use varve_peer::{CallError, Strips};
 use varve_types::{DeviceId, Generation, Group};
 
 use crate::{
@@ -100,18 +100,10 @@ impl Keeper {
             return Err(CallError::Unreachable("it has not answered lately".into()));
         }
         let seat = Seat { group: search.shard.group, slot: holder.slot, generation: search.generation };
-        let request = Request::ReadStrips { id: search.id, seat, first_row: rows.start, rows: rows.end - rows.start };
-        let mut reply = self.peers.call(holder.device, request, Vec::new()).await?;
-        let Response::Strips { checks, sealed_rows, busy } = reply.response else {
-            return Err(CallError::unexpected());
-        };
-        let strip_bytes = search.shard.layout.strip.bytes() as usize;
-        if checks.len() > rows.len() || reply.payload.len() != checks.len() * strip_bytes {
-            return Err(CallError::unexpected());
-        }
-        let gaps = checks.iter().map(|check| *check == StripCheck::Unreadable).collect();
-        let strips =
-            checks.into_iter().map(|check| Strip::checked(holder.slot, reply.payload.split_to(strip_bytes), check));
+        let Strips { strips, sealed_rows, busy } =
+            self.peers.read_strips((holder.device, seat), search.id, search.shard.layout.strip, rows).await?;
+        let gaps = strips.iter().map(|(_, check)| *check == StripCheck::Unreadable).collect();
+        let strips = strips.into_iter().map(|(bytes, check)| Strip::checked(holder.slot, bytes, check));
         Ok(Fetched { strips: strips.collect(), sealed_rows, busy, gaps })
     }
 

@@ -2,8 +2,8 @@
 
 use std::{rc::Rc, time::Duration};
 
-use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
-use varve_io::{Runtime, Time};
+use tokio::sync::{Mutex, SemaphorePermit};
+use varve_io::{MemoryLimit, Runtime, Time};
 use varve_types::Layout;
 
 /// What one step moves of one shard. Beside clients it is small, so that no command waits long behind it.
@@ -17,26 +17,22 @@ const LONGEST_REST: Duration = Duration::from_millis(100);
 /// Each device has its own, so that one that hangs holds up no other.
 pub(crate) struct Throttle {
     runtime: Rc<dyn Runtime>,
-    kibibytes: Semaphore,
-    limit_kibibytes: u32,
+    memory: MemoryLimit,
     resting: Mutex<()>,
 }
 
 impl Throttle {
     pub(crate) fn new(runtime: Rc<dyn Runtime>, memory_bytes: u64) -> Self {
-        let limit_kibibytes = u32::try_from(memory_bytes.clamp(1 << 20, 1 << 30) >> 10).expect("it is clamped");
-        let kibibytes = Semaphore::new(limit_kibibytes as usize);
-        Self { runtime, kibibytes, limit_kibibytes, resting: Mutex::new(()) }
+        Self { runtime, memory: MemoryLimit::new(memory_bytes.min(1 << 30)), resting: Mutex::new(()) }
     }
 
     pub(crate) fn step_rows(layout: Layout, is_busy: bool) -> u32 {
         (if is_busy { BUSY_STEP_BYTES } else { IDLE_STEP_BYTES } / layout.strip.bytes()).max(1)
     }
 
-    /// Room for a step of `shards` shards. A job that is larger than the limit gets all of it.
+    /// Room for a step of `shards` shards.
     pub(crate) async fn reserve(&self, layout: Layout, shards: u8) -> SemaphorePermit<'_> {
-        let kibibytes = Self::step_rows(layout, false) * (layout.strip.bytes() >> 10) * u32::from(shards);
-        self.kibibytes.acquire_many(kibibytes.min(self.limit_kibibytes)).await.expect("it is never closed")
+        self.memory.reserve(u64::from(Self::step_rows(layout, false) * layout.strip.bytes()) * u64::from(shards)).await
     }
 
     pub(crate) async fn after_step(&self, began: Time, is_busy: bool) {

@@ -6,9 +6,9 @@
 use bytes::Bytes;
 use futures_util::future::join_all;
 use itertools::Itertools;
-use varve_device::{DeviceError, Request, Response, Seat, ShardId, StripCheck};
+use varve_device::{DeviceError, Request, Seat, ShardId, StripCheck};
 use varve_format::{PAGE_BYTES, SegmentKey};
-use varve_peer::CallError;
+use varve_peer::{CallError, Strips};
 use varve_types::{DeviceId, Layout, VolumeId};
 
 use crate::{ReadError, SegmentStore, decode, pages_per_row, read::Check};
@@ -87,24 +87,17 @@ impl SegmentStore {
         layout: Layout,
         (first_row, rows): (u32, u32),
     ) -> Result<Option<(u32, Vec<Strip>)>, CallError> {
-        let mut reply =
-            match self.peers.call(device, Request::ReadStrips { id, seat, first_row, rows }, Vec::new()).await {
-                Err(CallError::Device(DeviceError::Absent)) => return Ok(None),
-                outcome => outcome?,
-            };
-        let strip_bytes = layout.strip.bytes() as usize;
-        match reply.response {
-            Response::Strips { checks, sealed_rows: Some(sealed_rows), .. }
-                if checks.len() <= rows as usize && reply.payload.len() == checks.len() * strip_bytes =>
-            {
-                let strip = |check| {
-                    let bytes = reply.payload.split_to(strip_bytes);
-                    let stored_crc = if let StripCheck::Crc(crc) = check { Some(crc) } else { None };
-                    Strip { slot: seat.slot.into(), bytes, stored_crc }
-                };
-                Ok(Some((sealed_rows, checks.into_iter().map(strip).collect())))
+        let strip = |(bytes, check)| {
+            let stored_crc = if let StripCheck::Crc(crc) = check { Some(crc) } else { None };
+            Strip { slot: seat.slot.into(), bytes, stored_crc }
+        };
+        match self.peers.read_strips((device, seat), id, layout.strip, first_row..first_row + rows).await {
+            Ok(Strips { strips, sealed_rows: Some(rows), .. }) => {
+                Ok(Some((rows, strips.into_iter().map(strip).collect())))
             }
-            _ => Err(CallError::unexpected()),
+            Err(CallError::Device(DeviceError::Absent)) => Ok(None),
+            Err(error) => Err(error),
+            Ok(_) => Err(CallError::unexpected()),
         }
     }
 }

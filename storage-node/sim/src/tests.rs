@@ -21,7 +21,7 @@ fn ip(host: u8) -> IpAddr {
 }
 
 fn filled(byte: u8, len: usize) -> Bytes {
-    AlignedBuf::gather([&vec![byte; len][..]]).freeze()
+    AlignedBuf::padded(&vec![byte; len])
 }
 
 /// The processes at hosts 1 and 2, each with its end of a connection.

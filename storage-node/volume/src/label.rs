@@ -28,7 +28,7 @@ impl Head {
         let strip_bytes = self.layout.strip.bytes() as usize;
         let mut framed = root_for_shard(root);
         framed.resize(framed.len().next_multiple_of(strip_bytes), 0);
-        let framed = varve_io::AlignedBuf::gather([&framed[..]]).freeze();
+        let framed = varve_io::AlignedBuf::padded(&framed);
         let most = usize::from(self.layout.scheme.data());
         let pages = |key: SegmentKey| {
             let map = self.resources.peers.map();

@@ -3,7 +3,7 @@
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use tokio::sync::Semaphore;
-use varve_journal::TakeoverMemory;
+use varve_io::MemoryLimit;
 use varve_peer::Peers;
 use varve_segment::SegmentStore;
 use varve_types::BLOCK_BYTES;
@@ -114,7 +114,7 @@ pub struct Resources {
     pub(crate) minor_merges: Semaphore,
     pub(crate) major_merges: Semaphore,
     pub(crate) inquiries: Semaphore,
-    pub(crate) openings: TakeoverMemory,
+    pub(crate) openings: MemoryLimit,
     /// What successors would have to read if this node died, which decides how long its hosts would pause.
     pub(crate) journal_bytes: Rc<Budget>,
 }
@@ -136,7 +136,7 @@ impl Resources {
             minor_merges: jobs(256 << 20),
             major_merges: jobs(256 << 20),
             inquiries: Semaphore::new(1),
-            openings: TakeoverMemory::new(memory_bytes / 4),
+            openings: MemoryLimit::new(memory_bytes / 4),
             journal_bytes: Budget::new(JOURNAL_BYTES),
         });
         resources.peers.runtime().spawn(resources.clone().release_idle_memory());

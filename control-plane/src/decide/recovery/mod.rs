@@ -11,15 +11,11 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet};
 
 use varve_proto::limits::{MAX_CLONE_DEPTH, MAX_GROUPS};
-use varve_types::{ClusterId, DeviceId, GroupId, PoolId, Sighting, SnapshotId, VolumeId};
+use varve_types::{DeviceId, GroupId, PoolId, Sighting, SnapshotId, VolumeId};
 
-use super::{Decision, Refusal, batch::Batch, clusters};
-use crate::{
-    codec,
-    model::{
-        Change, Cluster, ClusterSpec, Device, Duty, Record, RecoveryRecord, RecoveryStage, Snapshot, State, Volume,
-    },
-    store::Operation,
+use super::{Decision, Refusal, clusters};
+use crate::model::{
+    Change, Cluster, ClusterSpec, Device, Duty, Record, RecoveryRecord, RecoveryStage, Snapshot, State, Volume,
 };
 
 const MAX_WARNINGS: usize = 200;
@@ -121,19 +117,6 @@ fn lenders_first(volumes: BTreeMap<VolumeId, Volume>, snapshots: BTreeMap<Snapsh
         .collect();
     records.sort_by_key(|(order, _)| *order);
     records.into_iter().map(|(_, record)| record).collect()
-}
-
-/// As many of the changes as one transaction holds. It can have no two of one record.
-pub fn first_of(cluster: ClusterId, changes: &[Change]) -> Vec<Change> {
-    let (mut batch, mut keys) = (Batch::default(), BTreeSet::new());
-    for change in changes {
-        let (Operation::Put { key, .. } | Operation::Delete { key }) = codec::operation(cluster, change);
-        if batch.is_full() || !keys.insert(key) {
-            break;
-        }
-        batch.push(change.clone());
-    }
-    batch.into_changes()
 }
 
 /// What has to come about before the devices are surveyed.

@@ -22,7 +22,7 @@ pub(super) fn temporary_disk(reactor: &Reactor) -> (NamedTempFile, Rc<dyn Disk>)
 }
 
 fn filled(byte: u8, len: usize) -> Bytes {
-    AlignedBuf::gather([&vec![byte; len][..]]).freeze()
+    AlignedBuf::padded(&vec![byte; len])
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn random_io_agrees_with_a_byte_array_and_with_blocking_reads() {
         let offset = rng.usize(..=(SIZE - len) / 4096) * 4096;
         if rng.bool() {
             rng.fill(&mut model[offset..offset + len]);
-            let data = AlignedBuf::gather([&model[offset..offset + len]]).freeze();
+            let data = AlignedBuf::padded(&model[offset..offset + len]);
             reactor.block_on(disk.write_durable(offset as u64, data)).unwrap();
         } else {
             assert!(reactor.block_on(disk.read(offset as u64, len)).unwrap()[..] == model[offset..offset + len]);
