@@ -1,5 +1,6 @@
 //! End-to-end tests: the real `varve` executable, real processes and real devices. One binary, to link once.
 
+mod affinity;
 mod by_hand;
 mod commands;
 mod dev;

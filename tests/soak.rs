@@ -123,6 +123,7 @@ fn an_hour_of_faults_brings_no_error_no_wrong_byte_and_no_growth() {
 
     let began = Instant::now();
     while began.elapsed().as_secs() < minutes * 60 || readings.len() < LEAST_ROUNDS {
+        site.json(&format!("cluster set --node-affinity={}", readings.len() % 2 == 1));
         (0..).zip(&mut ledgers).for_each(|(index, ledger)| ledger.follow(publish(&site, &format!("v{index}"))));
         Ledger::all_under_load(&mut ledgers, |loads| {
             (0..EVENTS_PER_ROUND).for_each(|_| disturb(&mut site, &mut random, loads))

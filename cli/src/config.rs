@@ -103,7 +103,7 @@ mod tests {
 
     fn load(bytes: &[u8]) -> Result<ClientConfig> {
         let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join(FILE_NAME), bytes).unwrap();
+        std::fs::write(dir.path().join(FILE_NAME), bytes).unwrap();
         ClientConfig::load(dir.path())
     }
 

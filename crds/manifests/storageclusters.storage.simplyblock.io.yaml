@@ -133,8 +133,8 @@ spec:
                 type: boolean
               enableNodeAffinity:
                 description: >-
-                  Puts as much of a volume as its scheme allows on the node that serves it, for
-                  faster reads.
+                  Keeps more of a volume on the node that serves it, and there copies what is
+                  read often into free room.
                 type: boolean
               enablePeerTLS:
                 description: The storage nodes use TLS with each other.

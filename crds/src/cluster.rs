@@ -63,7 +63,7 @@ parts! {
         pub snode_api_port: u16,
         /// Every node has to name its failure domain. Otherwise each worker is one.
         pub enable_failure_domains: Option<bool>,
-        /// Puts as much of a volume as its scheme allows on the node that serves it, for faster reads.
+        /// Keeps more of a volume on the node that serves it, and there copies what is read often into free room.
         pub enable_node_affinity: Option<bool>,
         /// Checksums are validated whatever this says.
         #[serde(default)]

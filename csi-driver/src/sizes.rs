@@ -3,9 +3,16 @@
 use tonic::Status;
 use varve_types::{BLOCK_BYTES, MAX_VOLUME_BYTES, size::human};
 
-use crate::v1;
+use crate::{required, v1};
 
 const USUAL_BYTES: u64 = 1 << 30;
+
+/// The range of an expansion, in which no size means the present one and not the usual one.
+pub(crate) fn growth(request: &v1::ControllerExpandVolumeRequest) -> Result<v1::CapacityRange, Status> {
+    required("volume_id", &request.volume_id)?;
+    let range = request.capacity_range.ok_or_else(|| Status::invalid_argument("capacity_range is missing"))?;
+    Ok(v1::CapacityRange { required_bytes: range.required_bytes.max(1), ..range })
+}
 
 /// The least size that is in the range, and no less than `least_bytes`.
 pub(crate) fn size_for(range: v1::CapacityRange, least_bytes: u64, max_size_bytes: Option<u64>) -> Result<u64, Status> {

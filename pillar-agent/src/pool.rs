@@ -39,7 +39,7 @@ macro_rules! either {
 
 impl Pool {
     pub(crate) fn backend(&self) -> &'static str {
-        if matches!(self, Self::Lvm(_)) { "lvm-lv" } else { "zfs-zvol" }
+        if matches!(self, Self::Lvm(_)) { varve_proto::pools::LVM } else { varve_proto::pools::ZFS }
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -11,6 +11,10 @@ tonic::include_proto!("varve.pools.v1");
 /// The name in every agent's certificate, which clients check whatever address they dial.
 pub const SERVER_NAME: &str = "pillar-agent.varve.internal";
 
+/// The back ends.
+pub const LVM: &str = "lvm-lv";
+pub const ZFS: &str = "zfs-zvol";
+
 pub type Client = pool_service_client::PoolServiceClient<Channel>;
 
 /// It connects at the first call.

@@ -351,6 +351,7 @@ impl Session {
             let shown = [
                 (stats.cleaner_written_bytes, Event::BlocksCleaned),
                 (stats.narrow_bytes, Event::NarrowSegmentsWritten),
+                (stats.local_copy_bytes, Event::ShardsCopied),
                 (progress.as_ref().is_some_and(|progress| progress.is_locked).into(), Event::KeyAwaited),
             ];
             shown

@@ -58,6 +58,7 @@ impl Shape {
                 inline_segments: 6,
                 idle_after: Duration::from_secs(1),
                 full_patience: Duration::from_secs(2),
+                reads_before_copy: 3,
             },
             settings: Settings { repair_grace: Duration::from_secs(5), ..Settings::default() },
             options: Options::default(),
@@ -92,7 +93,7 @@ impl Shape {
         shape.tuning.idle_after = Duration::from_millis(pick(rng, &[500, 1000, 3000]));
         shape.settings.repair_grace = Duration::from_secs(pick(rng, &[1, 3, 6, 600]));
         shape.settings.scrub_interval = Duration::from_secs(pick(rng, &[0, 0, 0, 10]));
-        shape.settings.node_affinity = seed % 7 == 3;
+        shape.settings.node_affinity = seed % 7 == 3 || seed % 7 == 5;
         shape.settings.peer_tls = rng.u8(..12) == 0;
         (shape.options.is_compressed, shape.options.is_encrypted) = (rng.u8(..3) == 0, rng.u8(..4) == 0);
         shape

@@ -21,6 +21,7 @@ pub enum Event {
     HandoverEnded,
     BlocksCleaned,
     NarrowSegmentsWritten,
+    ShardsCopied,
     ShardScrubbedWhole,
     SnapshotTaken,
     GroupTaken,

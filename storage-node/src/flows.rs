@@ -26,14 +26,15 @@ impl Flows {
         Rc::new(Self { counts: RefCell::default(), marked: Cell::new((runtime.now(), Default::default())), runtime })
     }
 
-    pub(crate) fn now(&self) -> Time {
-        self.runtime.now()
+    /// For a command that begins now.
+    pub(crate) fn arrival(&self) -> Time {
+        self.runtime.turn_began()
     }
 
     pub(crate) fn note<T>(&self, direction: Direction, bytes: u64, began: Time, outcome: &Result<T, BlockError>) {
         let flow = &mut self.counts.borrow_mut()[direction as usize];
         match outcome {
-            Ok(_) => flow.note(bytes, self.now() - began),
+            Ok(_) => flow.note(bytes, self.runtime.now() - began),
             // The host sends it again, by another path.
             Err(BlockError::NotServing) => {}
             Err(_) => flow.errors += 1,
@@ -41,7 +42,7 @@ impl Flows {
     }
 
     pub(crate) fn take_paces(&self) {
-        let (now, mut counts) = (self.now(), self.counts.borrow_mut());
+        let (now, mut counts) = (self.runtime.now(), self.counts.borrow_mut());
         let (then, before) = self.marked.replace((now, *counts));
         for (flow, before) in counts.iter_mut().zip(before) {
             flow.pace = flow.since(&before).unwrap_or_default().pace_over(now - then);

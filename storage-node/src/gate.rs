@@ -111,7 +111,7 @@ impl BlockDevice for Gate {
         issuer: &'a Issuer,
     ) -> LocalFuture<'a, Result<Vec<Bytes>, BlockError>> {
         Box::pin(async move {
-            let began = self.flows.now();
+            let began = self.flows.arrival();
             let outcome = self.pass(async move |volume| volume.read(offset, len, issuer).await).await;
             self.flows.note(Direction::Read, len.into(), began, &outcome);
             outcome
@@ -120,7 +120,7 @@ impl BlockDevice for Gate {
 
     fn write<'a>(&'a self, offset: u64, data: Bytes, issuer: &'a Issuer) -> LocalFuture<'a, Result<(), BlockError>> {
         Box::pin(async move {
-            let (began, bytes) = (self.flows.now(), data.len() as u64);
+            let (began, bytes) = (self.flows.arrival(), data.len() as u64);
             let outcome = self.pass(async move |volume| volume.write(offset, data.clone(), issuer).await).await;
             self.flows.note(Direction::Write, bytes, began, &outcome);
             outcome

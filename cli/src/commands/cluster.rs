@@ -54,7 +54,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     peer_tls: Option<bool>,
-    /// Put as much of a volume as its scheme allows on the node that serves it [at first: false]
+    /// Keep more of a volume on the node that serves it, with copies of what is read often [at first: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     node_affinity: Option<bool>,

@@ -328,6 +328,7 @@ fn to_json(volume: &v1::Volume) -> Value {
         value["live_bytes"] = stats.live_bytes.into();
         value["allocated_bytes"] = stats.allocated_bytes.into();
         value["narrow_bytes"] = stats.narrow_bytes.into();
+        value["local_copy_bytes"] = stats.local_copy_bytes.into();
         value["client_written_bytes"] = stats.client_written_bytes.into();
         value["cleaner_written_bytes"] = stats.cleaner_written_bytes.into();
         value["map_written_bytes"] = stats.map_written_bytes.into();

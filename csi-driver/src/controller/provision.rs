@@ -26,7 +26,7 @@ use crate::{
     required,
     services::Services,
     signed,
-    sizes::size_for,
+    sizes::{growth, size_for},
     v1,
 };
 
@@ -214,16 +214,11 @@ impl Controller {
         &self,
         request: v1::ControllerExpandVolumeRequest,
     ) -> Result<v1::ControllerExpandVolumeResponse, Status> {
-        required("volume_id", &request.volume_id)?;
-        let range = request.capacity_range.ok_or_else(|| Status::invalid_argument("capacity_range is missing"))?;
+        let range = growth(&request)?;
         let volume = self.client.locate_volume(Handle::parse(&request.volume_id)?.request()).await?;
         let spec = self.records.of(&volume).await?.spec;
         let reduction = Reduction::of(volume.options);
-        let inner_bytes = size_for(
-            v1::CapacityRange { required_bytes: range.required_bytes.max(1), ..range },
-            reduction.inner(volume.size_bytes),
-            spec.resolved.max_size_bytes,
-        )?;
+        let inner_bytes = size_for(range, reduction.inner(volume.size_bytes), spec.resolved.max_size_bytes)?;
         if let Some(most) = vdo_limit(reduction, &spec).filter(|most| inner_bytes > *most) {
             return Err(Status::out_of_range(format!(
                 "its dm-vdo can grow to {}, not {}",

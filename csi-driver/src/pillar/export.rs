@@ -27,3 +27,15 @@ pub fn request(state: &PillarVolumeState, spec: &ExportSpec) -> pools::Export {
         capsule_bytes: spec.in_capsule_data_size,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use varve_crds::pillar;
+    use varve_proto::pools;
+
+    /// Neither crate may know the other, and the word passes between them as it is.
+    #[test]
+    fn resources_and_agents_have_the_same_words_for_back_ends() {
+        assert_eq!([pillar::LVM, pillar::ZFS], [pools::LVM, pools::ZFS]);
+    }
+}

@@ -19,8 +19,13 @@ use varve_proto::{limits::MIN_VOLUME_BYTES, names::volume_nqn, pools};
 
 use super::{Controller, Handle, from_agent, handle::stored_name, resolve::source_of, status};
 use crate::{
-    capability::Access, claims, fencing, from_kubernetes, handle::identity_of, parameters::refuse_parameters, required,
-    signed, sizes::size_for, unless_gone, v1,
+    capability::Access,
+    claims, fencing, from_kubernetes,
+    handle::identity_of,
+    parameters::refuse_parameters,
+    required, signed,
+    sizes::{growth, size_for},
+    unless_gone, v1,
 };
 
 pub(super) fn access(capability: Option<&v1::VolumeCapability>) -> Result<Access, Status> {
@@ -149,13 +154,8 @@ impl Controller {
         &self,
         request: v1::ControllerExpandVolumeRequest,
     ) -> Result<v1::ControllerExpandVolumeResponse, Status> {
-        required("volume_id", &request.volume_id)?;
-        let range = request.capacity_range.ok_or_else(|| Status::invalid_argument("capacity_range is missing"))?;
-        let size_bytes = size_for(
-            v1::CapacityRange { required_bytes: range.required_bytes.max(1), ..range },
-            MIN_VOLUME_BYTES,
-            None,
-        )?;
+        let range = growth(&request)?;
+        let size_bytes = size_for(range, MIN_VOLUME_BYTES, None)?;
         let Handle { agent, name } = Handle::parse(&request.volume_id)?;
         let grown = self
             .agent(&agent)

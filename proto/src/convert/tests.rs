@@ -122,6 +122,7 @@ fn reports_cross_the_wire() {
         live_bytes: 1,
         allocated_bytes: 2,
         narrow_bytes: 7,
+        local_copy_bytes: 17,
         client_written_bytes: 3,
         cleaner_written_bytes: 4,
         map_written_bytes: 5,

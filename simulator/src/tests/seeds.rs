@@ -28,6 +28,7 @@ fn the_fixed_seeds_keep_every_promise_and_reach_every_mechanism() {
         HandoverEnded,
         BlocksCleaned,
         NarrowSegmentsWritten,
+        ShardsCopied,
         ShardScrubbedWhole,
         ProgressDemanded,
         SnapshotTaken,

@@ -9,6 +9,8 @@
 mod index;
 mod journal;
 mod journal_scan;
+mod lent;
+mod loan;
 mod media;
 mod protocol;
 mod shard;
@@ -17,6 +19,7 @@ mod store;
 mod table;
 mod upkeep;
 
+pub use loan::{Loan, LoanDraft};
 pub use protocol::{
     DeviceError, JournalCursor, JournalId, MAX_LIST_SHARDS, MAX_READ_BYTES, Priority, Reply, Request, Response, Room,
     Seat, ShardId, ShardPage, ShardState, StripCheck,

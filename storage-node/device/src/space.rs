@@ -1,8 +1,10 @@
 //! Which units are free, and who may have them. Only the table is stored; this is rebuilt from it.
 
+use std::{cell::Cell, rc::Rc};
+
 use varve_format::Superblock;
 
-use crate::{DeviceError, Priority, Room};
+use crate::{DeviceError, Priority, Room, lent::Lent};
 
 /// The units of one shard or journal piece, in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,11 +48,20 @@ pub(crate) enum Holder {
     Journal,
 }
 
+/// What a search does with units that are on loan.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Loans {
+    Spare,
+    End,
+}
+
 pub(crate) struct Space {
     superblock: Superblock,
     /// A set bit is a unit in use. So are those before the first data unit and past the last.
     used: Vec<u64>,
     free: u32,
+    /// These count as free, and are taken last.
+    lent: Lent,
     journal_used: u32,
     /// Where the next search starts.
     cursor: u32,
@@ -63,7 +74,7 @@ impl Space {
     pub(crate) fn new(superblock: Superblock) -> Self {
         let first = superblock.first_data_unit();
         let used = vec![u64::MAX; (superblock.units as usize).div_ceil(64)];
-        let mut space = Self { superblock, used, free: 0, journal_used: 0, cursor: first };
+        let mut space = Self { superblock, used, free: 0, lent: Lent::default(), journal_used: 0, cursor: first };
         (first..superblock.units).for_each(|unit| space.release(&[unit], Holder::Shard));
         space
     }
@@ -98,12 +109,34 @@ impl Space {
         if count > self.free { Err(DeviceError::NoSpace) } else { Ok(self.take(count, Holder::Journal)) }
     }
 
+    /// Loans get half of the room for clients, so that new shards seldom have to end one.
+    pub(crate) fn lendable_units(&self) -> u32 {
+        (self.room().client / 2).saturating_sub(self.lent.units())
+    }
+
+    /// Adjacent units, which are a shard's until they are lent.
+    pub(crate) fn allocate_loan(&mut self, count: u32) -> Option<Vec<u32>> {
+        let units = (1..=self.lendable_units()).contains(&count).then(|| self.find_run(count, Loans::Spare))??;
+        Some(self.take_these(units, Holder::Shard))
+    }
+
+    /// Frees what [`Space::allocate_loan`] gave. Returns what says whether none of it has been taken since.
+    pub(crate) fn lend(&mut self, units: &[u32]) -> Rc<Cell<bool>> {
+        self.release(units, Holder::Shard);
+        self.lent.add(units[0]..units[units.len() - 1] + 1)
+    }
+
+    pub(crate) fn recall(&mut self, unit: u32) {
+        self.lent.recall(unit);
+    }
+
     /// Marks units that the table names. False if one does not exist or is taken.
     pub(crate) fn claim(&mut self, units: &[u32], holder: Holder) -> bool {
         units.iter().all(|&unit| {
             let free = self.is_free(unit);
             if free {
                 self.used[unit as usize / 64] |= 1 << (unit % 64);
+                self.lent.recall(unit);
                 self.free -= 1;
                 self.journal_used += u32::from(holder == Holder::Journal);
             }
@@ -125,15 +158,20 @@ impl Space {
     }
 
     /// All free units, starting about at the cursor and wrapping round.
-    fn free_units(&self) -> impl Iterator<Item = u32> {
+    fn free_units(&self, loans: Loans) -> impl Iterator<Item = u32> {
         let (start, words) = (self.cursor / 64, self.superblock.units.div_ceil(64));
-        let words = (start..words).chain(0..start).filter(|word| self.used[*word as usize] != u64::MAX);
-        words.flat_map(|word| word * 64..=word * 64 + 63).filter(|unit| self.is_free(*unit))
+        let taken =
+            move |word: u32| self.used[word as usize] | if loans == Loans::Spare { self.lent.word(word) } else { 0 };
+        let words = (start..words).chain(0..start).map(move |word| (word, taken(word)));
+        let free_in = |(word, taken): (u32, u64)| {
+            (0..64).filter(move |bit| taken & (1 << bit) == 0).map(move |bit| word * 64 + bit)
+        };
+        words.filter(|(_, taken)| *taken != u64::MAX).flat_map(free_in)
     }
 
-    fn take(&mut self, count: u32, holder: Holder) -> Vec<u32> {
+    fn find_run(&self, count: u32, loans: Loans) -> Option<Vec<u32>> {
         let mut units = Vec::new();
-        for unit in self.free_units().take(Self::SEARCH_UNITS) {
+        for unit in self.free_units(loans).take(Self::SEARCH_UNITS) {
             if units.len() == count as usize {
                 break;
             }
@@ -142,10 +180,18 @@ impl Space {
             }
             units.push(unit);
         }
-        if units.len() != count as usize {
-            units = self.free_units().take(count as usize).collect();
-        }
-        assert!(units.len() == count as usize && self.claim(&units, holder));
+        (units.len() == count as usize).then_some(units)
+    }
+
+    fn take(&mut self, count: u32, holder: Holder) -> Vec<u32> {
+        let run = self.find_run(count, Loans::Spare).or_else(|| self.find_run(count, Loans::End));
+        let units = run.unwrap_or_else(|| self.free_units(Loans::End).take(count as usize).collect());
+        assert!(units.len() == count as usize);
+        self.take_these(units, holder)
+    }
+
+    fn take_these(&mut self, units: Vec<u32>, holder: Holder) -> Vec<u32> {
+        assert!(self.claim(&units, holder));
         self.cursor = units.last().copied().unwrap_or(self.cursor);
         units
     }

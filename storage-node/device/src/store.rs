@@ -173,7 +173,7 @@ impl DeviceStore {
         self.check()?;
         let Self { shards, journals, .. } = self;
         if matches!(request, Request::ReadShard { .. } | Request::AppendShard { .. } | Request::AppendJournal { .. }) {
-            self.served_at.set(Some(self.allocator.runtime.now()));
+            self.note_service();
         }
         // Boxing the rare, large futures keeps that of a read or an append small.
         let response = match request {
@@ -223,6 +223,10 @@ impl DeviceStore {
             Request::Probe => Box::pin(self.probe()).await,
         };
         response.map(Reply::from)
+    }
+
+    pub(crate) fn note_service(&self) {
+        self.served_at.set(Some(self.allocator.runtime.turn_began()));
     }
 
     /// Refusing at once keeps requests from piling up behind a disk that hangs.

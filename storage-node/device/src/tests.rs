@@ -391,3 +391,57 @@ fn one_failed_write_fails_the_device() {
     bench.disk.set_failing(false);
     assert!(matches!(bench.ask(Request::RenewLease { id: JOURNAL }), Err(DeviceError::Failed(_))));
 }
+
+impl Bench {
+    fn loan(&self, byte: u8) -> Option<Loan> {
+        let mut draft = self.store.draft_loan(1 << 20)?;
+        self.sim.block_on(draft.append(varve_io::AlignedBuf::padded(&vec![byte; 1 << 20]))).unwrap();
+        Some(draft.finish())
+    }
+
+    /// Creates shards of one unit until there is no room, and says how many.
+    fn fill_up(&self, first: u32) -> u32 {
+        (first..).find(|n| self.ask(create(*n, 1, Priority::Maintenance)).is_err()).unwrap() - first
+    }
+}
+
+#[test]
+fn loans_take_half_the_room_at_most_and_none_from_shards() {
+    let (bench, bare) = (Bench::new(1, 64 << 20), Bench::new(1, 64 << 20));
+    let before = bench.store.usage();
+    let loans: Vec<_> = (1..).map_while(|byte| bench.loan(byte)).collect();
+    assert_eq!(loans.len() as u64, (before.room_bytes / 2) >> 20);
+    assert_eq!(DeviceUsage { written_bytes: before.written_bytes, ..bench.store.usage() }, before);
+
+    // Other units go first.
+    let spared = u32::try_from(before.room_bytes / 2 / u64::from(UNIT_BYTES)).unwrap();
+    (0..spared).for_each(|n| _ = bench.ask(create(n, 1, Priority::Client)).unwrap());
+    for (loan, byte) in loans.iter().zip(1..) {
+        assert!(bench.sim.block_on(loan.read(8192, 4096)).unwrap() == vec![byte; 4096]);
+    }
+    assert_eq!(bench.sim.block_on(loans[0].read(1 << 20, 4096)), Err(DeviceError::Absent));
+
+    // These reads are under way when shards take their units.
+    let mut reads: Vec<_> = loans.iter().map(|loan| Box::pin(loan.read(0, 4096))).collect();
+    assert!(reads.iter_mut().all(|read| futures_util::FutureExt::now_or_never(read).is_none()));
+    assert_eq!(spared + bench.fill_up(spared), bare.fill_up(0));
+    assert!(loans.iter().any(|loan| !loan.holds()));
+    for (read, loan) in reads.into_iter().zip(&loans) {
+        assert_eq!(bench.sim.block_on(read).is_ok(), loan.holds());
+    }
+}
+
+#[test]
+fn a_loan_that_is_dropped_frees_its_units_unless_a_write_may_still_land() {
+    let mut bench = Bench::new(1, 64 << 20);
+    let (lendable, used) = (bench.store.lendable_bytes(), bench.store.usage().used_bytes);
+    drop((bench.loan(1).unwrap(), bench.store.draft_loan(1 << 20).unwrap()));
+    assert_eq!((bench.store.lendable_bytes(), bench.store.usage().used_bytes), (lendable, used));
+
+    let mut draft = bench.store.draft_loan(1 << 20).unwrap();
+    assert!(futures_util::FutureExt::now_or_never(draft.append(varve_io::AlignedBuf::padded(&[1]))).is_none());
+    drop(draft);
+    assert_eq!(bench.store.usage().used_bytes, used + (1 << 20));
+    bench.restart();
+    assert_eq!(bench.store.usage().used_bytes, used);
+}

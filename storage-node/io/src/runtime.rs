@@ -37,6 +37,11 @@ pub trait Runtime {
     /// Read afresh on every call: leases depend on it.
     fn now(&self) -> Time;
 
+    /// When the input that is being handled came in. It costs no reading of the clock, and is too early for a deadline.
+    fn turn_began(&self) -> Time {
+        self.now()
+    }
+
     fn sleep_until(&self, deadline: Time) -> LocalFuture<'static, ()>;
 
     /// Runs `task` to its end. Tasks run in the order in which they were woken.
@@ -52,6 +57,9 @@ pub trait Runtime {
     fn give_way(&self) -> LocalFuture<'static, ()> {
         Box::pin(yield_now())
     }
+
+    /// Looks for input without sleeping for `span` from now, in place of what an earlier call asked for.
+    fn stay_awake(&self, _span: Duration) {}
 
     /// Fast, and good enough for placement and jitter.
     fn random(&self) -> u64;

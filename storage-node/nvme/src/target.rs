@@ -24,6 +24,7 @@ mod queue;
 mod reservations;
 mod reserve;
 mod subsystem;
+mod vigil;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},

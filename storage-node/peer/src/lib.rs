@@ -1,6 +1,7 @@
 //! Calls to any device of the cluster, local or remote. Callers name a device and never see a node or a socket.
 
 mod health;
+mod loans;
 mod strips;
 mod wire;
 

@@ -19,7 +19,16 @@ mod stream;
 mod tests;
 mod timers;
 
-use std::{cell::RefCell, fs::File, io, os::fd::OwnedFd, pin::pin, rc::Rc, task::Poll, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    fs::File,
+    io,
+    os::fd::OwnedFd,
+    pin::pin,
+    rc::Rc,
+    task::Poll,
+    time::Duration,
+};
 
 pub use setup::ReactorError;
 use varve_io::{Disk, LocalFuture, Network, Runtime, Stream, Time, yield_now};
@@ -42,8 +51,9 @@ impl Reactor {
         let seed = getrandom::u64().map_err(ReactorError::NoEntropy)?;
         let runtime = Rc::new(RingRuntime {
             executor: Executor::start(ring.clone()).map_err(ReactorError::Setup)?,
-            timers: Rc::default(),
+            timers: Rc::new(Timers::new()),
             lulls: Rc::default(),
+            awake_until: Cell::default(),
             rng: RefCell::new(fastrand::Rng::with_seed(seed)),
         });
         Ok(Self { network: Rc::new(RingNetwork::new(ring.clone())), ring, runtime })
@@ -51,15 +61,17 @@ impl Reactor {
 
     /// Runs tasks and I/O until `future` ends. Spawned tasks stay as they are, and go on in the next call.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
-        let RingRuntime { executor, timers, lulls, .. } = &*self.runtime;
+        let RingRuntime { executor, timers, lulls, awake_until, .. } = &*self.runtime;
         let mut future = pin!(future);
         let session = executor.enter();
+        timers.wake_due(timers::now());
         loop {
             if let Poll::Ready(value) = session.run(TURN_POLLS, future.as_mut()) {
                 self.ring.turn(Some(Duration::ZERO));
                 return value;
             }
-            let may_sleep = !executor.has_ready_tasks() && !lulls.is_wanted();
+            let may_sleep =
+                !executor.has_ready_tasks() && !lulls.is_wanted() && awake_until.get() <= timers.last_turn();
             let completions = self.ring.turn(if may_sleep { timers.until_next() } else { Some(Duration::ZERO) });
             let now = timers::now();
             timers.wake_due(now);
@@ -97,12 +109,17 @@ struct RingRuntime {
     executor: Rc<Executor>,
     timers: Rc<Timers>,
     lulls: Rc<Lulls>,
+    awake_until: Cell<Time>,
     rng: RefCell<fastrand::Rng>,
 }
 
 impl Runtime for RingRuntime {
     fn now(&self) -> Time {
         timers::now()
+    }
+
+    fn turn_began(&self) -> Time {
+        self.timers.last_turn()
     }
 
     fn sleep_until(&self, deadline: Time) -> LocalFuture<'static, ()> {
@@ -123,6 +140,10 @@ impl Runtime for RingRuntime {
 
     fn give_way(&self) -> LocalFuture<'static, ()> {
         Box::pin(self.timers.next_turn())
+    }
+
+    fn stay_awake(&self, span: Duration) {
+        self.awake_until.set(if span.is_zero() { Time::default() } else { self.now() + span });
     }
 
     fn random(&self) -> u64 {

@@ -19,7 +19,6 @@ pub(crate) fn now() -> Time {
 /// The deadline, then the order of creation.
 type Key = (Time, u64);
 
-#[derive(Default)]
 pub(crate) struct Timers {
     waiting: RefCell<BTreeMap<Key, Waker>>,
     next_serial: Cell<u64>,
@@ -28,8 +27,16 @@ pub(crate) struct Timers {
 }
 
 impl Timers {
+    pub(crate) fn new() -> Self {
+        Self { waiting: RefCell::default(), next_serial: Cell::new(0), last_turn: Cell::new(now()) }
+    }
+
     pub(crate) fn sleep_until(self: &Rc<Self>, deadline: Time) -> Sleep {
         Sleep { timers: self.clone(), key: (deadline, self.next_serial.replace(self.next_serial.get() + 1)) }
+    }
+
+    pub(crate) fn last_turn(&self) -> Time {
+        self.last_turn.get()
     }
 
     pub(crate) fn next_turn(self: &Rc<Self>) -> Sleep {

@@ -5,6 +5,7 @@
 //! - This crate does not know what pages mean: the reader says how to check them, and the owner when they die.
 
 mod coder;
+mod copies;
 mod placement;
 mod read;
 mod vouch;
@@ -13,8 +14,9 @@ mod write;
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
 
 pub use coder::{UnsupportedCpu, check_cpu, decode};
+pub use copies::Copies;
 pub use placement::is_narrower;
-pub use read::ReadError;
+pub use read::{ReadError, Reader};
 use varve_device::{DeviceError, MAX_LIST_SHARDS, Reply, Request, Response, Room, ShardId, ShardState};
 use varve_format::{SegmentKey, SegmentNumber};
 use varve_io::Time;
@@ -35,6 +37,7 @@ pub fn pages_per_row(layout: Layout) -> u32 {
 /// One for each reactor, shared by its volumes.
 pub struct SegmentStore {
     peers: Rc<Peers>,
+    copies: Rc<Copies>,
     coders: RefCell<BTreeMap<Scheme, Rc<Coder>>>,
     /// What each device last said of its free space, and when.
     rooms: RefCell<BTreeMap<DeviceId, (Room, Time)>>,
@@ -43,8 +46,14 @@ pub struct SegmentStore {
 }
 
 impl SegmentStore {
-    pub fn new(peers: Rc<Peers>) -> Rc<Self> {
-        Rc::new(Self { peers, coders: RefCell::default(), rooms: RefCell::default(), outdated: RefCell::default() })
+    pub fn new(peers: Rc<Peers>, copies: Rc<Copies>) -> Rc<Self> {
+        Rc::new(Self {
+            peers,
+            copies,
+            coders: RefCell::default(),
+            rooms: RefCell::default(),
+            outdated: RefCell::default(),
+        })
     }
 
     pub fn layout_of(&self, group: GroupId) -> Option<Layout> {
@@ -103,6 +112,7 @@ impl SegmentStore {
         for keys in keys.chunks(MAX_LIST_SHARDS) {
             let mut by_device: BTreeMap<DeviceId, Vec<SegmentNumber>> = BTreeMap::new();
             for key in keys {
+                self.copies.forget_segment(ShardId { volume, number: key.number });
                 self.holders(key.group)
                     .into_iter()
                     .for_each(|device| by_device.entry(device).or_default().push(key.number));

@@ -17,7 +17,7 @@ use varve_types::{BLOCK_BYTES, DeviceId, Group, GroupId, Layout, VolumeId};
 use crate::{SegmentStore, decode};
 
 /// After this long without any answer from the device that has the bytes, they are decoded from the others.
-const HEDGE_AFTER: Duration = Duration::from_millis(40);
+pub(crate) const HEDGE_AFTER: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
@@ -29,20 +29,36 @@ pub enum ReadError {
     Lost(SegmentNumber),
 }
 
+/// Whom a read is for. Only what hosts read often is worth a [copy](crate::Copies).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    Host,
+    Chore,
+}
+
 /// Consecutive pages of one shard.
 #[derive(Clone, Copy)]
-struct Span {
-    slot: usize,
-    offset: u32,
-    pages: u32,
+pub(crate) struct Span {
+    pub(crate) slot: usize,
+    pub(crate) offset: u32,
+    pub(crate) pages: u32,
 }
 
 /// A segment where this node's map has it.
 #[derive(Clone, Copy)]
-struct Source<'a> {
-    id: ShardId,
+pub(crate) struct Source<'a> {
+    pub(crate) id: ShardId,
     group_id: GroupId,
-    group: &'a Group,
+    pub(crate) group: &'a Group,
+    pub(crate) reader: Reader,
+    has_affinity: bool,
+}
+
+impl Source<'_> {
+    pub(crate) fn seat(&self, slot: usize) -> Seat {
+        let slot = slot.try_into().expect("a scheme has few slots");
+        Seat { group: self.group_id, slot, generation: self.group.generation }
+    }
 }
 
 /// One holder's bytes at a span's offset.
@@ -78,25 +94,42 @@ fn locate(layout: Layout, offset: u32) -> (usize, u32) {
     ((offset / strip % k) as usize, offset / layout.row_bytes() * strip + offset % strip)
 }
 
+fn into_pages(bytes: Bytes) -> Vec<Bytes> {
+    match bytes.len() {
+        PAGE_BYTES => vec![bytes],
+        _ => bytes.chunks(PAGE_BYTES).map(|page| bytes.slice_ref(page)).collect(),
+    }
+}
+
 impl SegmentStore {
     /// Reads blocks from wherever they are, as they are stored, checked against their references.
-    pub async fn read_blocks(&self, volume: VolumeId, blocks: &[StoredBlock]) -> Result<Vec<Bytes>, ReadError> {
+    pub async fn read_blocks(
+        &self,
+        reader: Reader,
+        volume: VolumeId,
+        blocks: &[StoredBlock],
+    ) -> Result<Vec<Bytes>, ReadError> {
         match blocks {
             [block] if !block.meta.is_packed() => {
-                self.read(volume, block.address, 1, &|_, page| crc32fast::hash(page) == block.meta.crc).await
+                self.read(reader, volume, block.address, 1, &|_, page| crc32fast::hash(page) == block.meta.crc).await
             }
-            _ => Box::pin(self.read_scattered(volume, blocks)).await,
+            _ => Box::pin(self.read_scattered(reader, volume, blocks)).await,
         }
     }
 
-    async fn read_scattered(&self, volume: VolumeId, blocks: &[StoredBlock]) -> Result<Vec<Bytes>, ReadError> {
+    async fn read_scattered(
+        &self,
+        reader: Reader,
+        volume: VolumeId,
+        blocks: &[StoredBlock],
+    ) -> Result<Vec<Bytes>, ReadError> {
         let mut order: Vec<usize> = (0..blocks.len()).collect();
         order.sort_by_key(|index| blocks[*index].address);
         let sorted: Vec<_> = order.iter().map(|index| blocks[*index]).collect();
         let touch = |a: &StoredBlock, b: &StoredBlock| {
             a.address.segment == b.address.segment && b.pages().start <= a.pages().end
         };
-        let runs = join_all(sorted.chunk_by(touch).map(|run| self.read_together(volume, run))).await;
+        let runs = join_all(sorted.chunk_by(touch).map(|run| self.read_together(reader, volume, run))).await;
         let (mut found, mut order) = (vec![Bytes::new(); blocks.len()], order.into_iter());
         for run in runs {
             run?.into_iter().zip(&mut order).for_each(|(stored, index)| found[index] = stored);
@@ -105,7 +138,12 @@ impl SegmentStore {
     }
 
     /// Reads ascending blocks of one segment, along with the pages between them.
-    pub async fn read_together(&self, volume: VolumeId, blocks: &[StoredBlock]) -> Result<Vec<Bytes>, ReadError> {
+    pub async fn read_together(
+        &self,
+        reader: Reader,
+        volume: VolumeId,
+        blocks: &[StoredBlock],
+    ) -> Result<Vec<Bytes>, ReadError> {
         let (segment, first) = (blocks[0].address.segment, blocks[0].pages().start);
         let index = |page: u32| (page - first) as usize;
         let mut expected = vec![None; blocks.iter().map(|block| index(block.pages().end)).max().unwrap_or(0)];
@@ -116,7 +154,7 @@ impl SegmentStore {
             Some((_, meta)) => crc32fast::hash(bytes) == meta.crc,
             None => true,
         };
-        let pages = self.read(volume, address(first), expected.len(), &check).await?;
+        let pages = self.read(reader, volume, address(first), expected.len(), &check).await?;
         let cut = |block: &StoredBlock| cut_out(block, &pages[index(block.pages().start)..]);
         blocks.iter().map(cut).collect::<Option<_>>().ok_or(ReadError::Lost(segment.number))
     }
@@ -124,6 +162,7 @@ impl SegmentStore {
     /// Reads `count` consecutive pages. Only pages that pass `check` are returned.
     pub async fn read(
         &self,
+        reader: Reader,
         volume: VolumeId,
         start: BlockAddress,
         count: usize,
@@ -133,7 +172,13 @@ impl SegmentStore {
         let group = map.groups.get(&start.segment.group);
         let group = group.filter(|group| group.slots.len() == usize::from(group.layout.scheme.width()));
         let group = group.ok_or(ReadError::Unavailable(number))?;
-        let source = Source { id: ShardId { volume, number }, group_id: start.segment.group, group };
+        let source = Source {
+            id: ShardId { volume, number },
+            group_id: start.segment.group,
+            group,
+            reader,
+            has_affinity: map.node_affinity,
+        };
 
         if count == 1 {
             let (slot, offset) = locate(group.layout, start.offset);
@@ -166,13 +211,17 @@ impl SegmentStore {
     }
 
     fn fetch(&self, source: Source<'_>, span: Span, device: DeviceId) -> Call {
-        let slot = span.slot.try_into().expect("a scheme has few slots");
-        let seat = Seat { group: source.group_id, slot, generation: source.group.generation };
+        let seat = source.seat(span.slot);
         let request = Request::ReadShard { id: source.id, seat, offset: span.offset, len: span.pages * BLOCK_BYTES };
         self.peers.call(device, request, Vec::new())
     }
 
     async fn read_span(&self, source: Source<'_>, span: Span, check: Check<'_>) -> Result<Vec<Bytes>, ReadError> {
+        if source.has_affinity
+            && let Some(bytes) = self.copies.read(source, span, check).await
+        {
+            return Ok(into_pages(bytes));
+        }
         let (mut answers, mut late) = (Vec::new(), None);
         for device in source.group.slots[span.slot].holders().filter(|device| !self.peers.is_suspect(*device)) {
             let answer =
@@ -185,7 +234,7 @@ impl SegmentStore {
                 };
             if let Ok(bytes) = &answer.bytes {
                 if bytes.chunks(PAGE_BYTES).enumerate().all(|(nth, page)| check(nth, page)) {
-                    return Ok(bytes.chunks(PAGE_BYTES).map(|page| bytes.slice_ref(page)).collect());
+                    return Ok(into_pages(bytes.clone()));
                 }
                 tracing::warn!(volume = %source.id.volume, segment = %source.id.number, %device, "a shard holds wrong bytes");
                 drop(self.peers.call(device, Request::SuspectShard { id: source.id }, Vec::new()));

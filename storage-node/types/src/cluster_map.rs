@@ -14,7 +14,7 @@ pub struct ClusterMap {
     pub groups: Arc<BTreeMap<GroupId, Group>>,
     /// Whether nodes dial each other with TLS, and refuse connections without.
     pub peer_tls: bool,
-    /// Whether a head prefers groups in which one of its node's devices has a data slot.
+    /// Whether a head prefers groups in which one of its node's devices has a data slot, and copies what it reads often.
     pub node_affinity: bool,
 }
 

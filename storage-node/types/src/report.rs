@@ -146,6 +146,8 @@ pub struct VolumeStats {
     pub allocated_bytes: u64,
     /// The part of that in groups narrower than its scheme, which the cleaner rewrites once it can.
     pub narrow_bytes: u64,
+    /// What the head has copied of other nodes' shards.
+    pub local_copy_bytes: u64,
     pub client_written_bytes: u64,
     pub cleaner_written_bytes: u64,
     pub map_written_bytes: u64,

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use varve_format::{BlockNumber, BlockRange, Change, Mapping, Parcel};
 use varve_io::{BlockError, Issuer};
+use varve_segment::Reader;
 use varve_types::{BLOCK_BYTES, SnapshotId};
 
 use crate::{StorageError, Volume, map::Scan, write::MAX_ADMITTED_BYTES};
@@ -126,7 +127,7 @@ impl Volume {
         let with_data = spans.iter().filter(|span| span.has_data);
         let blocks: Vec<_> = with_data.flat_map(|span| span.blocks.clone()).map(BlockNumber).collect();
         let places = head.look_up_among(&runs, &blocks).await?;
-        let mut stored = places.iter().zip(head.read_located(&places).await?).zip(blocks);
+        let mut stored = places.iter().zip(head.read_located(Reader::Chore, &places).await?).zip(blocks);
 
         let mut changes = Vec::new();
         for span in spans {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use varve_format::{BlockNumber, BlockRange, PAGE_BYTES, StoredBlock};
 use varve_io::{BlockError, Issuer};
-use varve_segment::ReadError;
+use varve_segment::{ReadError, Reader};
 use varve_types::VolumeId;
 
 use crate::{
@@ -76,7 +76,7 @@ impl Head {
             None => self.look_up_one(&view, range.start).await?,
         };
         let Some(Located { owner, stored }) = located else { return Ok(vec![Bytes::from_static(&ZERO_BLOCK)]) };
-        let mut read = self.resources.segments.read_blocks(owner, &[stored]).await?;
+        let mut read = self.resources.segments.read_blocks(Reader::Host, owner, &[stored]).await?;
         read[0] = self.codec.decode(range.start, std::mem::take(&mut read[0]))?;
         Ok(read)
     }
@@ -96,7 +96,7 @@ impl Head {
             None => older.next().flatten(),
         };
         let places: Vec<_> = recent.iter().map(locate).collect();
-        let read = self.read_located(&places).await?;
+        let read = self.read_located(Reader::Host, &places).await?;
         let decode = |((found, stored), block): ((_, Bytes), u64)| match found {
             Some(Found::Buffered(data)) => self.codec.decode(BlockNumber(block), data),
             _ if stored.is_empty() => Ok(Bytes::from_static(&ZERO_BLOCK)),
@@ -106,13 +106,18 @@ impl Head {
     }
 
     /// The blocks as they are stored. One that has no place is empty.
-    pub(crate) async fn read_located(&self, places: &[Option<Located>]) -> Result<Vec<Bytes>, StorageError> {
+    pub(crate) async fn read_located(
+        &self,
+        reader: Reader,
+        places: &[Option<Located>],
+    ) -> Result<Vec<Bytes>, StorageError> {
         let mut wanted = BTreeMap::<VolumeId, (Vec<usize>, Vec<StoredBlock>)>::new();
         for (index, located) in places.iter().enumerate() {
             located.inspect(|located| wanted.entry(located.owner).or_default().extend([(index, located.stored)]));
         }
         let mut blocks = vec![Bytes::new(); places.len()];
-        let reads = wanted.iter().map(|(owner, (_, stored))| self.resources.segments.read_blocks(*owner, stored));
+        let reads =
+            wanted.iter().map(|(owner, (_, stored))| self.resources.segments.read_blocks(reader, *owner, stored));
         for (read, (indices, _)) in join_all(reads).await.into_iter().zip(wanted.values()) {
             read?.into_iter().zip(indices).for_each(|(stored, index)| blocks[*index] = stored);
         }

@@ -5,7 +5,7 @@ use std::{cell::Cell, rc::Rc, time::Duration};
 use tokio::sync::Semaphore;
 use varve_io::MemoryLimit;
 use varve_peer::Peers;
-use varve_segment::SegmentStore;
+use varve_segment::{Copies, SegmentStore};
 use varve_types::BLOCK_BYTES;
 
 use crate::map::PageCache;
@@ -15,9 +15,6 @@ const MEMTABLE_ENTRY_BYTES: u64 = 160;
 
 /// A takeover reads and copies this much in a fraction of the time that it has to wait for the lease anyway.
 const JOURNAL_BYTES: u64 = 96 << 20;
-
-/// A node that has read no map page for this long, or at most twice as long, gives its cache back.
-const CACHE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Tests shrink these, so that a few writes reach every mechanism.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +32,9 @@ pub struct Tuning {
     pub idle_after: Duration,
     /// How long writes wait on a full cluster before they fail.
     pub full_patience: Duration,
+    /// With node affinity, another node's shard is copied after this many requests of hosts for it. A copy moves at most
+    /// four times as much as they did.
+    pub reads_before_copy: u32,
 }
 
 impl Default for Tuning {
@@ -47,6 +47,7 @@ impl Default for Tuning {
             inline_segments: 512,
             idle_after: Duration::from_secs(8),
             full_patience: Duration::from_secs(10),
+            reads_before_copy: 256,
         }
     }
 }
@@ -103,6 +104,7 @@ impl Drop for Share {
 pub struct Resources {
     pub(crate) peers: Rc<Peers>,
     pub(crate) segments: Rc<SegmentStore>,
+    pub(crate) copies: Rc<Copies>,
     pub(crate) tuning: Tuning,
     pub(crate) cache: PageCache,
     pub(crate) memtable_entries: Rc<Budget>,
@@ -124,11 +126,13 @@ impl Resources {
     pub fn new(peers: Rc<Peers>, memory_bytes: u64, tuning: Tuning) -> Rc<Self> {
         let jobs =
             |bytes_each: u64| Semaphore::new(usize::try_from(memory_bytes / bytes_each).unwrap_or(64).clamp(1, 64));
+        let copies = Copies::new(peers.clone(), memory_bytes / 40, tuning.reads_before_copy);
         let resources = Rc::new(Self {
-            segments: SegmentStore::new(peers.clone()),
+            segments: SegmentStore::new(peers.clone(), copies.clone()),
+            copies,
             peers,
             tuning,
-            cache: PageCache::new(memory_bytes * 2 / 5),
+            cache: PageCache::new(memory_bytes * 3 / 8),
             memtable_entries: Budget::new(memory_bytes / 4 / MEMTABLE_ENTRY_BYTES),
             buffered_blocks: Budget::new(memory_bytes / 10 / u64::from(BLOCK_BYTES)),
             flushes: jobs(128 << 20),
@@ -143,10 +147,12 @@ impl Resources {
         resources
     }
 
+    /// A node that has read no map page between two rounds gives its cache back.
     async fn release_idle_memory(self: Rc<Self>) {
         loop {
-            self.peers.runtime().sleep(CACHE_PATIENCE).await;
+            self.peers.runtime().sleep(Copies::SWEEP_INTERVAL).await;
             self.cache.empty_if_unused();
+            self.copies.sweep();
         }
     }
 }

@@ -11,7 +11,7 @@ use varve_format::{
 };
 use varve_journal::Stop;
 use varve_peer::CallError;
-use varve_segment::{CreateError, OpenSegment, PATIENCE, SegmentPlan, SegmentStore, pages_per_row};
+use varve_segment::{CreateError, OpenSegment, PATIENCE, Reader, SegmentPlan, SegmentStore, pages_per_row};
 use varve_types::{BLOCK_BYTES, Layout, VolumeId};
 
 use crate::{StorageError, head::Head, ledger::Claim};
@@ -70,8 +70,9 @@ pub(crate) async fn read_summary(
         return Err(FormatError::Invalid("segment use").into());
     };
     let decode = |nth: usize, page: &[u8]| decode_summary_page(key, nth.try_into().unwrap_or(u32::MAX), page);
-    let pages =
-        store.read(volume, summary.address, summary.pages.into(), &|nth, page| decode(nth, page).is_ok()).await?;
+    let pages = store
+        .read(Reader::Chore, volume, summary.address, summary.pages.into(), &|nth, page| decode(nth, page).is_ok())
+        .await?;
     let mut records = Vec::new();
     for (nth, page) in pages.iter().enumerate() {
         records.extend(decode(nth, page)?);

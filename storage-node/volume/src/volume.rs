@@ -118,6 +118,7 @@ impl Volume {
             live_bytes: live_pages * u64::from(BLOCK_BYTES),
             allocated_bytes: allocated_pages * u64::from(BLOCK_BYTES),
             narrow_bytes: head.narrow_units() * u64::from(UNIT_BYTES),
+            local_copy_bytes: head.resources.copies.bytes_of(head.id),
             client_written_bytes: head.counters.client_bytes.get(),
             cleaner_written_bytes: head.counters.cleaner_bytes.get(),
             map_written_bytes: head.counters.map_bytes.get(),
@@ -218,6 +219,7 @@ impl Drop for Volume {
         let map = self.head.map.borrow();
         let runs: Vec<_> = map.tree.layers().own.iter().flat_map(|layer| &layer.runs).map(|run| run.id).collect();
         self.head.resources.cache.forget(self.head.id, &runs);
+        self.head.resources.copies.forget_volume(self.head.id);
     }
 }
 

@@ -30,6 +30,7 @@ use super::{
     reservations::{Change, Use},
     reserve::Session,
     subsystem::Subsystem,
+    vigil::Vigil,
 };
 use crate::{
     transport::{Broken, Integrity, Receiver},
@@ -70,6 +71,7 @@ pub(super) struct IoQueue {
     queue: Rc<Queue>,
     issuer: Issuer,
     outstanding: Cell<u32>,
+    vigil: Vigil,
     /// Read data in the outbox.
     sending_bytes: Cell<u64>,
     /// The part of it that no task waits for yet, and its room.
@@ -94,6 +96,7 @@ impl IoQueue {
             queue,
             issuer,
             outstanding: Cell::new(0),
+            vigil: Vigil::default(),
             sending_bytes: Cell::new(0),
             just_read: RefCell::default(),
             solicited: RefCell::default(),
@@ -129,7 +132,7 @@ impl IoQueue {
         if self.outstanding.get() == self.queue.entries() {
             return Err(Violation::Sequence.into());
         }
-        self.controller.last_heard.set(self.runtime.now());
+        self.controller.last_heard.set(self.runtime.turn_began());
         self.queue.consume_entry();
         let mut capsule = None;
         if pdu.data_len > 0 {
@@ -148,7 +151,9 @@ impl IoQueue {
             }
             capsule = Some(Payload { data: data.freeze(), _reservation: reservation });
         }
-        self.outstanding.update(|commands| commands + 1);
+        if self.outstanding.replace(self.outstanding.get() + 1) == 0 {
+            self.vigil.note_command(&*self.runtime);
+        }
         self.runtime.spawn(self.clone().run(command, pdu.data_len, capsule));
         Ok(())
     }
@@ -194,6 +199,9 @@ impl IoQueue {
     async fn run(self: Rc<Self>, command: Command, capsule_len: u32, capsule: Option<Payload>) {
         let outcome = self.execute(&command, capsule_len, capsule).await;
         self.outstanding.update(|commands| commands - 1);
+        if self.outstanding.get() == 0 {
+            self.vigil.note_empty(&*self.runtime);
+        }
         match outcome {
             Ok(None) => self.queue.respond(command.id.get(), Status::SUCCESS, 0),
             Ok(Some((parts, reservation))) => {

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use bytes::Bytes;
 use varve_format::{Content, Record, Root, SegmentEntry, SegmentKey, SegmentNumber, TableChunk};
 use varve_journal::Stop;
+use varve_segment::Reader;
 
 use crate::{StorageError, head::Head, ledger::Claim};
 
@@ -130,8 +131,11 @@ impl Head {
                 let numbers: Vec<u32> = (first..(first + LOAD_PAGES).min(chunk.pages.into())).collect();
                 let decode = |nth: usize, page: &[u8]| TableChunk::decode_page(id, pages_before + numbers[nth], page);
                 let check = |nth, page: &[u8]| decode(nth, page).is_ok();
-                let pages =
-                    self.resources.segments.read(self.id, chunk.address.skip(first), numbers.len(), &check).await?;
+                let pages = self
+                    .resources
+                    .segments
+                    .read(Reader::Chore, self.id, chunk.address.skip(first), numbers.len(), &check)
+                    .await?;
                 for (nth, page) in pages.iter().enumerate() {
                     self.ledger.load(decode(nth, page)?);
                 }

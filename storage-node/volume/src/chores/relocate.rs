@@ -13,6 +13,7 @@ use varve_format::{
     BlockAddress, BlockNumber, Content, Footprint, LayerId, MapEntry, Mapping, References, SegmentKey, SegmentUse,
     Sequence, StoredBlock, SummaryRecord, lay_out,
 };
+use varve_segment::Reader;
 
 use crate::{
     StorageError,
@@ -88,7 +89,7 @@ impl Head {
 
     async fn read_window(&self, moves: &[Move]) -> Result<Vec<(Move, Bytes)>, (SegmentKey, StorageError)> {
         let places: Vec<_> = moves.iter().map(|it| it.from.stored).collect();
-        let stored = self.resources.segments.read_together(moves[0].from.owner, &places).await;
+        let stored = self.resources.segments.read_together(Reader::Chore, moves[0].from.owner, &places).await;
         // A copy, so that the dead blocks between them are not held too.
         let mut live = Bytes::from(stored.map_err(|error| (moves[0].address().segment, error.into()))?.concat());
         Ok(moves.iter().map(|it| (*it, live.split_to(it.from.stored.meta.bytes()))).collect())

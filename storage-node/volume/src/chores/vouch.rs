@@ -6,7 +6,7 @@ use varve_format::{
     BlockAddress, BlockMeta, FormatError, MapPage, PageRef, RunId, SegmentEntry, SegmentKey, SegmentUse, StoredBlock,
     decode_summary_page, is_packed_page,
 };
-use varve_segment::ReadError;
+use varve_segment::{ReadError, Reader};
 
 use crate::{StorageError, head::Head, segments::read_summary};
 
@@ -96,7 +96,7 @@ impl Head {
         while let Some((level, page)) = pending.pop() {
             visit(page);
             if level > 0 {
-                let bytes = self.resources.segments.read_blocks(self.id, &[page]).await?;
+                let bytes = self.resources.segments.read_blocks(Reader::Chore, self.id, &[page]).await?;
                 let MapPage::Index(children) = MapPage::decode(&bytes[0])? else {
                     return Err(FormatError::Invalid("place in the map").into());
                 };

@@ -6,8 +6,10 @@ use std::{
 };
 
 use hashlink::LinkedHashMap;
-use varve_format::{BlockAddress, IndexEntry, MapEntry, MapPage, RunId};
+use varve_format::{BlockAddress, RunId};
 use varve_types::{Epoch, VolumeId};
+
+use super::page::Page;
 
 /// The key, the list node and the allocator's own share.
 const ENTRY_OVERHEAD_BYTES: usize = 192;
@@ -23,7 +25,7 @@ pub(crate) enum PageKey {
     },
 }
 
-type Pages = LinkedHashMap<(VolumeId, PageKey), (RunId, Rc<MapPage>)>;
+type Pages = LinkedHashMap<(VolumeId, PageKey), (RunId, Rc<Page>)>;
 
 pub(crate) struct PageCache {
     pages: RefCell<Pages>,
@@ -32,12 +34,8 @@ pub(crate) struct PageCache {
     was_used: Cell<bool>,
 }
 
-fn weight(page: &MapPage) -> u64 {
-    let entries = match page {
-        MapPage::Leaf(entries) => entries.capacity() * size_of::<MapEntry>(),
-        MapPage::Index(entries) => entries.capacity() * size_of::<IndexEntry>(),
-    };
-    (entries + ENTRY_OVERHEAD_BYTES) as u64
+fn weight(page: &Page) -> u64 {
+    (page.memory_bytes() + ENTRY_OVERHEAD_BYTES) as u64
 }
 
 impl PageCache {
@@ -45,12 +43,17 @@ impl PageCache {
         Self { pages: RefCell::new(Pages::new()), limit_bytes, used_bytes: Cell::new(0), was_used: Cell::new(false) }
     }
 
-    pub(crate) fn get(&self, volume: VolumeId, key: PageKey) -> Option<Rc<MapPage>> {
+    pub(crate) fn get(&self, volume: VolumeId, key: PageKey) -> Option<Rc<Page>> {
         self.was_used.set(true);
-        self.pages.borrow_mut().to_back(&(volume, key)).map(|(_, page)| page.clone())
+        let mut pages = self.pages.borrow_mut();
+        // Keeping the order touches three more nodes, and is of no use while nothing is about to go.
+        if self.used_bytes.get() < self.limit_bytes / 2 {
+            return pages.get(&(volume, key)).map(|(_, page)| page.clone());
+        }
+        pages.to_back(&(volume, key)).map(|(_, page)| page.clone())
     }
 
-    pub(crate) fn insert(&self, volume: VolumeId, run: RunId, key: PageKey, page: Rc<MapPage>) {
+    pub(crate) fn insert(&self, volume: VolumeId, run: RunId, key: PageKey, page: Rc<Page>) {
         let mut pages = self.pages.borrow_mut();
         let mut used = self.used_bytes.get() + weight(&page);
         used -= pages.insert((volume, key), (run, page)).map_or(0, |(_, twin)| weight(&twin));

@@ -3,9 +3,10 @@
 use std::rc::Rc;
 
 use varve_format::{BlockNumber, FormatError, MapEntry, MapPage, Mapping, PageRef, Run, Stack, StoredBlock};
+use varve_segment::Reader;
 use varve_types::VolumeId;
 
-use super::{View, cache::PageKey};
+use super::{View, cache::PageKey, page::Page};
 use crate::{StorageError, head::Head};
 
 /// A block, and the volume whose segment has it.
@@ -17,38 +18,18 @@ pub(crate) struct Located {
 
 /// The page that would hold a block, and the first block that a later page would hold instead.
 pub(super) struct Leaf {
-    pub(super) page: Option<Rc<MapPage>>,
+    pub(super) page: Option<Rc<Page>>,
     pub(super) until: BlockNumber,
 }
 
 impl Leaf {
     pub(super) fn entries(&self) -> &[MapEntry] {
-        if let Some(MapPage::Leaf(entries)) = self.page.as_deref() { entries } else { &[] }
+        if let Some(Page::Leaf(leaf)) = self.page.as_deref() { &leaf.entries } else { &[] }
     }
 
     fn mapping(&self, block: BlockNumber) -> Option<Mapping> {
-        let entries = self.entries();
-        let entry = entries[..count_through(entries, block)].last()?;
-        (block < entry.end()).then_some(entry.mapping)
+        if let Some(Page::Leaf(leaf)) = self.page.as_deref() { leaf.mapping(block) } else { None }
     }
-}
-
-/// How many of `entries` start at or before `block`.
-///
-/// Most leaves are not in the processor's cache, and a binary search would miss it at every step. Entries are usually
-/// spread evenly, so this looks first where that would put the block, and widens from there.
-fn count_through(entries: &[MapEntry], block: BlockNumber) -> usize {
-    let [first, .., last] = entries else { return entries.partition_point(|entry| entry.start <= block) };
-    let (ahead, span) = (block.min(last.start).0.saturating_sub(first.start.0), last.start.0 - first.start.0);
-    let guess = usize::try_from(ahead * (entries.len() as u64 - 1) / span).expect("it is among the entries");
-    let (mut from, mut to, mut step) = (guess, guess + 1, 4);
-    while from > 0 && entries[from].start > block {
-        (from, to, step) = (from.saturating_sub(step), from, step * 2);
-    }
-    while to < entries.len() && entries[to].start <= block {
-        (from, to, step) = (to, entries.len().min(to + step), step * 2);
-    }
-    from + entries[from..to].partition_point(|entry| entry.start <= block)
 }
 
 /// Something that has leaves.
@@ -146,8 +127,8 @@ impl Head {
                 None => Box::pin(self.load_page(owner, run, reference)).await?,
             };
             match &*page {
-                MapPage::Leaf(_) if level == 0 => return Ok(Leaf { page: Some(page), until }),
-                MapPage::Index(children) if level > 0 => {
+                Page::Leaf(_) if level == 0 => return Ok(Leaf { page: Some(page), until }),
+                Page::Index(children) if level > 0 => {
                     let (before, after) = children.split_at(children.partition_point(|child| child.start <= block));
                     until = after.first().map_or(until, |next| next.start);
                     let Some(child) = before.last() else { return Ok(Leaf { page: None, until }) };
@@ -159,33 +140,10 @@ impl Head {
         Err(FormatError::Invalid("place in the map").into())
     }
 
-    async fn load_page(&self, owner: VolumeId, run: &Run, reference: PageRef) -> Result<Rc<MapPage>, StorageError> {
-        let bytes = self.resources.segments.read_blocks(owner, &[reference]).await?;
-        let page = Rc::new(MapPage::decode(&bytes[0])?);
+    async fn load_page(&self, owner: VolumeId, run: &Run, reference: PageRef) -> Result<Rc<Page>, StorageError> {
+        let bytes = self.resources.segments.read_blocks(Reader::Chore, owner, &[reference]).await?;
+        let page = Rc::new(Page::from(MapPage::decode(&bytes[0])?));
         self.resources.cache.insert(owner, run.id, PageKey::Stored(reference.address), page.clone());
         Ok(page)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_guessing_search_finds_what_a_plain_one_does() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for count in (0..40).chain([800]) {
-            let mut start = BlockNumber(0);
-            let next = |_| {
-                let gap_bits = random.choice([0, 0, 3, 26]).unwrap();
-                start = start + random.u64(1..=1 << gap_bits);
-                MapEntry { start, mapping: Mapping::Zeros { blocks: 1 } }
-            };
-            let entries: Vec<_> = (0..count).map(next).collect();
-            let near = entries.iter().flat_map(|entry| [entry.start.0 - 1, entry.start.0, entry.start.0 + 1]);
-            for block in near.map(BlockNumber).chain([BlockNumber(0), BlockNumber::END]) {
-                assert_eq!(count_through(&entries, block), entries.partition_point(|entry| entry.start <= block));
-            }
-        }
     }
 }

@@ -42,8 +42,11 @@ impl Memtable {
     }
 
     pub(crate) fn get(&self, block: BlockNumber) -> Option<Found> {
-        let zeroed = || self.zeros.range(..=block).next_back().filter(|(_, end)| block < **end).map(|_| Found::Zero);
-        self.blocks.get(&block).map(|(_, found)| found.clone()).or_else(zeroed)
+        self.blocks.get(&block).map(|(_, found)| found.clone()).or_else(|| self.is_zeroed(block).then_some(Found::Zero))
+    }
+
+    fn is_zeroed(&self, block: BlockNumber) -> bool {
+        self.zeros.range(..=block).next_back().is_some_and(|(_, end)| block < *end)
     }
 
     pub(crate) fn write_buffered(&mut self, block: BlockNumber, sequence: Sequence, data: Bytes) {
@@ -64,8 +67,8 @@ impl Memtable {
 
     /// What the runs say the block holds has been copied.
     pub(crate) fn move_unless_changed(&mut self, block: BlockNumber, stored: StoredBlock) {
-        if self.get(block).is_none() {
-            self.blocks.insert(block, (Sequence(0), Found::Stored(stored)));
+        if !self.is_zeroed(block) {
+            self.blocks.entry(block).or_insert((Sequence(0), Found::Stored(stored)));
         }
     }
 

@@ -8,6 +8,7 @@ mod cache;
 mod lookup;
 mod memtable;
 mod merge;
+mod page;
 mod region;
 mod scan;
 mod tree;

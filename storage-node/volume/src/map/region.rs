@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use varve_format::{BlockNumber, MapEntry, MapPage, Mapping, Run, Stack};
 use varve_types::VolumeId;
 
-use super::{cache::PageKey, lookup::Leaf};
+use super::{cache::PageKey, lookup::Leaf, page::Page};
 use crate::{StorageError, head::Head};
 
 /// About what one leaf holds.
@@ -24,7 +24,7 @@ impl Head {
         let page = match self.resources.cache.get(self.id, key) {
             Some(page) => page,
             None => {
-                let page = Rc::new(MapPage::Leaf(Box::pin(self.resolve(stack, start)).await?));
+                let page = Rc::new(Page::from(MapPage::Leaf(Box::pin(self.resolve(stack, start)).await?)));
                 self.resources.cache.insert(self.id, stack.runs[0].id, key, page.clone());
                 page
             }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use varve_format::{BlockNumber, FormatError, MapEntry, MapPage, Mapping, PageRef, Run, StoredBlock};
+use varve_segment::Reader;
 use varve_types::VolumeId;
 
 use crate::{StorageError, head::Head};
@@ -36,7 +37,7 @@ impl Cursor {
             let next = std::iter::from_fn(|| self.pending.pop_if(|(other, _)| *other == level));
             let references: Vec<_> =
                 next.take(if level == 0 { self.read_ahead } else { 1 }).map(|(_, page)| page).collect();
-            let pages = head.resources.segments.read_blocks(self.owner, &references).await?;
+            let pages = head.resources.segments.read_blocks(Reader::Chore, self.owner, &references).await?;
             if level == 0 {
                 self.leaves = pages.into();
             } else {

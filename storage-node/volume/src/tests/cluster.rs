@@ -34,6 +34,7 @@ pub(super) const EAGER: Tuning = Tuning {
     inline_segments: 12,
     idle_after: Duration::from_secs(1),
     full_patience: Duration::from_secs(2),
+    reads_before_copy: 4,
 };
 
 pub(super) struct Epochs {
@@ -101,7 +102,7 @@ fn id(node: usize) -> [u8; 16] {
     (node as u128 + 1).to_be_bytes()
 }
 
-fn device(node: usize) -> DeviceId {
+pub(super) fn device(node: usize) -> DeviceId {
     DeviceId::from_bytes(id(node))
 }
 
@@ -183,6 +184,11 @@ impl Cluster {
 
     pub(super) fn start_all(&mut self) {
         (0..self.nodes.len()).for_each(|node| self.start(node));
+    }
+
+    pub(super) fn change_map(&mut self, change: impl FnOnce(&mut ClusterMap)) {
+        change(&mut self.map);
+        self.nodes.iter().flatten().for_each(|node| node.resources.peers.set_map(self.map.clone()));
     }
 
     /// A power cut.

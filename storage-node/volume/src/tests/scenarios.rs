@@ -12,11 +12,11 @@ use varve_types::{DeviceState, Epoch};
 use super::cluster::{BLOCK, Cluster, EAGER, MIB, ip, layout};
 use crate::{Tuning, Volume};
 
-fn small(seed: u64, scheme: &str) -> Cluster {
+pub(super) fn small(seed: u64, scheme: &str) -> Cluster {
     Cluster::new(seed, layout(scheme), 64 * MIB, 64 * MIB, EAGER)
 }
 
-fn noise(seed: u64, len: u64) -> Vec<u8> {
+pub(super) fn noise(seed: u64, len: u64) -> Vec<u8> {
     let mut bytes = vec![0; len.try_into().unwrap()];
     Rng::with_seed(seed).fill(&mut bytes);
     bytes
@@ -36,12 +36,12 @@ fn write_stamps(cluster: &Cluster, volume: &Volume, stamps: &[(u64, u64)]) {
 }
 
 /// `None` if the command still waits after a minute.
-fn patiently<T>(cluster: &Cluster, command: impl Future<Output = T>) -> Option<T> {
+pub(super) fn patiently<T>(cluster: &Cluster, command: impl Future<Output = T>) -> Option<T> {
     cluster.sim.block_on(cluster.sim.runtime().timeout(Duration::from_secs(60), command))
 }
 
 /// Flips a bit in every copy of `block` that the node's disk holds, and says how many there were.
-fn rot(cluster: &Cluster, node: usize, block: &[u8]) -> usize {
+pub(super) fn rot(cluster: &Cluster, node: usize, block: &[u8]) -> usize {
     let disk = &cluster.disks[node];
     let found: Vec<_> = (0..64 * MIB).step_by(4096).filter(|at| disk.peek(*at, 4096) == block).collect();
     found.iter().for_each(|at| disk.poke(at + 100, &[block[100] ^ 1]));
