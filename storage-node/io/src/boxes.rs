@@ -119,6 +119,8 @@ impl Inbox {
 pub struct Outbox {
     stream: Rc<dyn Stream>,
     queue: RefCell<Vec<Bytes>>,
+    /// The small pieces that follow the queue. They become one part, since each part costs the kernel as much as a copy of them.
+    tail: RefCell<BytesMut>,
     queued_total: Cell<u64>,
     written_total: Cell<u64>,
     closed: Cell<bool>,
@@ -127,6 +129,10 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    /// What [`Outbox::send_small`] is made for.
+    pub const SMALL_BYTES: usize = 256;
+    const TAIL_BYTES: usize = 4 << 10;
+
     /// Starts the writing task, which lives until [`Outbox::close`] or a failed write.
     pub fn start(runtime: &(dyn Runtime + 'static), stream: Rc<dyn Stream>) -> Rc<Self> {
         Self::start_with(runtime, stream, yield_now)
@@ -146,6 +152,7 @@ impl Outbox {
         let outbox = Rc::new(Self {
             stream,
             queue: RefCell::default(),
+            tail: RefCell::default(),
             queued_total: Cell::new(0),
             written_total: Cell::new(0),
             closed: Cell::new(false),
@@ -160,8 +167,34 @@ impl Outbox {
     pub fn send(&self, part: Bytes) {
         if !self.closed.get() && !part.is_empty() {
             self.queued_total.set(self.queued_total.get() + part.len() as u64);
+            self.cut_tail();
             self.queue.borrow_mut().push(part);
             self.queued.notify();
+        }
+    }
+
+    /// Queues what `append` adds to a buffer, unless it is closed.
+    pub fn send_small<T>(&self, append: impl FnOnce(&mut BytesMut) -> T) -> T {
+        let mut tail = self.tail.borrow_mut();
+        if tail.capacity() - tail.len() < Self::SMALL_BYTES {
+            let full = std::mem::replace(&mut *tail, BytesMut::with_capacity(Self::TAIL_BYTES));
+            self.queue.borrow_mut().extend(Some(full.freeze()).filter(|full| !full.is_empty()));
+        }
+        let before = tail.len();
+        let value = append(&mut tail);
+        if self.closed.get() {
+            tail.clear();
+        } else {
+            self.queued_total.update(|total| total + (tail.len() - before) as u64);
+            self.queued.notify();
+        }
+        value
+    }
+
+    fn cut_tail(&self) {
+        let mut tail = self.tail.borrow_mut();
+        if !tail.is_empty() {
+            self.queue.borrow_mut().push(tail.split().freeze());
         }
     }
 
@@ -186,6 +219,7 @@ impl Outbox {
     pub fn close(&self) {
         if !self.closed.replace(true) {
             self.queue.take();
+            self.tail.take();
             self.stream.shutdown();
             self.queued.notify();
             self.written.notify();
@@ -194,8 +228,9 @@ impl Outbox {
 
     async fn write_until_closed<F: Future<Output = ()>>(self: Rc<Self>, gather: impl Fn() -> F) {
         while !self.closed.get() {
-            self.queued.wait_until(|| self.closed.get() || !self.queue.borrow().is_empty()).await;
+            self.queued.wait_until(|| self.closed.get() || self.queued_total.get() > self.written_total.get()).await;
             gather().await;
+            self.cut_tail();
             let (parts, total) = (self.queue.take(), self.queued_total.get());
             if self.closed.get() || self.stream.write_all(parts).await.is_err() {
                 return self.close();

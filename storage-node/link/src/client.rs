@@ -172,10 +172,9 @@ impl Connection {
             return Err(LinkError::Overloaded);
         }
         let id = self.next_call.replace(self.next_call.get() + 1);
-        let parts = request.encode(Kind::Request, id);
         match &mut *self.phase.borrow_mut() {
-            Phase::Dialling { unsent } => unsent.extend(parts),
-            Phase::Open(outbox) => parts.for_each(|part| outbox.send(part)),
+            Phase::Dialling { unsent } => unsent.extend(request.encode(Kind::Request, id)),
+            Phase::Open(outbox) => request.send(Kind::Request, id, outbox),
             Phase::Ended { cause, .. } => return Err(cause.clone()),
         }
         let (caller, reply) = oneshot::channel();

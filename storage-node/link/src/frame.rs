@@ -1,7 +1,7 @@
 //! A message on the wire: a fixed header, the head, then the payload. Integers are little-endian.
 
 use bytes::Bytes;
-use varve_io::Inbox;
+use varve_io::{Inbox, Outbox};
 use zerocopy::{
     FromBytes, Immutable, IntoBytes,
     little_endian::{U32, U64},
@@ -60,18 +60,34 @@ impl Outgoing {
     }
 
     pub(crate) fn encode(self, kind: Kind, call: CallId) -> impl Iterator<Item = Bytes> {
-        let Message { head, payload } = self.message;
+        let start = [self.header(kind, call).as_bytes(), &self.message.head].concat();
+        std::iter::once(start.into()).chain(self.message.payload)
+    }
+
+    pub(crate) fn send(self, kind: Kind, call: CallId, outbox: &Outbox) {
+        if HEADER_BYTES + self.message.head.len() > Outbox::SMALL_BYTES {
+            return self.encode(kind, call).for_each(|part| outbox.send(part));
+        }
+        outbox.send_small(|out| {
+            out.extend_from_slice(self.header(kind, call).as_bytes());
+            out.extend_from_slice(&self.message.head);
+        });
+        self.message.payload.into_iter().for_each(|part| outbox.send(part));
+    }
+
+    fn header(&self, kind: Kind, call: CallId) -> WireHeader {
+        let head = &self.message.head;
         let length = |bytes: usize| U32::new(bytes.try_into().expect("within the limits"));
         let mut header = WireHeader {
             call: call.into(),
             kind: (kind as u32).into(),
             head_bytes: length(head.len()),
             payload_bytes: length(self.payload_bytes),
-            head_crc: crc32fast::hash(&head).into(),
+            head_crc: crc32fast::hash(head).into(),
             header_crc: U32::ZERO,
         };
         header.header_crc = header.checksum();
-        std::iter::once([header.as_bytes(), &head].concat().into()).chain(payload)
+        header
     }
 }
 

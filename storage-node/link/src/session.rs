@@ -87,11 +87,10 @@ impl Session {
     }
 
     fn answer(&self, call: CallId, request_bytes: usize, reply: Message) {
-        let parts = match Outgoing::new(reply) {
-            Ok(reply) => reply.encode(Kind::Reply, call),
-            Err(_) => Outgoing::default().encode(Kind::ReplyTooLarge, call),
-        };
-        parts.for_each(|part| self.outbox.send(part));
+        match Outgoing::new(reply) {
+            Ok(reply) => reply.send(Kind::Reply, call, &self.outbox),
+            Err(_) => Outgoing::default().send(Kind::ReplyTooLarge, call, &self.outbox),
+        }
         self.handled_requests.update(|count| count - 1);
         self.handled_bytes.update(|total| total - request_bytes);
         self.changed.notify();

@@ -1,11 +1,6 @@
 //! PDUs over a stream, for both ends.
 
-use std::{
-    cell::{Cell, RefCell},
-    io,
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::Cell, io, rc::Rc, time::Duration};
 
 use bytes::{BufMut, Bytes, BytesMut};
 use varve_io::{Inbox, Outbox, Runtime, Stream};
@@ -107,26 +102,16 @@ impl Receiver {
 pub(crate) struct Sender {
     pub(crate) outbox: Rc<Outbox>,
     pub(crate) framing: Cell<Framing>,
-    /// Headers are cut from here, so that many share one allocation.
-    arena: RefCell<BytesMut>,
     /// Nothing may follow a termination.
     terminating: Cell<bool>,
 }
 
 impl Sender {
-    const ARENA_BYTES: usize = 4 << 10;
-    /// Room for the longest header, with padding, and a data digest.
-    const PDU_OVERHEAD_BYTES: usize = 256;
     /// How long the other end gets to take a termination before the connection closes anyway.
     const TERMINATION_GRACE: Duration = Duration::from_secs(2);
 
     pub(crate) fn start(runtime: &(dyn Runtime + 'static), stream: Rc<dyn Stream>) -> Self {
-        Self {
-            outbox: Outbox::start(runtime, stream),
-            framing: Cell::default(),
-            arena: RefCell::default(),
-            terminating: Cell::new(false),
-        }
+        Self { outbox: Outbox::start(runtime, stream), framing: Cell::default(), terminating: Cell::new(false) }
     }
 
     /// Queues a PDU whose data is `parts`, joined, without copying them.
@@ -135,16 +120,10 @@ impl Sender {
             return;
         }
         let len = u32::try_from(parts.iter().map(Bytes::len).sum::<usize>()).expect("transfers are bounded");
-        let mut arena = self.arena.borrow_mut();
-        if arena.capacity() < Self::PDU_OVERHEAD_BYTES {
-            *arena = BytesMut::with_capacity(Self::ARENA_BYTES);
-        }
-        let needs_digest = self.framing.get().encode(header, len, &mut arena);
-        self.outbox.send(arena.split().freeze());
+        let needs_digest = self.outbox.send_small(|out| self.framing.get().encode(header, len, out));
         parts.iter().for_each(|part| self.outbox.send(part.clone()));
         if needs_digest {
-            arena.put_slice(&data_digest(parts));
-            self.outbox.send(arena.split().freeze());
+            self.outbox.send_small(|out| out.put_slice(&data_digest(parts)));
         }
     }
 
