@@ -14,7 +14,7 @@ pub(super) struct Panel {
 
 /// Two panels to a row, each on a scale of its own.
 pub(super) fn draw(panels: &[Panel]) -> String {
-    let panel_height = ROW_HEIGHT * (panels[0].bars.len() + 2);
+    let panel_height = ROW_HEIGHT * (panels.iter().map(|panel| panel.bars.len()).max().unwrap_or(0) + 2);
     let (width, height) = (2 * PANEL_WIDTH, panels.len().div_ceil(2) * panel_height);
     let mut lines = vec![
         format!(

@@ -28,6 +28,10 @@ pub(super) trait Contender {
     /// Those that serve it.
     fn pids(&self) -> Vec<Pid>;
 
+    fn takes_part(&self, _: Work) -> bool {
+        true
+    }
+
     /// Brings it into the state in which it is measured.
     fn prepare(&self, _: Work) {}
 
@@ -97,8 +101,9 @@ pub(super) struct Spdk {
 impl Spdk {
     const NQN: &str = "nqn.2026-01.io.varve:spdk";
 
-    /// `None` without `SPDK_BIN`, or if that build lacks the back end.
-    pub(super) fn start(dir: &Path, file: &Path, back_end: &str) -> Option<Self> {
+    /// `None` without `SPDK_BIN`, or if that build lacks the back end. Unless it is strict, it ends a read without a
+    /// response, which NVMe/TCP allows only if the host has turned flow control off.
+    pub(super) fn start(dir: &Path, file: &Path, back_end: &str, is_strict: bool) -> Option<Self> {
         let (program, nqn) = (spdk_program("nvmf_tgt")?, Self::NQN);
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, free_ports()));
         let call = |method: &str, params| json!({"method": method, "params": params});
@@ -109,17 +114,17 @@ impl Spdk {
                 call(&format!("bdev_{back_end}_create"), json!({"name": "file", "filename": file, "block_size": 4096})),
             ]},
             {"subsystem": "nvmf", "config": [
-                call("nvmf_create_transport", json!({"trtype": "TCP"})),
+                call("nvmf_create_transport", json!({"trtype": "TCP", "c2h_success": !is_strict})),
                 // Varve's client reads the ANA log.
                 call("nvmf_create_subsystem", json!({"nqn": nqn, "allow_any_host": true, "ana_reporting": true})),
                 call("nvmf_subsystem_add_ns", json!({"nqn": nqn, "namespace": {"bdev_name": "file"}})),
                 call("nvmf_subsystem_add_listener", json!({"nqn": nqn, "listen_address": listen})),
             ]},
         ]});
-        let [config_file, socket] = ["json", "sock"].map(|kind| dir.join(format!("{back_end}.{kind}")));
+        let [config_file, socket] = ["json", "sock"].map(|kind| dir.join(format!("{}.{kind}", address.port())));
         fs::write(&config_file, config.to_string()).unwrap();
         let mut command = Command::new(program);
-        command.args("-m 0x1 --no-huge -s 1024 --no-pci --disable-cpumask-locks".split(' '));
+        command.args("-m 0x1 --no-huge -s 1024 --no-pci --disable-cpumask-locks --num-trace-entries 0".split(' '));
         command.arg("-r").arg(socket).arg("-c").arg(config_file).stdout(Stdio::null()).stderr(Stdio::null());
         let (mut target, mut has_ended) = (Daemon(command.spawn().unwrap()), false);
         wait_until("SPDK listens", || {
@@ -149,13 +154,14 @@ impl Contender for Spdk {
 }
 
 /// Random writes have a volume of their own, which sequential ones would put in order again.
-pub(super) struct Varve(Cluster);
+#[derive(Clone)]
+pub(super) struct Varve(Rc<Cluster>);
 
 impl Varve {
     const VOLUMES: [&str; 2] = ["sequential", "random"];
 
     pub(super) fn start(dir: &Path, node_affinity: bool) -> Self {
-        let varve = Self(Cluster::start(dir, None, "--device-size 1Gi"));
+        let varve = Self(Rc::new(Cluster::start(dir, None, "--device-size 1Gi")));
         varve.0.json(&format!("cluster set --node-affinity={node_affinity}"));
         for (volume, work) in Self::VOLUMES.into_iter().zip([Work::LONG_WRITE, Work::WRITE]) {
             varve.0.volume(volume, &VOLUME_BYTES.to_string());
@@ -203,6 +209,28 @@ impl Contender for Varve {
 
     fn device_bytes(&self) -> u64 {
         self.0.device_bytes()
+    }
+}
+
+/// A cluster with node affinity, at random reads, once its head has had time to copy what they ask for.
+pub(super) struct Warm(pub(super) Varve);
+
+impl Contender for Warm {
+    fn pids(&self) -> Vec<Pid> {
+        self.0.pids()
+    }
+
+    fn takes_part(&self, work: Work) -> bool {
+        work.is_random() && !work.writes()
+    }
+
+    fn prepare(&self, work: Work) {
+        let (address, nqn) = self.0.head(work);
+        varve_bench(address, &nqn, Work::READ, &format!("--bytes {}", 2 * VOLUME_BYTES));
+    }
+
+    fn run(&self, work: Work, stint: Stint) -> Speed {
+        self.0.run(work, stint)
     }
 }
 

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use self::{
     chart::Panel,
-    contenders::{BareFile, Ceph, Contender, Spdk, Varve},
+    contenders::{BareFile, Ceph, Contender, Spdk, Varve, Warm},
     work::{Speed, Stint, WARM_UP_SECONDS, Work},
 };
 use crate::{
@@ -27,9 +27,10 @@ use crate::{
 
 const FIO: &str = "fio on the file";
 const RAW: &str = "Varve, raw export";
-const CODED: [&str; 2] = ["Varve 2+1", "Varve 2+1, affinity"];
+const CODED: [&str; 3] = ["Varve 2+1", "Varve 2+1, affinity", "Varve 2+1, warm"];
 const CEPH: [&str; 2] = ["Ceph 2+1", "Ceph, 3 copies"];
-const SPDK: [(&str, &str); 2] = [("SPDK aio", "aio"), ("SPDK uring", "uring")];
+const SPDK_STRICT: &str = "SPDK aio, strict";
+const SPDK: [(&str, &str); 3] = [("SPDK aio", "aio"), (SPDK_STRICT, "aio"), ("SPDK uring", "uring")];
 
 #[derive(clap::Args)]
 pub(crate) struct Plan {
@@ -96,7 +97,7 @@ impl Results {
             "Device bytes",
         ];
         let (name, mut rows) = (work.name(), Vec::new());
-        for who in names {
+        for who in names.iter().filter(|who| self.iops(who, work).is_some()) {
             let (all, of) = (self.figures(who, work, |turn| turn.speed.iops), |it| median(self.figures(who, work, it)));
             let iops = median(all.clone());
             let range = all.iter().copied().fold(0.0, f64::max) - all.iter().copied().fold(f64::MAX, f64::min);
@@ -139,6 +140,7 @@ impl Results {
             }
         };
         [Work::READ, Work::WRITE].into_iter().for_each(|work| rate(RAW, work, "SPDK", spdk(work), 1.0));
+        rate(RAW, Work::READ, SPDK_STRICT, self.iops(SPDK_STRICT, Work::READ), 1.0);
         for who in CODED {
             for (work, least) in [(Work::READ, 0.5), (Work::WRITE, 0.4)] {
                 rate(who, work, "SPDK", spdk(work), least);
@@ -170,15 +172,15 @@ fn compare(dir: &Path, &Plan { rounds, seconds, .. }: &Plan) -> (Vec<&'static st
     let file = scratch.path().join("file");
     let mut contenders: Vec<(_, Box<dyn Contender>)> = vec![(FIO, Box::new(BareFile::create(file.clone())))];
     for (who, back_end) in SPDK {
-        match Spdk::start(scratch.path(), &file, back_end) {
+        match Spdk::start(scratch.path(), &file, back_end, who == SPDK_STRICT) {
             Some(spdk) => contenders.push((who, Box::new(spdk))),
             None => eprintln!("left out {who}: SPDK_BIN names no nvmf_tgt that starts with that back end"),
         }
     }
     contenders.push((RAW, Box::new(RawExport::start(&file, "127.0.0.1", &[]))));
-    for (who, node_affinity) in CODED.into_iter().zip([false, true]) {
-        contenders.push((who, Box::new(Varve::start(dir, node_affinity))));
-    }
+    let [plain, near] = [false, true].map(|node_affinity| Varve::start(dir, node_affinity));
+    let coded: [Box<dyn Contender>; 3] = [Box::new(plain), Box::new(near.clone()), Box::new(Warm(near))];
+    contenders.extend(CODED.into_iter().zip(coded));
     match Ceph::start(dir) {
         Some(images) => contenders.extend(CEPH.into_iter().zip(images.map(|image| Box::new(image) as _))),
         None => eprintln!("left out Ceph: it is not installed"),
@@ -188,7 +190,8 @@ fn compare(dir: &Path, &Plan { rounds, seconds, .. }: &Plan) -> (Vec<&'static st
     let mut results = Results(Vec::new());
     for (round, work) in (1..=rounds).flat_map(|round| Work::ALL.map(|work| (round, work))) {
         eprintln!("round {round} of {rounds}: {}", work.name());
-        results.0.extend(contenders.iter().map(|(who, contender)| take_turn(who, &**contender, work, stint)));
+        let players = contenders.iter().filter(|(_, contender)| contender.takes_part(work));
+        results.0.extend(players.map(|(who, contender)| take_turn(who, &**contender, work, stint)));
     }
     let names: Vec<_> = contenders.iter().map(|(who, _)| *who).collect();
     println!("Beside the peers, with the devices in {}:\n", dir.display());
