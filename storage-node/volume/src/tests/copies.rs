@@ -3,12 +3,13 @@
 use std::{rc::Rc, time::Duration};
 
 use varve_io::{BlockDevice, Issuer};
+use varve_types::{Action, Order, OrderNumber, Plan, SnapshotId};
 
 use super::{
     cluster::{BLOCK, Cluster, MIB, device},
     scenarios::{noise, patiently, rot, small},
 };
-use crate::Volume;
+use crate::{Span, Volume};
 
 const LEN: u64 = 4 * MIB;
 
@@ -112,4 +113,60 @@ fn a_damaged_shard_is_not_copied_again_and_again() {
         cluster.read(&volume, offset, BLOCK).unwrap();
     }
     assert!(copied(&volume) < LEN / 2 && written() - before < LEN, "{} of {}", copied(&volume), written() - before);
+}
+
+#[test]
+fn a_backup_makes_no_copies() {
+    let (cluster, volume, data) = cold(true);
+    let (snapshot, number) = (SnapshotId::from_bytes([1; 16]), OrderNumber(1));
+    volume
+        .follow(&Plan { orders: vec![Order { number, action: Action::Take(snapshot), cue: None }], ..Plan::default() });
+    cluster.run_until("the snapshot is taken", || volume.progress().orders_done == number);
+    for block in 0..LEN / BLOCK {
+        let spans = [Span { blocks: block..block + 1, has_data: true }];
+        cluster.sim.block_on(volume.fetch(snapshot, block..block + 1, &spans)).unwrap();
+    }
+    assert_eq!(copied(&volume), 0);
+    read_by_block(&cluster, &volume, &data);
+    assert!(copied(&volume) > 0);
+}
+
+#[test]
+fn a_copy_that_is_called_off_on_its_way_leaves_nothing() {
+    for is_called_off in [false, true] {
+        let (cluster, volume, _) = cold(true);
+        let head = cluster.node(0);
+        let room = head.store.lendable_bytes();
+        // One read of each strip brings the map into memory. What that has copied is forgotten.
+        let strips = || (0..LEN).step_by(16 << 10);
+        strips().for_each(|offset| _ = cluster.read(&volume, offset, BLOCK).unwrap());
+        cluster.run_for(Duration::from_millis(100));
+        head.resources.copies.forget_volume(volume.id());
+        assert_eq!(head.store.lendable_bytes(), room);
+
+        let is_under_way = |offset| {
+            cluster.read(&volume, offset, BLOCK).unwrap();
+            head.store.lendable_bytes() < room && copied(&volume) == 0
+        };
+        assert!(strips().any(is_under_way));
+        if is_called_off {
+            head.resources.copies.forget_volume(volume.id());
+        }
+        cluster.run_for(Duration::from_millis(100));
+        assert_eq!(copied(&volume) == 0, is_called_off);
+        assert_eq!(head.store.lendable_bytes() == room, is_called_off);
+    }
+}
+
+#[test]
+fn copies_end_with_their_device() {
+    let (cluster, volume, data) = warm(true);
+    assert!(copied(&volume) > 0);
+    // The write fails the device. That the disk then works again changes nothing.
+    cluster.disks[0].set_failing(true);
+    cluster.write(&volume, LEN, &noise(2, BLOCK)).unwrap();
+    cluster.disks[0].set_failing(false);
+    assert_eq!(copied(&volume), 0);
+    read_by_block(&cluster, &volume, &data);
+    assert_eq!(copied(&volume), 0);
 }
