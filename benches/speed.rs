@@ -17,6 +17,7 @@ use crate::{
 
 const VOLUME_BYTES: u64 = 1024 * MIB;
 const MEMORY_CAP_BYTES: u64 = 512 * MIB;
+const CROWD: usize = 24;
 const IDLE_SPAN: Duration = Duration::from_secs(10);
 
 struct Bench {
@@ -135,6 +136,18 @@ impl Bench {
         self.cluster.json("volume delete thin --force");
     }
 
+    /// Many hosts at once fill every buffer pool, and leave the allocator with the most to give back.
+    fn crowd(&self) {
+        eprintln!("loading {CROWD} volumes at once");
+        let (cluster, names) = (&self.cluster, (0..CROWD).map(|nth| format!("crowd-{nth}")).collect::<Vec<_>>());
+        names.iter().for_each(|name| _ = cluster.volume(name, "32M"));
+        for pattern in ["write --block-size 1m", "randwrite", "read --block-size 128k"] {
+            let flags = &format!("--pattern {pattern} --depth 16 --bytes 32M");
+            thread::scope(|scope| names.iter().for_each(|name| _ = scope.spawn(move || cluster.bench(name, flags))));
+        }
+        names.iter().for_each(|name| _ = cluster.settled(name, 64 * MIB));
+    }
+
     /// The median of five openings after kill -9, each with a like amount to replay.
     fn opening_ms(&self, size: &str, scattered: &str) -> f64 {
         eprintln!("measuring how fast a volume of {size} opens");
@@ -175,6 +188,7 @@ pub(crate) fn run(dir: &Path) {
     bench.idle("before any load");
     bench.full_volume();
     bench.thin_volume();
+    bench.crowd();
     bench.budgets.add(
         "Peak resident MiB of a node",
         bench.most_memory_mib("VmHWM"),

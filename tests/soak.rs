@@ -1,7 +1,7 @@
 //! Verified I/O on 50 volumes through random faults and operations, in rounds, with an eye on what grows.
 
 use std::{
-    env, fs,
+    env, fs, thread,
     time::{Duration, Instant},
 };
 
@@ -21,6 +21,8 @@ const WITNESS: u8 = 1;
 const EVENTS_PER_ROUND: usize = 8;
 /// Two halves to compare, after a first round that fills the caches.
 const LEAST_ROUNDS: usize = 3;
+/// A node takes up to 4 s to find itself idle and give its memory back, and nothing else shows when it has.
+const REST: Duration = Duration::from_secs(5);
 /// What is measured while all volumes are closed, and by how much it may differ besides a tenth.
 const GAUGES: [(&str, u64); 5] = [
     ("the node's memory", 16 * MIB),
@@ -95,6 +97,7 @@ fn measure_at_rest(site: &Site) -> [u64; 5] {
     wait_until("the cleaners have caught up", || all(|it| it["settled"] == true));
     (0..VOLUMES).for_each(|index| _ = site.json(&format!("volume unpublish v{index} --host-nqn {HOST}")));
     wait_until("all volumes are closed", || all(|it| it["state"] == "closed") && site.is_quiet());
+    thread::sleep(REST);
     let [node, plane] = [Some(WITNESS), None].map(|it| site.pid(it));
     let descriptors = |pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as u64;
     let used_bytes = number(&site.json("status")["used_bytes"]);

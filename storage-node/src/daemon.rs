@@ -14,6 +14,7 @@ use crate::{
     Division, MIN_MEMORY_CAP_BYTES, Node, NodeConfig, NodeError, Parts,
     admission::{self, Admitted, Candidate},
     control::OverGrpc,
+    idle::thrifty_reactor,
     metrics::Metrics,
     node::HANDOVER_DEADLINE,
     sibling::SiblingThread,
@@ -71,7 +72,7 @@ pub fn run(config: NodeConfig) -> Result<End, NodeError> {
     }
     varve_segment::check_cpu()?;
     let mut stop = stop_signal().map_err(NodeError::Signals)?;
-    let (reactor, (failure, mut failures)) = (Reactor::new()?, mpsc::channel(1));
+    let (reactor, (failure, mut failures)) = (thrifty_reactor()?, mpsc::channel(1));
     reactor.block_on(async {
         let (node, agent, siblings) = match select(pin!(start(&reactor, &config, &failure)), &mut stop).await {
             Either::Left((Ok(Some(started)), _)) => started,

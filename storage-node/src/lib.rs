@@ -11,6 +11,7 @@ mod division;
 mod flows;
 mod gate;
 mod headship;
+mod idle;
 mod metrics;
 mod node;
 mod qos;

@@ -12,6 +12,7 @@ use varve_reactor::Reactor;
 use crate::{
     NodeError,
     daemon::{Portion, follow, new_target},
+    idle::thrifty_reactor,
 };
 
 /// A further connection is closed, and whoever dialled tries again.
@@ -30,7 +31,7 @@ impl SiblingThread {
         let (sender, errands) = mpsc::channel(MAX_ERRANDS);
         let run = move || {
             let outcome =
-                Reactor::new().map_err(NodeError::from).and_then(|it| it.block_on(serve(&it, portion, errands)));
+                thrifty_reactor().map_err(NodeError::from).and_then(|it| it.block_on(serve(&it, portion, errands)));
             if let Err(error) = outcome {
                 // The first failure ends the node.
                 _ = failure.try_send(error);

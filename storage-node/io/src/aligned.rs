@@ -14,8 +14,22 @@ const CLASSES: usize = 9;
 /// What each class keeps, so a thread's pool holds at most 18 MiB.
 const CLASS_BYTES: usize = 2 << 20;
 
+#[derive(Default)]
+struct Pool {
+    free: [Vec<Vec<u8>>; CLASSES],
+    /// Since [`AlignedBuf::empty_pool_if_quiet`] last looked.
+    requests: usize,
+}
+
+impl Pool {
+    fn take(&mut self, class: usize) -> Option<Vec<u8>> {
+        self.requests = self.requests.saturating_add(1);
+        self.free.get_mut(class)?.pop()
+    }
+}
+
 thread_local! {
-    static POOL: RefCell<[Vec<Vec<u8>>; CLASSES]> = RefCell::default();
+    static POOL: RefCell<Pool> = RefCell::default();
 }
 
 /// Starts at a sector boundary in memory, and does not move while it lives.
@@ -31,7 +45,7 @@ impl AlignedBuf {
     /// The contents are whatever an earlier user left: overwrite all of it before it leaves the process.
     pub fn recycled(len: usize) -> Self {
         let class = len.div_ceil(SECTOR_BYTES).next_power_of_two().ilog2() as usize;
-        let pooled = POOL.with_borrow_mut(|pool| pool.get_mut(class)?.pop());
+        let pooled = POOL.with_borrow_mut(|pool| pool.take(class));
         let capacity = if class < CLASSES { SECTOR_BYTES << class } else { len };
         let storage = pooled.unwrap_or_else(|| vec![0; capacity + SECTOR_BYTES]);
         let start = storage.as_ptr().addr().wrapping_neg() % SECTOR_BYTES;
@@ -68,6 +82,17 @@ impl AlignedBuf {
         if data.as_ptr().addr().is_multiple_of(SECTOR_BYTES) { data } else { Self::padded(&data) }
     }
 
+    /// Frees this thread's pool, and says so, unless over `most_requests` buffers were asked for since the last call.
+    pub fn empty_pool_if_quiet(most_requests: usize) -> bool {
+        POOL.with_borrow_mut(|pool| {
+            let is_quiet = std::mem::take(&mut pool.requests) <= most_requests;
+            if is_quiet {
+                *pool = Pool::default();
+            }
+            is_quiet
+        })
+    }
+
     /// Shares the buffer without a copy. It returns to the pool when the last slice is dropped.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
@@ -98,7 +123,7 @@ impl Drop for AlignedBuf {
     fn drop(&mut self) {
         // The pool is gone while its thread exits; the buffer is then simply freed.
         let _ = POOL.try_with(|pool| {
-            if let Some(free) = pool.borrow_mut().get_mut(self.class)
+            if let Some(free) = pool.borrow_mut().free.get_mut(self.class)
                 && free.len() < CLASS_BYTES / (SECTOR_BYTES << self.class)
             {
                 free.push(std::mem::take(&mut self.storage));
@@ -122,5 +147,14 @@ mod tests {
             assert_eq!(buffer[len], 9);
             assert!(buffer[len + 1..].iter().all(|byte| *byte == 0));
         }
+    }
+
+    #[test]
+    fn a_pool_is_kept_while_it_is_busy_and_no_longer() {
+        let is_pooled = || AlignedBuf::recycled(SECTOR_BYTES)[0] == 7;
+        AlignedBuf::recycled(SECTOR_BYTES).fill(7);
+        assert!(is_pooled() && !AlignedBuf::empty_pool_if_quiet(1));
+        assert!(is_pooled() && AlignedBuf::empty_pool_if_quiet(1));
+        assert!(!is_pooled());
     }
 }

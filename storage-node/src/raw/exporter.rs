@@ -21,7 +21,7 @@ use varve_probe::OpenDevice;
 use varve_reactor::Reactor;
 
 use super::device::{Discarder, RawDevice};
-use crate::NodeError;
+use crate::{NodeError, idle::thrifty_reactor};
 
 /// Each has a target of its own, with its own buffers.
 const MAX_ADDRESSES: usize = 16;
@@ -123,7 +123,7 @@ pub struct Exporter(mpsc::Sender<Job>);
 impl Exporter {
     pub async fn start() -> Result<Self, NodeError> {
         let ((jobs, mut inbox), (tell, started)) = (mpsc::channel::<Job>(1), oneshot::channel());
-        let serve = move || match Reactor::new() {
+        let serve = move || match thrifty_reactor() {
             Err(error) => _ = tell.send(Err(error)),
             Ok(reactor) => {
                 _ = tell.send(Ok(()));

@@ -12,11 +12,10 @@ use uuid::Uuid;
 pub use varve_nvme::MODEL;
 use varve_nvme::{Export, Limits, Target};
 use varve_probe::OpenDevice;
-use varve_reactor::Reactor;
 
 use self::device::RawDevice;
 pub use self::exporter::{Exporter, Offer};
-use crate::{NodeError, stop_signal};
+use crate::{NodeError, idle::thrifty_reactor, stop_signal};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -36,7 +35,7 @@ pub fn run(Config { device: path, listen, nqn, hosts, is_read_only }: Config) ->
     if size_bytes == 0 {
         return Err(NodeError::NothingToExport { path, size_bytes: device.size_bytes() });
     }
-    let reactor = Reactor::new()?;
+    let reactor = thrifty_reactor()?;
     let listener = reactor.network().listen(listen).map_err(|cause| NodeError::Listen { address: listen, cause })?;
     let address = listener.local_address();
 
