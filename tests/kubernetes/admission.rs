@@ -186,6 +186,19 @@ fn only_who_knows_its_path_gets_a_verdict_from_the_webhook(lab: &Lab) {
     }
 }
 
+fn a_cluster_takes_no_more_nodes_than_its_secret_holds(lab: &Lab) {
+    let numbered = |nth: usize| {
+        node("main", "").replace("trial", &format!("more-{nth}")).replace("Node: w", &format!("Node: w{nth}"))
+    };
+    let present = lab.list("storagenodes").iter().filter(|it| it["spec"]["clusterRef"] == "main").count();
+    lab.offer("create -f -", &(present..500).map(numbered).collect::<Vec<_>>().join("---\n")).unwrap();
+    let refusal = "spec.clusterRef: a cluster has at most 500 nodes";
+    wait_until("it is full", || try_out(lab, &numbered(500)).is_err_and(|reason| reason.contains(refusal)));
+    assert_eq!(try_out(lab, &node("racks", "")), Ok(String::new()));
+    lab.kubectl("delete storagenode more-499");
+    wait_until("there is room again", || try_out(lab, &numbered(500)).is_ok());
+}
+
 fn add_worker(lab: &Lab, name: &str) {
     let metadata = json!({"name": name, "labels": {"kubernetes.io/hostname": name}});
     lab.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}).to_string());
@@ -275,6 +288,7 @@ fn every_example_applies_and_a_bad_manifest_is_told_its_field() {
     what_is_fixed_cannot_change(&lab);
     extensions::bad_manifests_are_refused_by_field(&lab);
     extensions::what_is_fixed_cannot_change(&lab);
+    a_cluster_takes_no_more_nodes_than_its_secret_holds(&lab);
     lab.kubectl("delete varve --all --wait=false");
     lab.await_message("storagepools/databases", "its deletion waits until the class databases is deleted");
     lab.kubectl("delete storageclass databases shop");

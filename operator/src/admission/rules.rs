@@ -1,6 +1,6 @@
 //! What is refused in a resource, and what is accepted with a warning.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use kube::ResourceExt;
 use varve_crds::{
@@ -12,7 +12,7 @@ use varve_proto::names::check_distinct_name;
 use super::review::{Findings, Review, asks_for_something};
 use crate::{
     Config,
-    cluster::plan,
+    cluster::{plan, workload::MAX_NODES},
     context::{Context, Custom},
     control_plane::managed_urls,
 };
@@ -133,40 +133,36 @@ pub(crate) fn node_in(node: &StorageNode, cluster: Option<&StorageCluster>, cont
     if cluster.spec.enable_failure_domains != Some(true) {
         review.meaningless(&["config.failureDomain"], "its cluster does not have enableFailureDomains");
     }
-    match plan::for_node(node, &cluster.spec) {
-        Err(refusal) => review.findings.refusals.push(refusal),
-        Ok(own) => {
-            // Of two that were stored side by side, the one with the first name keeps the ports.
-            let is_new = node.creation_timestamp().is_none() || context.caches.nodes.get(&own.name).is_none();
-            let is_ahead =
-                |other: &StorageNode| is_new || other.name_any() < own.name || other.present_status().uuid.is_some();
-            let is_beside = |other: &StorageNode| {
-                other.spec.worker_node == node.spec.worker_node
-                    && other.name_any() != own.name
-                    && other.present_status().phase != Some(varve_crds::node::Phase::Removed)
-            };
-            for other in context
-                .caches
-                .nodes
-                .select(|other| is_beside(other) && is_ahead(other) && node.present_status().uuid.is_none())
-            {
-                let plan = context
-                    .caches
-                    .clusters
-                    .get(&other.spec.cluster_ref)
-                    .and_then(|it| plan::for_node(&other, &it.spec).ok());
-                let clashes = plan.is_some_and(|it| {
-                    [it.peer_port, it.nvme_port].iter().any(|port| [own.peer_port, own.nvme_port].contains(port))
-                });
-                review.refuse_if(
-                    clashes,
-                    "slot",
-                    &format!("the StorageNode {} has those ports on that worker", other.name_any()),
-                );
-            }
-        }
+    let own = plan::for_node(node, &cluster.spec).map_err(|refusal| review.findings.refusals.push(refusal));
+    let ahead = nodes_ahead_of(node, context);
+    let is_full = ahead.iter().filter(|other| other.spec.cluster_ref == node.spec.cluster_ref).count() >= MAX_NODES;
+    review.refuse_if(is_full, "clusterRef", &format!("a cluster has at most {MAX_NODES} nodes"));
+    let Ok(own) = own else { return review.findings };
+    for other in ahead.iter().filter(|other| other.spec.worker_node == node.spec.worker_node) {
+        let cluster = context.caches.clusters.get(&other.spec.cluster_ref);
+        let plan = cluster.and_then(|it| plan::for_node(other, &it.spec).ok());
+        let clashes = plan.is_some_and(|it| {
+            [it.peer_port, it.nvme_port].iter().any(|port| [own.peer_port, own.nvme_port].contains(port))
+        });
+        let why = format!("the StorageNode {} has those ports on that worker", other.name_any());
+        review.refuse_if(clashes, "slot", &why);
     }
     review.findings
+}
+
+/// Those that a node has to give way to: none once it has joined. Among stored ones that have not, names decide.
+fn nodes_ahead_of(node: &StorageNode, context: &Context) -> Vec<Arc<StorageNode>> {
+    if node.present_status().uuid.is_some() {
+        return Vec::new();
+    }
+    let (name, nodes) = (node.name_any(), &context.caches.nodes);
+    let is_new = node.creation_timestamp().is_none() || nodes.get(&name).is_none();
+    nodes.select(|other| {
+        let (status, other) = (other.status.as_ref(), other.metadata.name.as_deref().unwrap_or_default());
+        other != name
+            && status.is_none_or(|it| it.phase != Some(varve_crds::node::Phase::Removed))
+            && (is_new || other < name.as_str() || status.is_some_and(|it| it.uuid.is_some()))
+    })
 }
 
 /// The changes that are for the operator alone to make.

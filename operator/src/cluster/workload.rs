@@ -28,6 +28,9 @@ use crate::{
 /// Stands for all of a pod's template but the list of workers, whose change is no reason to restart the others.
 pub(super) const TEMPLATE_ANNOTATION: &str = "varve.io/template";
 
+/// Each node takes some 1.5 KB of the Secret, and Kubernetes allows that 1 MiB. Beyond it no certificate could be renewed.
+pub(crate) const MAX_NODES: usize = 500;
+
 /// The container that runs a worker's nodes.
 const NODES: &str = "node";
 /// The container that passes on why a node does not start, while others of its worker keep theirs running.

@@ -13,7 +13,7 @@ use varve_crds::{
     node::{Config, StorageNodeSpec},
 };
 use varve_proto::{
-    limits::{MAX_DEVICES_PER_NODE, MAX_NAME_BYTES, MAX_NODES},
+    limits::{MAX_DEVICES_PER_NODE, MAX_NAME_BYTES},
     names::one_line,
     v1,
 };
@@ -21,7 +21,7 @@ use varve_proto::{
 use crate::{
     admission::rules,
     children::digest,
-    cluster::{plan, shortfall},
+    cluster::{plan, shortfall, workload::MAX_NODES},
     context::{Context, Custom},
 };
 
