@@ -85,8 +85,8 @@ fn take_a_group(workers: &Workers) {
 }
 
 /// Upstream's client, in a pod, gets through the sidecar what `varve` lists.
-fn list_changed_blocks(workers: &Workers) {
-    let (lab, image) = (&workers.lab, load_sidecar(workers, "lister", "snapshot-metadata-lister"));
+fn list_changed_blocks(workers: &Workers, image: &str) {
+    let lab = &workers.lab;
     lab.apply(&example("snapshot.yaml").split("---").next().unwrap().replace("monday", "tuesday"));
     let [monday, tuesday] = ["monday", "tuesday"].map(|name| {
         let is_ready = |it: &Value| it["status"]["readyToUse"] == true;
@@ -138,6 +138,7 @@ fn a_claim_outlasts_its_head_and_its_pod() {
         sidecars[name] = load_sidecar(&workers, name, &format!("csi-{name}")).into();
     }
     sidecars["metadata"] = load_sidecar(&workers, "metadata", "csi-snapshot-metadata").into();
+    let lister = load_sidecar(&workers, "lister", "snapshot-metadata-lister");
     let _snapshot_controller = install_snapshot_api(lab);
     let [steady, guest] = ["node1", "guest1"].map(|name| json!({"kubernetes.io/hostname": name}));
     lab.install_chart(&json!({
@@ -188,7 +189,7 @@ fn a_claim_outlasts_its_head_and_its_pod() {
     await_pod("third");
     assert!(log("third").starts_with(written));
     take_a_group(&workers);
-    list_changed_blocks(&workers);
+    list_changed_blocks(&workers, &lister);
     change_the_ceilings(&workers, &volume);
 
     lab.kubectl("delete pod/second pod/third pvc/data pvc/restored volumesnapshot/monday volumegroupsnapshot/both");
