@@ -26,6 +26,16 @@ impl Pool {
         self.requests = self.requests.saturating_add(1);
         self.free.get_mut(class)?.pop()
     }
+
+    /// A thread that only drops buffers, as one that uploads a backup does, would never use what it kept.
+    fn offer(&mut self, class: usize, storage: Vec<u8>) {
+        if let Some(free) = self.free.get_mut(class)
+            && self.requests > 0
+            && free.len() < CLASS_BYTES / (SECTOR_BYTES << class)
+        {
+            free.push(storage);
+        }
+    }
 }
 
 thread_local! {
@@ -122,13 +132,7 @@ impl AsRef<[u8]> for AlignedBuf {
 impl Drop for AlignedBuf {
     fn drop(&mut self) {
         // The pool is gone while its thread exits; the buffer is then simply freed.
-        let _ = POOL.try_with(|pool| {
-            if let Some(free) = pool.borrow_mut().free.get_mut(self.class)
-                && free.len() < CLASS_BYTES / (SECTOR_BYTES << self.class)
-            {
-                free.push(std::mem::take(&mut self.storage));
-            }
-        });
+        let _ = POOL.try_with(|pool| pool.borrow_mut().offer(self.class, std::mem::take(&mut self.storage)));
     }
 }
 
@@ -156,5 +160,16 @@ mod tests {
         assert!(is_pooled() && !AlignedBuf::empty_pool_if_quiet(1));
         assert!(is_pooled() && AlignedBuf::empty_pool_if_quiet(1));
         assert!(!is_pooled());
+    }
+
+    #[test]
+    fn a_thread_that_asks_for_no_buffers_keeps_none() {
+        let mut buffer = AlignedBuf::recycled(SECTOR_BYTES);
+        buffer.fill(7);
+        let drop_and_ask = move || {
+            drop(buffer);
+            AlignedBuf::recycled(SECTOR_BYTES)[0]
+        };
+        assert_eq!(std::thread::spawn(drop_and_ask).join().unwrap(), 0);
     }
 }
