@@ -194,7 +194,8 @@ mod tests {
 
     #[test]
     fn the_manifests_are_current() {
-        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests");
+        // Not a path from the build: clones share their build output, so that may be another's.
+        let dir = Path::new("manifests");
         let file = |definition: serde_json::Value| {
             let yaml = serde_saphyr::to_string(&definition).unwrap();
             let name = definition["metadata"]["name"].as_str().unwrap();
@@ -204,7 +205,7 @@ mod tests {
         if env::var_os("VARVE_WRITE_MANIFESTS").is_some() {
             wanted.iter().for_each(|(path, text)| fs::write(path, text).unwrap());
         }
-        let paths = fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().path());
+        let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
         let present: BTreeMap<_, _> = paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect();
         assert!(present == wanted, "crds/manifests is stale: run `make manifests`");
     }
